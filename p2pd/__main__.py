@@ -1,0 +1,3 @@
+from p2pd.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The control socket: its messages, its client and its server."""

@@ -1,0 +1,84 @@
+"""A blocking client for the control socket, used by the command line and by learners."""
+
+import json
+import select
+import shlex
+import socket
+import time
+from typing import Self, TypeVar
+
+from p2pd.control import wire
+from p2pd.core.canonical import Record
+from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.home import Home
+
+ResultT = TypeVar("ResultT", bound=Record)
+
+
+class Client:
+    """One connection. Every method raises `DaemonDownError` once the daemon is gone."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._buffer = bytearray()
+        home.identity()  # a missing home is a better message than a missing daemon
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            with wire.socket_address(home.socket_file) as address:
+                self._socket.connect(address)
+        except PermissionError:
+            self.close()
+            raise UsageError(
+                "not_allowed", f"You may not use {home.socket_file}.", "Run as its user, or join its group."
+            ) from None
+        except OSError:
+            self.close()
+            raise self._down("is not running") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def call(self, request: Record, result: type[ResultT], timeout_s: float = 30) -> ResultT:
+        self.send(request)
+        answer = self.receive(result, timeout_s)
+        if answer is None:
+            raise P2pdError(
+                "no_answer", f"The daemon did not answer within {timeout_s:g} s.", "Look at its log."
+            )
+        return answer
+
+    def send(self, request: Record) -> None:
+        try:
+            self._socket.sendall(wire.request_line(request))
+        except OSError:
+            raise self._down("has stopped") from None
+
+    def receive(self, result: type[ResultT], timeout_s: float) -> ResultT | None:
+        """The next message, or None if none is whole in time. A timeout of 0 never blocks."""
+        deadline = time.monotonic() + timeout_s
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while (end := self._buffer.find(b"\n")) < 0:
+            if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                return None
+            try:
+                data = self._socket.recv(1 << 20)
+            except OSError:
+                data = b""
+            if not data:
+                raise self._down("has stopped")
+            self._buffer += data
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        # A newer daemon may send more fields.
+        return result.model_validate_json(json.dumps(wire.read_result(line)), extra="ignore")
+
+    def _down(self, how: str) -> DaemonDownError:
+        command = f"p2pd run --home {shlex.quote(str(self._home.path))}"
+        return DaemonDownError("daemon_down", f"The daemon {how}.", f"Start it with `{command}`.")

@@ -1,0 +1,99 @@
+"""What a learner and its daemon say to each other over the control socket.
+
+A learner asks `Describe` until the run has a genesis (on the owner's node it may send `Found` to make
+one), then `Attach`. From then on the connection is a session: the daemon sends `Orders` whenever they
+change, the learner sends reports, and neither waits for an answer.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from p2pd.core.canonical import Count, Id, Record
+from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
+from p2pd.core.manifest import RunSettings
+from p2pd.core.records import AttachId, Start, Work
+
+# A file that the learner wrote directly in the hand-over folder. The daemon removes it.
+HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
+
+
+class Describe(Record):
+    op: Literal["describe"] = "describe"
+
+
+class Description(Record):
+    peer_id: str
+    settings: RunSettings
+    handover_folder: str
+    may_found: bool  # there is no genesis, and this node holds the owner's key
+    genesis: Genesis | None = None  # set once the node also holds the base and a tip
+    base_folder: str | None = None  # the base's files under their own names
+
+
+class Found(Record):
+    """Make the genesis. Answered with a `Description`."""
+
+    op: Literal["found"] = "found"
+    tensors: tuple[TensorSpec, ...]
+    weights: HandoverName  # safetensors: the exchanged tensors, in any float dtype
+    base_id: str | None = None
+    base_fingerprint: Id
+    base_length: Count
+    base_files: dict[BaseFileName, HandoverName] = Field(default_factory=dict)
+    adapter: Adapter | None = None
+
+
+class Attach(Record):
+    """Become the node's learner. Answered with the first `Orders`."""
+
+    op: Literal["attach"] = "attach"
+    attach_id: AttachId
+    schema_hash: Id
+    layout_hash: Id
+    base_fingerprint: Id
+
+
+class Orders(Record):
+    """The whole of what the daemon wants now. Only the latest matters. A cut comes before an adopt."""
+
+    cuts: Count  # cut when this has grown and there is work; an adopt cancels a cut that had none
+    tip: Start  # adopt when this changes; in a new epoch load it exactly, and reset the optimizer
+    weights_file: str  # float32 safetensors; if it is gone, newer orders are on their way
+    paused: bool  # wait inside `step` for the next orders
+    finished: bool  # load the tip exactly, and stop
+    count: Count | None = None
+
+
+class Cut(Record):
+    op: Literal["cut"] = "cut"
+    file: HandoverName  # float32 safetensors: deltas of trainable tensors, values of buffers
+    sequence: Count
+    start: Start
+    work: Work
+    loss: float | None = None
+
+
+class Progress(Record):
+    """A sign of life from `step`, at most once a second. Totals are since attaching."""
+
+    op: Literal["progress"] = "progress"
+    steps: Count
+    work: Count
+    loss: float | None = None
+
+
+class Reset(Record):
+    """The learner went non-finite, dropped the work in hand and reloaded the tip."""
+
+    op: Literal["reset"] = "reset"
+    work: Count
+
+
+class Evaluated(Record):
+    op: Literal["evaluated"] = "evaluated"
+    head: Id
+    loss: float
+
+
+Report = Annotated[Cut | Progress | Reset | Evaluated, Field(discriminator="op")]

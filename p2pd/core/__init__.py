@@ -1,0 +1,1 @@
+"""Ids, keys, records, tokens, configuration and errors: what every other package shares."""

@@ -1,0 +1,125 @@
+"""Reading `run.toml` and `node.toml`, with errors that name the setting to change."""
+
+import codecs
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import Field, StringConstraints, ValidationError
+
+from p2pd.core.canonical import Name, Record, first_problem
+from p2pd.core.errors import UsageError
+from p2pd.core.learning import ModelSettings
+from p2pd.core.manifest import RunSettings
+from p2pd.core.network import NetworkSettings
+from p2pd.core.text import printable
+from p2pd.core.units import Bytes, Seconds
+
+MAX_CONFIG_BYTES = 1 << 20
+
+Device = Annotated[str, StringConstraints(pattern=r"^(cpu|cuda(:\d+)?)$")]
+Source = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+SettingsT = TypeVar("SettingsT", bound=Record)
+
+
+class NodeSettings(NetworkSettings):
+    """`node.toml`: what is one node's own business. Paths are absolute once loaded."""
+
+    version: Literal[1] = 1
+    name: Name | None = None
+    # The owner's node reads these two, once, to make the genesis. Peers never see them.
+    model_source: Source | None = None
+    checkpoint: Source | None = None
+    data: Source | None = None
+    eval_data: Source | None = None
+    devices: tuple[Device, ...] = ()  # empty: every GPU, else the CPU
+    batch_size: Annotated[int, Field(ge=1)] | None = None
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
+    step_timeout: Seconds = 1800.0
+    disk_budget: Bytes | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+
+class ModelTable(ModelSettings):
+    source: Source
+    checkpoint: Source | None = None
+
+
+class RunFile(RunSettings):
+    """`run.toml`: the shared settings, and where the owner finds the model."""
+
+    model: ModelTable | None = None
+
+    def shared(self) -> RunSettings:
+        return RunSettings.model_validate(self.model_dump(exclude={"model": {"source", "checkpoint"}}))
+
+
+def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
+    try:
+        table = tomllib.loads(_read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError("bad_config", f"{path} is not valid TOML: {error}.", "Correct that line.") from None
+    return check_settings(table, kind, str(path))
+
+
+def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) -> SettingsT:
+    try:
+        return kind.model_validate(_with_tuples(table))
+    except ValidationError as error:
+        # A mistyped name also makes the intended one missing, so the typo is the better message.
+        for problem in error.errors():
+            if problem["type"] == "extra_forbidden":
+                name = ".".join(str(part) for part in problem["loc"])
+                raise UsageError(
+                    "unknown_setting",
+                    f"{origin} has an unknown setting `{printable(name, 80)}`.",
+                    _hint(name, kind),
+                ) from None
+        raise UsageError(
+            "bad_setting", f"{origin}: {first_problem(error)}.", "docs/configuration.md lists every setting."
+        ) from None
+
+
+def setting_names(kind: type[Record], prefix: str = "") -> list[str]:
+    """Every table and setting, dotted."""
+    names = []
+    for name, field in kind.model_fields.items():
+        names.append(prefix + name)
+        for option in (field.annotation, *get_args(field.annotation)):
+            if isinstance(option, type) and issubclass(option, Record):
+                names += setting_names(option, f"{prefix}{name}.")
+    return names
+
+
+def _hint(name: str, kind: type[Record]) -> str:
+    known = setting_names(kind)
+    table, _, leaf = name.lower().replace("-", "_").rpartition(".")
+    by_leaf = {other.rpartition(".")[2]: other for other in known}
+    by_leaf |= {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == table}
+    if nearest := difflib.get_close_matches(leaf, by_leaf, n=1):
+        return f"Did you mean `{by_leaf[nearest[0]]}`?"
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
+    return f"The settings there are: {', '.join(siblings)}."
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(_with_tuples(item) for item in value) if isinstance(value, list) else value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UsageError("bad_config", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise UsageError("bad_config", f"{path} is larger than 1 MiB.", "Name a TOML settings file.")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError("bad_config", f"{path}, line {line}, is not UTF-8.", "Save it as UTF-8.") from None

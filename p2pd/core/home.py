@@ -1,0 +1,127 @@
+"""A node's home folder: where it is, and what lies where in it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ValidationError
+
+from p2pd.core.canonical import Record
+from p2pd.core.config import NodeSettings, load_settings
+from p2pd.core.errors import UsageError
+from p2pd.core.keys import Key, PeerId
+from p2pd.core.membership import Credential
+
+SERVICE_HOME = Path("/var/lib/p2pd")
+
+
+class Identity(Record):
+    """`identity.json`. It is written last, so a home exists exactly when this file does."""
+
+    version: Literal[1] = 1
+    owner: PeerId
+    credential: Credential
+
+    @property
+    def run(self) -> str:
+        return self.credential.grant.run
+
+    @property
+    def peer_id(self) -> str:
+        return self.credential.peer_id
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def locate(cls, given: str | os.PathLike[str] | None = None) -> Self:
+        if chosen := given or os.environ.get("P2PD_HOME"):
+            return cls(Path(chosen).expanduser().absolute())
+        own = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2pd"
+        return cls(SERVICE_HOME if SERVICE_HOME.exists() and not own.exists() else own)
+
+    @property
+    def identity_file(self) -> Path:
+        return self.path / "identity.json"
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / "node.toml"
+
+    @property
+    def node_key_file(self) -> Path:
+        return self.path / "node.key"
+
+    @property
+    def owner_key_file(self) -> Path:
+        return self.path / "owner.key"
+
+    @property
+    def ledger_file(self) -> Path:
+        return self.path / "ledger.sqlite"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / "daemon.lock"
+
+    @property
+    def socket_file(self) -> Path:
+        return self.path / "control.sock"
+
+    @property
+    def store_folder(self) -> Path:
+        return self.path / "store"
+
+    @property
+    def handover_folder(self) -> Path:
+        """Where the daemon and the learner leave tensors for each other. Emptied when the daemon starts."""
+        return self.path / "handover"
+
+    @property
+    def learner_folder(self) -> Path:
+        """The built-in learner's own state."""
+        return self.path / "learner"
+
+    def identity(self) -> Identity:
+        try:
+            return Identity.model_validate_json(self.identity_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(
+                "no_home",
+                f"{self.path} is not a p2pd home.",
+                "Found a run with `p2pd init`, join one with `p2pd join`, or name another folder with --home.",
+            ) from None
+        except PermissionError:
+            raise UsageError(
+                "home_unreadable", f"You may not read {self.path}.", "Run as its user, or join its group."
+            ) from None
+        except ValidationError:
+            raise UsageError(
+                "home_damaged",
+                f"{self.identity_file} is damaged, or from a newer p2pd.",
+                "Restore it from a backup, or upgrade p2pd.",
+            ) from None
+
+    def settings(self) -> NodeSettings:
+        settings = load_settings(self.settings_file, NodeSettings)
+        paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
+        return settings.replace(
+            **{name: str(self.path / Path(value).expanduser()) for name, value in paths.items() if value}
+        )
+
+    def owner_key(self, path: Path | None = None) -> Key:
+        owner = self.identity().owner
+        path = path or self.owner_key_file
+        if not path.exists():
+            raise UsageError(
+                "not_the_owner",
+                f"This needs the owner's key, and there is none at {path}.",
+                "Run it on the node that founded the run, or name the key with --owner-key.",
+            )
+        key = Key.load(path)
+        if key.public != owner:
+            raise UsageError("not_the_owner", f"{path} is not this run's owner key.", "Name the right one.")
+        return key
