@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from p2pd.cli import diagnose, export, files, members
 from p2pd.core.errors import P2pdError
 from p2pd.core.text import printable
 
@@ -13,6 +14,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+for group in (members, export, files, diagnose):
+    app.add_typer(group.commands)
 
 
 def main() -> None:

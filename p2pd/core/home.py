@@ -92,7 +92,7 @@ class Home:
             raise UsageError(
                 "no_home",
                 f"{self.path} is not a p2pd home.",
-                "Found a run with `p2pd init`, join one with `p2pd join`, or name another folder with --home.",
+                "Found a run with `p2pd init`, join one with `p2pd join`, or name another with --home.",
             ) from None
         except PermissionError:
             raise UsageError(

@@ -1,0 +1,5 @@
+"""Commands that take a trained model out of a home."""
+
+import typer
+
+commands = typer.Typer()

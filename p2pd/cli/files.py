@@ -1,0 +1,5 @@
+"""Commands on tensor files, which need no daemon."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that admit and remove members."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,230 @@
+"""Artifact files. Each is one ordinary read-only file that appears by fsync and rename, then a commit.
+
+Every method blocks on the disk and may be called from any thread.
+"""
+
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from blake3 import blake3
+
+from p2pd.core.descriptor import Chunk, Descriptor
+from p2pd.core.errors import Refusal
+from p2pd.core.files import sync
+from p2pd.core.text import short
+from p2pd.store.database import Database
+
+_CACHED_DESCRIPTORS = 64
+
+
+def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
+    try:
+        with path.open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), chunk.length, offset)
+    except FileNotFoundError:
+        return None
+    return data if blake3(data).hexdigest() == chunk.hash else None
+
+
+class Artifacts:
+    def __init__(self, folder: Path, database: Database) -> None:
+        self._db = database
+        self._whole = folder / "artifacts"
+        self._partial = folder / "partial"
+        self._drafts = folder / "drafts"
+        self._lock = threading.RLock()
+        self._descriptors: dict[str, Descriptor] = {}
+        self._downloads: dict[str, Download] = {}
+        self._damaged: set[str] = set()
+        for each in (self._whole, self._partial, self._drafts):
+            each.mkdir(parents=True, exist_ok=True)
+
+    def path(self, artifact_id: str) -> Path:
+        return self._whole / artifact_id
+
+    def has(self, artifact_id: str) -> bool:
+        return self._db.value("SELECT 1 FROM artifacts WHERE id = ?", artifact_id) is not None
+
+    def lengths(self) -> dict[str, int]:
+        return dict(self._db.rows("SELECT id, length FROM artifacts"))
+
+    def descriptor(self, artifact_id: str) -> Descriptor | None:
+        """Of an artifact that is whole, or being downloaded."""
+        if download := self._downloads.get(artifact_id):
+            return download.descriptor
+        with self._lock:
+            if artifact_id not in self._descriptors:
+                record = self._db.value("SELECT descriptor FROM artifacts WHERE id = ?", artifact_id)
+                if record is None:
+                    return None
+                if len(self._descriptors) >= _CACHED_DESCRIPTORS:
+                    del self._descriptors[next(iter(self._descriptors))]
+                self._descriptors[artifact_id] = Descriptor.decode(record)
+            return self._descriptors[artifact_id]
+
+    def read_chunk(self, artifact_id: str, index: int) -> bytes | None:
+        """A verified chunk, or None if it is not held. A damaged one is never returned."""
+        descriptor = self.descriptor(artifact_id)
+        if descriptor is None or not 0 <= index < len(descriptor.chunks):
+            return None
+        place = descriptor.offsets[index], descriptor.chunks[index]
+        download = self._downloads.get(artifact_id)
+        if download and (data := download.read(index)):
+            return data
+        if not self.has(artifact_id):
+            return None
+        data = _read_verified(self.path(artifact_id), *place)
+        if data is None:
+            self._demote(artifact_id)
+        return data
+
+    def intact(self, artifact_id: str) -> bool:
+        """Re-hash an artifact, and change nothing."""
+        descriptor, path = self.descriptor(artifact_id), self.path(artifact_id)
+        if descriptor is None or descriptor.id != artifact_id:
+            return False
+        if not path.exists() or path.stat().st_size != descriptor.length:
+            return False
+        return all(
+            _read_verified(path, *place) for place in zip(descriptor.offsets, descriptor.chunks, strict=True)
+        )
+
+    def check(self, artifact_id: str) -> bool:
+        """Re-hash an artifact. A damaged one stops being held, and its sound chunks seed the next download."""
+        if not self.has(artifact_id):
+            return False
+        if self.intact(artifact_id):
+            return True
+        self._demote(artifact_id)
+        return False
+
+    def take_damaged(self) -> set[str]:
+        """The artifacts found damaged since the last call."""
+        with self._lock:
+            damaged, self._damaged = self._damaged, set()
+        return damaged
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A place to write a file for `add`. Whatever is left there afterwards is removed."""
+        path = self._drafts / secrets.token_hex(8)
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def add(self, path: Path, descriptor: Descriptor) -> None:
+        """Move a file on the same file system into the store. The caller vouches for the descriptor."""
+        path.chmod(0o444)
+        sync(path)
+        path.replace(self.path(descriptor.id))
+        sync(self._whole)
+        with self._db.transaction() as db:
+            row = (descriptor.id, descriptor.length, descriptor.encode())
+            db.execute("INSERT OR IGNORE INTO artifacts VALUES (?, ?, ?)", row)
+            places = zip(descriptor.chunks, descriptor.offsets, strict=True)
+            rows = ((chunk.hash, descriptor.id, offset) for chunk, offset in places)
+            db.executemany("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)", rows)
+
+    def remove(self, artifact_id: str) -> None:
+        self._forget(artifact_id)
+        self.path(artifact_id).unlink(missing_ok=True)
+
+    def download(self, descriptor: Descriptor) -> "Download":
+        """Start or resume a download, with every chunk that the node already has in place.
+
+        The caller runs one download of an artifact at a time, and always calls its `close`.
+        """
+        download = Download(self, descriptor, self._partial / descriptor.id)
+        self._downloads[descriptor.id] = download
+        try:
+            for index in download.missing():
+                chunk = descriptor.chunks[index]
+                for other, offset in self._db.rows(
+                    "SELECT artifact, offset FROM chunks WHERE hash = ? LIMIT 1", chunk.hash
+                ):
+                    if data := _read_verified(self.path(other), offset, chunk):
+                        download.write(index, data)
+        except BaseException:
+            download.close()
+            raise
+        return download
+
+    def remove_partial_downloads(self, keep: set[str]) -> None:
+        for path in self._partial.iterdir():
+            if path.name not in keep and path.name not in self._downloads:
+                path.unlink(missing_ok=True)
+
+    def recover(self) -> None:
+        """Clear what a crash left between two steps. Only the daemon calls this, before it starts."""
+        for path in self._drafts.iterdir():
+            path.unlink()
+        lengths = self.lengths()
+        for path in self._whole.iterdir():
+            if path.name not in lengths:
+                path.replace(self._partial / path.name)
+        for artifact_id, length in lengths.items():
+            path = self.path(artifact_id)
+            if not path.exists() or path.stat().st_size != length:
+                self._demote(artifact_id)
+
+    def _forget(self, artifact_id: str) -> None:
+        self._db.write("DELETE FROM artifacts WHERE id = ?", artifact_id)
+        with self._lock:
+            self._descriptors.pop(artifact_id, None)
+
+    def _demote(self, artifact_id: str) -> None:
+        if not self.has(artifact_id):
+            return  # pruned while it was being read
+        self._forget(artifact_id)
+        with self._lock:
+            self._damaged.add(artifact_id)
+            if self.path(artifact_id).exists():
+                self.path(artifact_id).replace(self._partial / artifact_id)
+
+
+class Download:
+    """A file being filled with verified chunks, which are served on as they arrive."""
+
+    def __init__(self, artifacts: Artifacts, descriptor: Descriptor, path: Path) -> None:
+        self.descriptor = descriptor
+        self._artifacts = artifacts
+        self._path = path
+        self._held: set[int] = set()
+        if path.exists():
+            path.chmod(0o644)
+            places = enumerate(zip(descriptor.offsets, descriptor.chunks, strict=True))
+            self._held = {index for index, place in places if _read_verified(path, *place)}
+        path.touch()
+        os.truncate(path, descriptor.length)
+
+    def missing(self) -> list[int]:
+        return [index for index in range(len(self.descriptor.chunks)) if index not in self._held]
+
+    def read(self, index: int) -> bytes | None:
+        if index not in self._held:
+            return None
+        return _read_verified(self._path, self.descriptor.offsets[index], self.descriptor.chunks[index])
+
+    def write(self, index: int, data: bytes) -> None:
+        chunk = self.descriptor.chunks[index]
+        if len(data) != chunk.length or blake3(data).hexdigest() != chunk.hash:
+            raise Refusal(
+                "bad_chunk", f"Chunk {index} of artifact {short(self.descriptor.id)} has the wrong hash."
+            )
+        with self._path.open("r+b") as file:
+            file.seek(self.descriptor.offsets[index])
+            file.write(data)
+        self._held.add(index)
+
+    def finish(self) -> None:
+        assert not self.missing()
+        self._artifacts.add(self._path, self.descriptor)
+
+    def close(self) -> None:
+        """Stop serving from it. If it is unfinished, its chunks stay on disk for the next attempt."""
+        self._artifacts._downloads.pop(self.descriptor.id, None)

@@ -1,0 +1,194 @@
+"""A run's history as this node knows it. Records are verified before they come here."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from sqlite3 import Connection
+from typing import TypeVar
+
+from p2pd.core.canonical import Record
+from p2pd.core.manifest import Manifest
+from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+from p2pd.store.database import Database
+
+RecordT = TypeVar("RecordT", bound=Record)
+
+_PAGE = 256
+_CHAIN = "SELECT record, adopted_at, eval_loss, pinned FROM chain JOIN heads ON heads.id = chain.head"
+
+
+@dataclass(frozen=True)
+class ChainEntry:
+    signed: SignedHead
+    adopted_at: float | None  # Unix time, for people only; None if the node never held it
+    eval_loss: float | None
+    pinned: bool
+
+
+class Ledger:
+    """The `chain` table is the unbroken line of the tip's ancestors, as far back as the node has them."""
+
+    def __init__(self, database: Database, peer_id: str) -> None:
+        self._db = database
+        self._peer_id = peer_id
+
+    def fact(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        record = self._db.value("SELECT record FROM facts WHERE name = ?", name)
+        return kind.decode(record) if record else None
+
+    def set_fact(self, name: str, record: Record) -> None:
+        self._db.write("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, record.encode())
+
+    def manifest(self) -> Manifest | None:
+        return self.fact("manifest", Manifest)
+
+    def genesis(self) -> SignedGenesis | None:
+        return self.fact("genesis", SignedGenesis)
+
+    def found(self, genesis: SignedGenesis, first: SignedHead) -> None:
+        """Store the genesis and adopt round 0 in one commit, since no peer could supply a missing half."""
+        with self._db.transaction() as db:
+            db.execute("INSERT INTO facts VALUES ('genesis', ?)", (genesis.encode(),))
+            self._adopt(db, first)
+
+    def amendments(self) -> list[SignedAmendment]:
+        rows = self._db.rows("SELECT record FROM amendments ORDER BY number")
+        return [SignedAmendment.decode(record) for (record,) in rows]
+
+    def add_amendment(self, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
+        with self._db.transaction() as db:
+            db.execute(
+                "INSERT OR IGNORE INTO amendments VALUES (?, ?)", (signed.amendment.number, signed.encode())
+            )
+            if rollback:
+                self._adopt(db, rollback)
+
+    def head(self, head_id: str) -> SignedHead | None:
+        record = self._db.value("SELECT record FROM heads WHERE id = ?", head_id)
+        return SignedHead.decode(record) if record else None
+
+    def head_ids(self, prefix: str) -> list[str]:
+        """At most two, which is enough to tell a unique prefix from an ambiguous one."""
+        query = "SELECT id FROM heads WHERE id >= ? AND id < ? LIMIT 2"
+        return [head_id for (head_id,) in self._db.rows(query, prefix, prefix + "g")]
+
+    def ancestry(self, head_id: str, limit: int) -> list[SignedHead]:
+        """A head and then its ancestors, newest first."""
+        line: list[SignedHead] = []
+        while len(line) < limit and (signed := self.head(head_id)):
+            line.append(signed)
+            head_id = signed.head.parent
+        return line
+
+    def tip(self) -> ChainEntry | None:
+        return next(self._entries("ORDER BY chain.round DESC LIMIT 1"), None)
+
+    def oldest(self) -> ChainEntry | None:
+        return next(self._entries("ORDER BY chain.round LIMIT 1"), None)
+
+    def at_round(self, round_: int) -> ChainEntry | None:
+        return next(self._entries("WHERE chain.round = ?", round_), None)
+
+    def chain(self, limit: int | None = None) -> Iterator[ChainEntry]:
+        """The last `limit` heads, or all, oldest first, read a page at a time."""
+        ((first, last),) = self._db.rows("SELECT min(round), max(round) FROM chain")
+        if last is None:
+            return
+        for start in range(max(first, last + 1 - limit) if limit else first, last + 1, _PAGE):
+            end = min(start + _PAGE - 1, last)
+            yield from self._entries("WHERE chain.round BETWEEN ? AND ? ORDER BY chain.round", start, end)
+
+    def adopt(self, signed: SignedHead, ancestors: tuple[SignedHead, ...] = ()) -> None:
+        """Make a head the tip. The heads that it displaces stay on record."""
+        with self._db.transaction() as db:
+            for ancestor in ancestors:
+                self._insert_head(db, ancestor)
+            self._adopt(db, signed)
+
+    def extend_history(self, page: tuple[SignedHead, ...]) -> bool:
+        """Put older heads under the oldest one, as far as their ids link up. Returns whether any did."""
+        by_id = {signed.head.id: signed for signed in page}
+        with self._db.transaction() as db:
+            row = db.execute(f"{_CHAIN} ORDER BY chain.round LIMIT 1").fetchone()
+            oldest = lowest = SignedHead.decode(row[0]) if row else None
+            while lowest and (parent := by_id.get(lowest.head.parent)):
+                self._insert_head(db, parent)
+                lowest = parent
+            if oldest and lowest is not oldest:
+                self._link_ancestors(db, oldest)
+        return lowest is not oldest
+
+    def set_eval_loss(self, head_id: str, loss: float) -> None:
+        self._db.write("UPDATE heads SET eval_loss = ? WHERE id = ?", loss, head_id)
+
+    def set_pinned(self, head_id: str, pinned: bool) -> None:
+        self._db.write("UPDATE heads SET pinned = ? WHERE id = ?", pinned, head_id)
+
+    def pinned(self) -> list[SignedHead]:
+        return [
+            SignedHead.decode(record) for (record,) in self._db.rows("SELECT record FROM heads WHERE pinned")
+        ]
+
+    def add_candidate(self, signed: SignedCandidate) -> None:
+        """Record a candidate whose delta is held and screened."""
+        candidate = signed.candidate
+        with self._db.transaction() as db:
+            row = (candidate.id, candidate.start.round, signed.encode())
+            is_new = db.execute("INSERT OR IGNORE INTO candidates VALUES (?, ?, ?)", row).rowcount
+            if is_new and candidate.author == self._peer_id:
+                db.execute(
+                    "INSERT INTO counters VALUES ('cut_work', ?1) ON CONFLICT DO UPDATE SET value = value + ?1",
+                    (candidate.work,),
+                )
+
+    def candidate(self, candidate_id: str) -> SignedCandidate | None:
+        record = self._db.value("SELECT record FROM candidates WHERE id = ?", candidate_id)
+        return SignedCandidate.decode(record) if record else None
+
+    def candidates(self, since_round: int) -> list[SignedCandidate]:
+        rows = self._db.rows("SELECT record FROM candidates WHERE round >= ? ORDER BY id", since_round)
+        return [SignedCandidate.decode(record) for (record,) in rows]
+
+    def forget_candidates(self, before_round: int) -> None:
+        """Those that were merged live on inside their heads."""
+        self._db.write("DELETE FROM candidates WHERE round < ?", before_round)
+
+    def own_work(self) -> tuple[int, int]:
+        """The work that this node has cut, and how much of that is on the chain."""
+        cut = self._db.value("SELECT value FROM counters WHERE name = 'cut_work'")
+        return cut or 0, self._db.value("SELECT sum(own_work) FROM chain") or 0
+
+    def _entries(self, clause: str, *values: int) -> Iterator[ChainEntry]:
+        for record, adopted_at, eval_loss, pinned in self._db.rows(f"{_CHAIN} {clause}", *values):
+            yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned))
+
+    def _insert_head(self, db: Connection, signed: SignedHead) -> None:
+        row = (signed.head.id, signed.head.round, signed.encode())
+        db.execute("INSERT OR IGNORE INTO heads (id, round, record) VALUES (?, ?, ?)", row)
+
+    def _adopt(self, db: Connection, signed: SignedHead) -> None:
+        self._insert_head(db, signed)
+        db.execute("UPDATE heads SET adopted_at = ? WHERE id = ?", (time.time(), signed.head.id))
+        db.execute("DELETE FROM chain WHERE round > ?", (signed.head.round,))
+        self._link(db, signed)
+        self._link_ancestors(db, signed)
+
+    def _link(self, db: Connection, signed: SignedHead) -> None:
+        own = sum(s.candidate.work for s in signed.candidates if s.candidate.author == self._peer_id)
+        db.execute("INSERT OR REPLACE INTO chain VALUES (?, ?, ?)", (signed.head.round, signed.head.id, own))
+
+    def _link_ancestors(self, db: Connection, signed: SignedHead) -> None:
+        """Rewrite the chain under a head until it meets the old one, or cut it where the records end."""
+        while (head := signed.head).round > 0:
+            if db.execute(
+                "SELECT 1 FROM chain WHERE round = ? AND head = ?", (head.round - 1, head.parent)
+            ).fetchone():
+                return
+            row = db.execute(
+                "SELECT record FROM heads WHERE id = ? AND round = ?", (head.parent, head.round - 1)
+            ).fetchone()
+            if row is None:
+                db.execute("DELETE FROM chain WHERE round < ?", (head.round,))
+                return
+            signed = SignedHead.decode(row[0])
+            self._link(db, signed)

@@ -1,0 +1,90 @@
+"""A home's ledger and artifacts, opened together. Commands may open them while the daemon runs."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.genesis import Genesis
+from p2pd.core.home import Home
+from p2pd.core.records import SignedHead
+from p2pd.core.text import short
+from p2pd.store.artifacts import Artifacts
+from p2pd.store.database import Database
+from p2pd.store.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class HeadFiles:
+    """A head with the files that make it a model, each re-hashed a moment ago."""
+
+    genesis: Genesis
+    signed: SignedHead
+    weights: Path
+    base: dict[str, Path]
+
+
+class Store:
+    def __init__(self, home: Home, peer_id: str | None = None) -> None:
+        peer_id = peer_id or home.identity().peer_id
+        self._database = Database(home.ledger_file)
+        self.ledger = Ledger(self._database, peer_id)
+        self.artifacts = Artifacts(home.store_folder, self._database)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def find_head(self, name: str = "tip") -> SignedHead:
+        """The head that a user means by `tip`, a round, or the start of an id."""
+        tip = self.ledger.tip()
+        if tip is None:
+            raise P2pdError(
+                "no_head",
+                "This node holds no head yet.",
+                "Start `p2pd run`, and wait until `p2pd status` shows a round.",
+            )
+        if name == "tip":
+            return tip.signed
+        if re.fullmatch(r"[0-9]{1,11}", name) and (entry := self.ledger.at_round(int(name))):
+            return entry.signed
+        if re.fullmatch(r"[0-9a-fA-F]{6,64}", name):
+            matches = self.ledger.head_ids(name.lower())
+            if len(matches) == 1 and (signed := self.ledger.head(matches[0])):
+                return signed
+        raise UsageError(
+            "unknown_head",
+            f"`{name}` is no round or head that this node knows; its tip is round {tip.signed.head.round}.",
+            "Give a round, or 6 or more characters of an id from `p2pd heads`.",
+        )
+
+    def head_files(self, name: str = "tip") -> HeadFiles:
+        signed, signed_genesis = self.find_head(name), self.ledger.genesis()
+        assert signed_genesis is not None, "no head is adopted before the genesis"
+        genesis = signed_genesis.genesis
+        weights = self._sound_file(signed.head.weights.id, f"the weights of round {signed.head.round}")
+        base = {
+            str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files
+        }
+        return HeadFiles(genesis, signed, weights, base)
+
+    def _sound_file(self, artifact_id: str, what: str) -> Path:
+        if not self.artifacts.has(artifact_id):
+            raise P2pdError(
+                "not_held",
+                f"This node does not hold {what}: pruned, or not downloaded.",
+                "`p2pd heads` shows which heads are held, and `p2pd pin` keeps one.",
+            )
+        if not self.artifacts.intact(artifact_id):
+            raise P2pdError(
+                "artifact_damaged",
+                f"Artifact {short(artifact_id)}, {what}, is damaged on disk.",
+                "Restart the daemon, which fetches it again from a peer.",
+            )
+        return self.artifacts.path(artifact_id)
