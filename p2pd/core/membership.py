@@ -1,10 +1,19 @@
 """Who belongs to a run: the owner grants an invite key, and the invite key vouches for a node."""
 
-from typing import Literal, Self
+import time
+from typing import Annotated, Literal, Self
 
-from p2pd.core.canonical import Addressed, Count, Id, Name, Record, digest
+from pydantic import Field
+
+from p2pd.core.canonical import Addressed, Id, Name, Record, digest
 from p2pd.core.errors import Refusal
 from p2pd.core.keys import Key, PeerId, Signature, signed_by
+
+UnixTime = Annotated[int, Field(ge=0, lt=1 << 37)]
+
+
+def time_text(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(unix_time))
 
 
 class Grant(Addressed):
@@ -14,7 +23,10 @@ class Grant(Addressed):
     run: Id
     invite: PeerId
     name: Name | None = None
-    expires_at: Count | None = None  # Unix time
+    expires_at: UnixTime | None = None
+
+    def expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
 
 
 class Credential(Record):
