@@ -1,0 +1,1 @@
+"""Training: the only part of p2pd that imports torch."""

@@ -1,0 +1,165 @@
+"""The optimizer: check on every rank, then update."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+
+from p2pd.core.errors import UsageError
+from p2pd.learner.muon import checks, saved, selection, shards, updates
+from p2pd.learner.muon.manifest import Manifest
+from p2pd.learner.muon.ranks import Ranks
+from p2pd.learner.muon.weights import Weight, find_weights, reshard, unwrap
+
+
+class ShardedMuon(torch.optim.Optimizer):
+    """Muon for the `selected` matrices (by default the hidden ones), and AdamW for the other parameters.
+
+    Make it after sharding or wrapping the model. Every rank must make it, step it and load its state
+    together. A failed check raises the same `P2pdError` on all of them, and changes nothing.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-3,
+        *,
+        selected: Iterable[str | Tensor] | None = None,
+        weight_decay: float = 0.01,
+        master_weights: bool = False,
+        momentum: float = 0.95,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                "not_a_model",
+                f"ShardedMuon was given a {type(model).__name__}.",
+                "Pass the model itself, not its parameters.",
+            )
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
+        reshard(model)
+        self._model = unwrap(model)
+        self._ranks = Ranks(model)
+        self._master_weights = bool(master_weights)
+        with self._ranks.together() as facts:
+            checks.read_settings(defaults)
+            self._weights = find_weights(self._model, self._ranks.mesh)
+            self._trainable = [weight for weight in self._weights if weight.parameter.requires_grad]
+            if selected is None:
+                self._selected = selection.hidden_matrices(self._model, self._weights)
+            else:
+                self._selected = selection.resolve(selected, self._weights)
+            if not self._trainable:
+                raise UsageError("nothing_to_train", "The model has no trainable parameter.", "Unfreeze one.")
+            for weight in self._trainable:
+                checks.check_dtype(weight, self._master_weights)
+            self.manifest = Manifest.of(self._weights, self._selected)
+            facts["their parameters or selection"] = self.manifest.id
+            facts["master_weights"] = self._master_weights
+        self._muon = [weight for weight in self._trainable if weight.id in self._selected]
+        self._adamw = [weight for weight in self._trainable if weight.id not in self._selected]
+        groups = [
+            {"algorithm": algorithm, "params": [leaf for weight in weights for leaf in weight.leaves]}
+            for algorithm, weights in (("muon", self._muon), ("adamw", self._adamw))
+        ]
+        super().__init__(groups, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) == 2:
+            raise UsageError(
+                "groups_fixed",
+                "ShardedMuon has two parameter groups, and they hold every trainable parameter.",
+                "Add the parameters to the model, and make a new optimizer.",
+            )
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update each parameter that has a gradient. Gradients are left as they are."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with self._ranks.together() as facts:
+            self._check_model()
+            for weight in self._weights:
+                for gradient in weight.gradients:
+                    checks.check_gradient(weight, gradient, self._master_weights)
+            muon, adamw = settings = [checks.read_settings(group) for group in self.param_groups]
+            facts["which parameters have gradients"] = bytes(bool(w.gradients) for w in self._trainable)
+            facts["their learning rate or another setting"] = settings
+        with torch.no_grad():
+            self._step_muon([weight for weight in self._muon if weight.gradients], muon)
+            for weight in self._adamw:
+                if weight.gradients:
+                    self._descend(weight, updates.adamw_update(*self._advance(weight), adamw), adamw)
+        return loss
+
+    def _step_muon(self, weights: list[Weight], settings: updates.Settings) -> None:
+        for owners in shards.batches([weight.split for weight in weights]):
+            batch = [weights[index] for index in owners]
+            directions = [updates.nesterov(*self._advance(weight), settings) for weight in batch]
+            if splits := [weight.split for weight in batch if weight.split]:
+                results = shards.map_whole(updates.muon_update, directions, splits, list(owners.values()))
+            else:
+                results = [updates.muon_update(direction) for direction in directions]
+            for weight, update in zip(batch, results, strict=True):
+                self._descend(weight, update, settings)
+
+    def _advance(self, weight: Weight) -> tuple[updates.State, Tensor]:
+        """Count a step for `weight`. Returns its state, and its gradient summed over its leaves."""
+        values = shards.local(weight.parameter)
+        dtype = updates.state_dtype(values)
+        state = self.state[weight.parameter]
+        if not state:
+            state["step"] = 0
+            for name in self._state_names(weight):
+                state[name] = values.to(dtype) if name == "master" else torch.zeros_like(values, dtype=dtype)
+        state["step"] += 1
+        first, *others = (shards.local(gradient).to(dtype) for gradient in weight.gradients)
+        return state, sum(others, first)
+
+    def _descend(self, weight: Weight, update: Tensor, settings: updates.Settings) -> None:
+        updates.descend(shards.local(weight.parameter), self.state[weight.parameter], update, settings)
+
+    def _state_names(self, weight: Weight) -> list[str]:
+        return updates.state_names(weight.parameter, weight.id in self._selected, self._master_weights)
+
+    def _check_model(self) -> None:
+        reshard(self._model)
+        checks.check_unchanged(self.manifest, self._weights, find_weights(self._model, self._ranks.mesh))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state, in plain tensors and built-in types. It needs no other rank."""
+        return super().state_dict() | {
+            "manifest": self.manifest.model_dump(),
+            "master_weights": self._master_weights,
+            "shards": {weight.id: saved.describe_shard(weight) for weight in self._trainable},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore on every rank or on none. Parameters are not touched."""
+        with self._ranks.together() as facts:
+            self._check_model()
+            saved.check_header(state_dict, self.state_dict(), self.manifest)
+            leaves = [leaf for group in self.param_groups for leaf in group["params"]]
+            by_leaf = {weight.parameter: weight for weight in self._trainable}
+            by_index = {index: by_leaf[leaf] for index, leaf in enumerate(leaves) if leaf in by_leaf}
+            state = {}
+            for index, entry in state_dict["state"].items():
+                # Merely reading `optimizer.state[parameter]` leaves an empty entry.
+                if entry == {}:
+                    continue
+                if index not in by_index:
+                    raise saved.malformed(f"entry {index!r} belongs to no parameter")
+                weight = by_index[index]
+                state[weight.parameter] = saved.copy_state(entry, weight, self._state_names(weight))
+            steps = [state.get(weight.parameter, {}).get("step") for weight in self._trainable]
+            facts["the step at which their state was saved"] = steps
+        # Keyed by parameter, not by index, the tensors escape torch's cast to the parameter's dtype.
+        super().load_state_dict({"state": state, "param_groups": state_dict["param_groups"]})

@@ -1,0 +1,149 @@
+"""How a tensor is divided between ranks, and orthogonalising matrices that are."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from p2pd.core.errors import UsageError
+
+# Whole matrices that one rank holds at a time, unless a single one is larger: 64 MiB in float32.
+BATCH_VALUES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Split:
+    """A tensor cut along `dim` into one shard for each rank of `group`."""
+
+    group: dist.ProcessGroup
+    shape: tuple[int, ...]
+    dim: int
+
+    def shard_shape(self, rank: int) -> tuple[int, ...]:
+        """As `torch.chunk` cuts: the last shards may be short or empty."""
+        length = self.shape[self.dim]
+        full = math.ceil(length / self.group.size())
+        own = min(full, max(0, length - rank * full))
+        return (*self.shape[: self.dim], own, *self.shape[self.dim + 1 :])
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values, sharing memory with `tensor`."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def placement(tensor: Tensor) -> tuple[object, ...] | None:
+    return (tensor.device_mesh, *tensor.placements) if isinstance(tensor, DTensor) else None
+
+
+def unsupported_layout(name: str, problem: str) -> UsageError:
+    return UsageError(
+        "unsupported_layout",
+        f"{name} {problem}.",
+        "Muon takes dense parameters that are plain, replicated, or sharded once as fully_shard does it.",
+    )
+
+
+def split_of(name: str, tensor: Tensor, mesh: DeviceMesh | None) -> Split | None:
+    """None if every rank holds the whole tensor."""
+    if tensor.layout != torch.strided:
+        raise unsupported_layout(name, f"is stored as {tensor.layout}")
+    if not isinstance(tensor, DTensor):
+        return None
+    if tensor.device_mesh != mesh:
+        raise unsupported_layout(name, "is on another device mesh than the rest of the model")
+    cuts = [(axis, cut) for axis, cut in enumerate(tensor.placements) if not isinstance(cut, Replicate)]
+    if not cuts:
+        return None
+    axis, cut = cuts[0]
+    if len(cuts) > 1 or type(cut) is not Shard:
+        raise unsupported_layout(name, f"is placed as {tensor.placements}")
+    split = Split(mesh.get_group(axis), tuple(tensor.shape), cut.dim)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or coordinate[axis] != split.group.rank():
+        raise unsupported_layout(name, "is on a mesh whose ranks are not in ascending order")
+    expected, actual = split.shard_shape(split.group.rank()), tuple(local(tensor).shape)
+    if actual != expected:
+        raise unsupported_layout(name, f"has a shard of shape {actual} in place of {expected}")
+    return split
+
+
+def batches(splits: Sequence[Split | None]) -> Iterator[dict[int, int]]:
+    """Share out matrices: each batch maps an index in `splits` to the rank that will hold it whole.
+
+    A batch has one process group, or is a single unsharded matrix. Every rank computes the same plan.
+    """
+    by_group: dict[dist.ProcessGroup, list[tuple[int, int]]] = {}
+    for index, split in enumerate(splits):
+        if split is None:
+            yield {index: 0}
+        else:
+            by_group.setdefault(split.group, []).append((index, math.prod(split.shape)))
+    for group, matrices in by_group.items():
+        owners: dict[int, int] = {}
+        loads = [0] * group.size()
+        # Largest first, so that the ranks of a batch finish at about the same time.
+        for index, size in sorted(matrices, key=lambda matrix: -matrix[1]):
+            if min(loads) and min(loads) + size > BATCH_VALUES:
+                yield owners
+                owners, loads = {}, [0] * group.size()
+            owners[index] = loads.index(min(loads))
+            loads[owners[index]] += size
+        yield owners
+
+
+def map_whole(
+    function: Callable[[Tensor], Tensor], shards: list[Tensor], splits: list[Split], owners: list[int]
+) -> list[Tensor]:
+    """This rank's shard of `function(matrix)` for each matrix, in two collectives.
+
+    A matrix is gathered on its owner alone. Gathering it everywhere would repeat the work on each rank.
+    """
+    group = splits[0].group
+    ranks = range(group.size())
+    owned_by = [[index for index, owner in enumerate(owners) if owner == rank] for rank in ranks]
+    mine = [splits[index] for index in owned_by[group.rank()]]
+    # One buffer has one dtype. Widening is exact, and is undone before the arithmetic.
+    wide = any(shard.dtype == torch.float64 for shard in shards)
+    empty = shards[0].new_empty(0, dtype=torch.float64 if wide else torch.float32)
+
+    arrived = _exchange(
+        [[shards[index] for index in indices] for indices in owned_by],
+        [[split.shard_shape(rank) for split in mine] for rank in ranks],
+        empty,
+        group,
+    )
+    answers: list[list[Tensor]] = [[] for _ in ranks]
+    for position, (index, split) in enumerate(zip(owned_by[group.rank()], mine, strict=True)):
+        whole = torch.cat([pieces[position] for pieces in arrived], split.dim).to(shards[index].dtype)
+        lengths = [split.shard_shape(rank)[split.dim] for rank in ranks]
+        for rank, piece in enumerate(function(whole).split_with_sizes(lengths, split.dim)):
+            answers[rank].append(piece)
+    returned = _exchange(
+        answers, [[tuple(shards[index].shape) for index in indices] for indices in owned_by], empty, group
+    )
+    from_owner = [iter(pieces) for pieces in returned]
+    return [next(from_owner[owner]).to(shard.dtype) for owner, shard in zip(owners, shards, strict=True)]
+
+
+def _exchange(
+    outgoing: list[list[Tensor]],
+    shapes: list[list[tuple[int, ...]]],
+    empty: Tensor,
+    group: dist.ProcessGroup,
+) -> list[list[Tensor]]:
+    """Send `outgoing[rank]` to each rank, and receive tensors of `shapes[rank]` from it."""
+    sizes = [[math.prod(shape) for shape in from_rank] for from_rank in shapes]
+    totals = [sum(from_rank) for from_rank in sizes]
+    received = empty.new_empty(sum(totals))
+    sent = torch.cat([empty, *(piece.reshape(-1) for pieces in outgoing for piece in pieces)])
+    sent_totals = [sum(piece.numel() for piece in pieces) for pieces in outgoing]
+    dist.all_to_all_single(received, sent, totals, sent_totals, group=group)
+    flat = iter(received.split_with_sizes([size for from_rank in sizes for size in from_rank]))
+    return [[next(flat).view(shape) for shape in from_rank] for from_rank in shapes]
