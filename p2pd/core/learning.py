@@ -15,6 +15,11 @@ class AdapterSettings(Record):
     rank: Annotated[int, Field(ge=1, le=4096)] = 8
     alpha: Annotated[float, Field(gt=0)] = 16.0
     targets: Name | tuple[Name, ...] = "all-linear"
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    rslora: bool = False
+    dora: bool = False
+    bias: Literal["none", "lora_only", "all"] = "none"
+    modules_to_save: tuple[Name, ...] = ()
 
 
 class TrainSettings(Record):
@@ -22,3 +27,10 @@ class TrainSettings(Record):
     learning_rate: Annotated[float, Field(gt=0)] = 2e-4
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 4
     sequence_length: Annotated[int, Field(ge=2, le=1 << 24)] = 512
+    warmup_steps: Annotated[int, Field(ge=0, le=1 << 30)] = 10
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    gradient_accumulation: Annotated[int, Field(ge=1, le=1 << 20)] = 1
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0  # 0 turns clipping off
+    gradient_checkpointing: bool = False
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    eval_batches: Annotated[int, Field(ge=1, le=1 << 12)] = 4
