@@ -1,0 +1,1 @@
+"""Tensors as numpy arrays: inventory, storage layouts, files, codecs and the merge. Never loads torch."""

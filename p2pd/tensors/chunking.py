@@ -1,0 +1,74 @@
+"""Cutting a file into hashed chunks, which makes it an artifact."""
+
+from itertools import pairwise
+from pathlib import Path
+
+from blake3 import blake3
+
+from p2pd.core.descriptor import (
+    DEFAULT_CHUNK_BYTES,
+    MAX_CHUNK_BYTES,
+    MAX_CHUNKS,
+    ArtifactKind,
+    Chunk,
+    Descriptor,
+    Format,
+    Precision,
+)
+from p2pd.core.errors import UsageError
+from p2pd.tensors import safetensors_file
+from p2pd.tensors.container import mapped
+from p2pd.tensors.dtypes import Progress
+
+_HEADERS = {"safetensors": safetensors_file.read_header}
+
+
+def _boundaries(length: int, extents: list[tuple[int, int]], chunk_bytes: int) -> list[int]:
+    if not 0 < chunk_bytes <= MAX_CHUNK_BYTES:
+        raise UsageError(
+            "bad_chunk_size",
+            f"A chunk cannot hold {chunk_bytes} bytes.",
+            f"Choose from 1 to {MAX_CHUNK_BYTES}.",
+        )
+    # A large tensor shares no chunk, so it keeps its hashes whatever happens around it.
+    cuts = {0, length}.union(*(extent for extent in extents if extent[1] - extent[0] > chunk_bytes))
+    runs = [range(start, end, chunk_bytes) for start, end in pairwise(sorted(cuts))]
+    if (count := sum(map(len, runs))) > MAX_CHUNKS:
+        raise UsageError(
+            "too_many_chunks",
+            f"That makes {count:,} chunks, past the limit of {MAX_CHUNKS:,}.",
+            "Choose larger chunks.",
+        )
+    return [*(start for run in runs for start in run), length]
+
+
+def describe(
+    path: Path | memoryview,
+    *,
+    kind: ArtifactKind,
+    schema_hash: str | None = None,
+    format: Format = "safetensors",
+    precision: Precision | None = None,
+    head: str | None = None,
+    base_head: str | None = None,
+    chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+    progress: Progress | None = None,
+) -> Descriptor:
+    """Hash a file. Unless given, the precision is read from its header. `progress` counts bytes."""
+    data = mapped(path) if isinstance(path, Path) else path
+    header = _HEADERS[format](data) if format in _HEADERS else None
+    chunks = []
+    for start, end in pairwise(_boundaries(len(data), header.extents if header else [], chunk_bytes)):
+        chunks.append(Chunk(hash=blake3(data[start:end]).hexdigest(), length=end - start))
+        if progress:
+            progress(end - start)
+    return Descriptor(
+        kind=kind,
+        format=format,
+        precision=precision or (header.views(data).precision if header else "full"),
+        schema_hash=schema_hash,
+        head=head,
+        base_head=base_head,
+        length=len(data),
+        chunks=tuple(chunks),
+    )

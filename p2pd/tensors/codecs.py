@@ -1,0 +1,114 @@
+"""How a delta's values are stored. Decoding to float64 never rounds, so every CPU decodes alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from p2pd.core.manifest import Codec as CodecName
+from p2pd.tensors.dtypes import DTYPES, Array
+from p2pd.tensors.state import Entry
+
+ALIGNMENT = 256  # a block starts at a multiple of this, and so of every group size
+
+
+class Codec(ABC):
+    """Works on one block of one flat tensor. Components are keyed by their ids."""
+
+    composite: bool
+
+    @abstractmethod
+    def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
+        """The tensors in the file that hold this one."""
+
+    @abstractmethod
+    def index(self, component: str, start: int) -> int:
+        """Where the block that starts at value `start` begins in a component."""
+
+    @abstractmethod
+    def encode(self, values: Array) -> dict[str, Array]:
+        """Encode finite float32 values."""
+
+    @abstractmethod
+    def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
+        """Fill the float64 block `out` with the values from `start` on."""
+
+
+class Floats(Codec):
+    composite = False
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
+        return {"values": Entry(path, self._dtype, shape)}
+
+    def index(self, component: str, start: int) -> int:
+        return start
+
+    def encode(self, values: Array) -> dict[str, Array]:
+        return {"values": values.astype(DTYPES[self._dtype], copy=False)}
+
+    def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
+        out[...] = components["values"][start : start + out.size]
+
+
+class Integers(Codec):
+    """Signed steps of `bits` bits, with one float32 scale for each `group` values."""
+
+    composite = True
+
+    def __init__(self, bits: int, group: int) -> None:
+        self._group = group
+        self._per_byte = 8 // bits
+        self._largest = (1 << bits - 1) - 1
+
+    def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
+        size = Entry(path, "F32", shape).size
+        return {
+            "scales": Entry(f"{path}:scales", "F32", (-(-size // self._group),)),
+            "values": Entry(
+                f"{path}:values", "I8" if self._per_byte == 1 else "U8", (-(-size // self._per_byte),)
+            ),
+        }
+
+    def index(self, component: str, start: int) -> int:
+        return start // (self._group if component == "scales" else self._per_byte)
+
+    def encode(self, values: Array) -> dict[str, Array]:
+        spare = -values.size % self._group
+        groups = (np.concatenate([values, np.zeros(spare, np.float32)]) if spare else values).reshape(
+            -1, self._group
+        )
+        # The bits of floats without a sign order as the floats do, and integers compare faster.
+        peaks = np.abs(groups).view(np.int32).max(axis=1).view(np.float32)
+        scales = peaks / np.float32(self._largest)
+        ratios = groups / np.where(scales == 0, np.float32(1), scales)[:, None]
+        np.rint(ratios, out=ratios)
+        steps = ratios.clip(-self._largest, self._largest, out=ratios).astype(np.int8).reshape(-1)
+        if self._per_byte == 1:
+            return {"scales": scales, "values": steps[: values.size]}
+        pairs = (steps + np.int8(8)).view("<u2")[: (values.size + 1) // 2]
+        return {"scales": scales, "values": (pairs | pairs >> 4).astype(np.uint8)}
+
+    def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
+        stop = start + out.size
+        steps = components["values"][start // self._per_byte : -(-stop // self._per_byte)]
+        if self._per_byte == 2:
+            pairs = steps.astype("<u2")
+            steps = ((pairs | pairs << 4) & 0x0F0F).view(np.int8)[: out.size] - np.int8(8)
+        out[...] = steps
+        scales = components["scales"][start // self._group : -(-stop // self._group)].astype(np.float64)
+        whole = out.size // self._group
+        groups = out[: whole * self._group].reshape(whole, self._group)
+        groups *= scales[:whole, None]
+        if whole < scales.size:
+            out[whole * self._group :] *= scales[whole]
+
+
+CODECS: dict[CodecName, Codec] = {
+    "fp32": Floats("F32"),
+    "bf16": Floats("BF16"),
+    "int8": Integers(bits=8, group=256),
+    "int4": Integers(bits=4, group=64),
+}

@@ -1,0 +1,243 @@
+"""What the daemon does to tensor files in a round: encode, screen, merge.
+
+`specs` is always `Genesis.exchanged`. Every function blocks, streams through memory maps with bounded
+private memory, raises `Refusal` for bad content, and removes its outputs when it fails. Outputs are plain
+writes: making them durable is the store's job.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from p2pd.core.errors import Refusal
+from p2pd.core.genesis import TensorSpec
+from p2pd.core.manifest import Codec, MergeSettings
+from p2pd.tensors import safetensors_file
+from p2pd.tensors.chunking import describe
+from p2pd.tensors.container import mapped
+from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
+from p2pd.tensors.dtypes import BLOCK, Array, dtype_name, kind_of, require_finite, spans
+from p2pd.tensors.kernel import Job, Part, Rule, map_blocks, run_merge
+from p2pd.tensors.safetensors_file import Writer
+from p2pd.tensors.state import Entry
+
+__all__ = [
+    "Term",
+    "describe",
+    "encode_delta",
+    "max_bytes",
+    "outer_step",
+    "screen_base",
+    "screen_delta",
+    "screen_momentum",
+    "screen_weights",
+    "write_weights",
+]
+
+_HEADER_SLACK = 4096  # room for another implementation's metadata
+
+
+@dataclass(frozen=True)
+class Term:
+    """One contribution: its candidates' delta files, in the author's sequence order."""
+
+    paths: tuple[Path, ...]
+    weight: float
+    scale: float = 1.0
+
+
+def _trainable(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [spec for spec in specs if spec.role == "trainable"]
+
+
+def _float32(specs: Sequence[TensorSpec]) -> list[Entry]:
+    return [Entry(spec.path, "F32", spec.shape) for spec in specs]
+
+
+def _sized(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, int]]:
+    return [(spec, math.prod(spec.shape)) for spec in specs]
+
+
+def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """A learner's file, in any float dtypes, as flat views."""
+    tensors = safetensors_file.read(mapped(path))
+    wanted = {spec.path for spec in specs}
+    arrays = {name: tensors[name] for name in (*tensors.stored, *(wanted & tensors.ties.keys()))}
+    for alias in wanted & tensors.ties.keys():
+        if tensors.ties[alias] not in wanted:  # the file chose the other name of a tied pair
+            arrays.pop(tensors.ties[alias], None)
+    require_layout({name: array.shape for name, array in arrays.items()}, specs)
+    for name, array in arrays.items():
+        if kind_of(dtype_name(array)) != "float":
+            raise Refusal("bad_layout", f"{name} is {dtype_name(array)}, which is no float type.")
+    return {name: array.reshape(-1) for name, array in arrays.items()}
+
+
+def _open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    data = mapped(path)
+    header = safetensors_file.read_header(data, "parent")
+    require_storage(header, specs, "fp32", "parent")
+    return {name: array.reshape(-1) for name, array in header.views(data).items()}
+
+
+def _require_size(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> None:
+    if (size := path.stat().st_size) > (limit := max_bytes(specs, codec)):
+        raise Refusal("too_large", f"The file has {size:,} bytes, and this run's have {limit:,} at most.")
+
+
+def _squares(values: Array, spec: TensorSpec) -> float:
+    """A block's share of the squared norm. In float64 it is finite exactly when every value is."""
+    total = float(np.einsum("i,i", values, values))  # `dot` would wake BLAS's own threads
+    if not math.isfinite(total):
+        raise Refusal("non_finite", f"{spec.path} holds a NaN or an infinite value.")
+    return total if spec.role == "trainable" else 0.0
+
+
+def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
+    """No valid delta is larger. With "fp32", neither are a head's weights or momentum."""
+    entries, metadata = delta_plan(specs, codec)
+    header, _ = safetensors_file.plan(entries, {}, metadata)
+    return len(header) + _HEADER_SLACK + sum(entry.size_bytes for entry in entries)
+
+
+def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
+    """Make a head's weights from a safetensors file in any float dtypes."""
+    arrays = _open_floats(source, specs)
+    with Writer(out, _float32(specs)) as writer, np.errstate(all="ignore"):
+        for name, flat in arrays.items():
+            for start, stop in spans(flat.size, 8 * BLOCK):
+                values = flat[start:stop].astype(np.float32, copy=False)
+                require_finite(values, name)
+                writer.put(name, values, start)
+
+
+def screen_weights(path: Path, specs: Sequence[TensorSpec]) -> None:
+    _require_size(path, specs, "fp32")
+    for name, flat in _open_float32(path, specs).items():
+        for start, stop in spans(flat.size, 8 * BLOCK):
+            require_finite(flat[start:stop], name)
+
+
+def screen_momentum(path: Path, specs: Sequence[TensorSpec]) -> None:
+    """Buffers carry no momentum, so the file holds the trainable tensors alone."""
+    screen_weights(path, _trainable(specs))
+
+
+def screen_base(path: Path) -> None:
+    safetensors_file.read_header(mapped(path), "base")
+
+
+def encode_delta(
+    source: Path,
+    out: Path,
+    specs: Sequence[TensorSpec],
+    codec: Codec,
+    *,
+    residual_in: Path | None,
+    residual_out: Path,
+) -> float:
+    """Encode a learner's cut, and return the norm of the trainable deltas as peers will decode them.
+
+    A lossy codec adds `residual_in` first, and leaves its own rounding error in `residual_out`, which must
+    be another file. "fp32" touches neither.
+    """
+    arrays, lossy = _open_floats(source, specs), codec != "fp32"
+    if lossy and residual_in == residual_out:
+        raise ValueError("the residual cannot be rewritten in place")
+    carried = _open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
+    entries, metadata = delta_plan(specs, codec)
+    stored = {spec.path: codec_for(spec, codec).components(spec.path, spec.shape) for spec in specs}
+    with ExitStack() as stack:
+        writer = stack.enter_context(Writer(out, entries, metadata=metadata))
+        errors = stack.enter_context(Writer(residual_out, _float32(_trainable(specs)))) if lossy else None
+
+        def encode(scratch: Array, spec: TensorSpec, start: int, stop: int) -> float:
+            own, decoded = codec_for(spec, codec), scratch[: stop - start]
+            values = arrays[spec.path][start:stop].astype(np.float32, copy=False)
+            if spec.path in carried:
+                values = values + carried[spec.path][start:stop]
+            require_finite(values, spec.path)
+            components = own.encode(values)
+            own.decode(components, 0, decoded)
+            squares = _squares(decoded, spec)
+            for id_, encoded in components.items():
+                writer.put(stored[spec.path][id_].path, encoded, own.index(id_, start))
+            if errors and spec.role == "trainable":
+                errors.put(spec.path, np.subtract(values, decoded, out=decoded).astype(np.float32), start)
+            return squares
+
+        return math.sqrt(math.fsum(map_blocks(lambda: partial(encode, np.empty(BLOCK)), _sized(specs))))
+
+
+def screen_delta(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> float:
+    """Check a peer's delta, and return the norm of its trainable tensors."""
+    _require_size(path, specs, codec)
+    sources = open_delta(path, specs, codec)
+
+    def measure(scratch: Array, spec: TensorSpec, start: int, stop: int) -> float:
+        sources[spec.path](start, scratch[: stop - start])
+        return _squares(scratch[: stop - start], spec)
+
+    return math.sqrt(math.fsum(map_blocks(lambda: partial(measure, np.empty(BLOCK)), _sized(specs))))
+
+
+def _require_terms(terms: Sequence[Term]) -> None:
+    if not terms or not all(term.paths for term in terms):
+        raise Refusal("no_candidates", "A merge needs a candidate in each of one or more contributions.")
+    for term in terms:
+        if not (0 < term.weight < 1e100 and 0 <= term.scale <= 1):
+            raise Refusal("bad_weight", f"A contribution has weight {term.weight} and scale {term.scale}.")
+
+
+def outer_step(
+    parent: Path,
+    momentum: Path | None,
+    terms: Sequence[Term],
+    specs: Sequence[TensorSpec],
+    settings: MergeSettings,
+    *,
+    weights_out: Path,
+    momentum_out: Path,
+    threads: int | None = None,
+    block: int = BLOCK,
+) -> None:
+    """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum."""
+    _require_terms(terms)
+    weights = _open_float32(parent, specs)
+    velocities = _open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else {}
+    opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
+    with ExitStack() as stack:
+        head = stack.enter_context(Writer(weights_out, _float32(specs)))
+        carry = (
+            stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
+            if settings.momentum
+            else None
+        )
+        jobs = []
+        for spec in specs:
+            trained = spec.role == "trainable"
+            parts = [
+                Part(
+                    [file[spec.path] for file in (files if trained else files[-1:])], term.weight, term.scale
+                )
+                for term, files in opened
+            ]
+            jobs.append(
+                Job(
+                    spec.path,
+                    "deltas" if trained else "buffers",
+                    weights[spec.path],
+                    parts,
+                    partial(head.put, spec.path),
+                    velocities.get(spec.path),
+                    partial(carry.put, spec.path) if carry and trained else None,
+                )
+            )
+        run_merge(
+            jobs, Rule(settings.root_ema, settings.momentum, settings.trim), threads=threads, block=block
+        )

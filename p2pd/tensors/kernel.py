@@ -1,0 +1,204 @@
+"""The arithmetic of every merge, in float64, one cache-sized block at a time.
+
+Each value of the result depends only on the same position of the inputs, through single IEEE operations
+in a fixed order. So no block size, thread count or instruction set can change a byte. Keep it so: `sum`,
+`dot` and anything that fuses a multiply with an add would break it.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from p2pd.core.errors import Refusal, UsageError
+from p2pd.tensors.codecs import ALIGNMENT
+from p2pd.tensors.dtypes import BLOCK, Array, Progress, spans
+
+Source = Callable[[int, Array], None]  # fills a float64 block with the values from an index on
+Sink = Callable[[Array, int], None]  # takes a finished block and its first index
+
+_BLOCKS_PER_BATCH = 32
+_MAX_THREADS = 8  # beyond that, memory bandwidth and the GIL set the pace
+_TRIM_VALUES = 1 << 20  # bounds what a thread sorts at once, however many parts there are
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Part:
+    sources: Sequence[Source]  # added up, in this order
+    weight: float
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """One tensor's merge. `holds` says what the sources are: changes to the parent, or whole values."""
+
+    path: str
+    holds: Literal["deltas", "weights", "buffers"]
+    parent: Array  # flat; the result has its dtype
+    parts: Sequence[Part]
+    sink: Sink
+    velocity: Array | None = None
+    velocity_sink: Sink | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    root_ema: float = 1.0
+    momentum: float = 0.0
+    trim: float = 0.0
+
+
+def source_of(flat: Array) -> Source:
+    def fill(start: int, out: Array) -> None:
+        out[...] = flat[start : start + out.size]
+
+    return fill
+
+
+def _batches(sized: Iterable[tuple[T, int]], block: int) -> Iterator[list[tuple[T, int, int]]]:
+    batch, values = [], 0
+    for item, size in sized:
+        for start, stop in spans(size, block):
+            batch.append((item, start, stop))
+            values += stop - start
+            if values >= block * _BLOCKS_PER_BATCH:
+                yield batch
+                batch, values = [], 0
+    if batch:
+        yield batch
+
+
+def map_blocks(
+    worker: Callable[[], Callable[[T, int, int], R]],
+    sized: Iterable[tuple[T, int]],
+    *,
+    threads: int | None = None,
+    block: int = BLOCK,
+    progress: Progress | None = None,
+) -> list[R]:
+    """Call what `worker` makes on every block of every item. Results and failures come in block order."""
+    if block <= 0 or block % ALIGNMENT or (threads is not None and threads < 1):
+        raise UsageError(
+            "bad_setting", f"A merge needs a thread or more, and blocks of a multiple of {ALIGNMENT}."
+        )
+
+    def run(batch: list[tuple[T, int, int]]) -> list[R]:
+        work = worker()
+        # What overflows is caught where it is stored, with the tensor's name.
+        with np.errstate(all="ignore"):
+            results = [work(*each) for each in batch]
+        if progress:
+            progress(sum(stop - start for _, start, stop in batch))
+        return results
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(threads or min(cores, _MAX_THREADS), "p2pd-tensors") as pool:
+        try:
+            return [result for batch in pool.map(run, _batches(sized, block)) for result in batch]
+        except BaseException:
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+class _Merger:
+    """One thread's scratch space."""
+
+    def __init__(self, rule: Rule, block: int) -> None:
+        self._rule = rule
+        self._scratch = np.empty((4, block))
+
+    def __call__(self, job: Job, start: int, stop: int) -> None:
+        parent, mean, term, spare = self._scratch[:, : stop - start]
+        parent[...] = job.parent[start:stop]
+        if dropped := math.floor(self._rule.trim * len(job.parts)):
+            rows = np.empty((stop - start, len(job.parts)))
+            for column, part in enumerate(job.parts):
+                _load(job, part, start, parent, term, spare)
+                # Sorting cannot tell -0 from +0, and each instruction set would order them its own way.
+                np.add(term, 0.0, out=rows[:, column])
+            _trimmed_mean(rows, dropped, mean)
+        else:
+            for index, part in enumerate(job.parts):
+                target = term if index else mean
+                _load(job, part, start, parent, target, spare)
+                target *= part.weight
+                if index:
+                    mean += term
+            mean /= math.fsum(part.weight for part in job.parts)
+        if job.holds != "buffers":
+            self._step(job, start, parent, mean, term)
+        job.sink(_stored(mean, job), start)
+
+    def _step(self, job: Job, start: int, parent: Array, delta: Array, velocity: Array) -> None:
+        """Turn the mean delta into the new values, in place."""
+        if self._rule.momentum and job.velocity_sink:
+            velocity[...] = 0.0 if job.velocity is None else job.velocity[start : start + delta.size]
+            velocity *= self._rule.momentum
+            velocity += delta
+            job.velocity_sink(_stored(velocity, job), start)
+            velocity *= self._rule.momentum
+            delta += velocity
+        if self._rule.root_ema == 0:
+            delta[...] = parent  # adding zero would turn -0 into +0
+            return
+        if self._rule.root_ema != 1:
+            delta *= self._rule.root_ema
+        delta += parent
+
+
+def _load(job: Job, part: Part, start: int, parent: Array, out: Array, spare: Array) -> None:
+    part.sources[0](start, out)
+    for source in part.sources[1:]:
+        source(start, spare)
+        out += spare
+    pulled = job.holds == "buffers" and part.scale != 1
+    if job.holds == "weights" or pulled:
+        out -= parent
+    if part.scale != 1:
+        out *= part.scale
+    if pulled:
+        out += parent
+
+
+def _trimmed_mean(rows: Array, dropped: int, out: Array) -> None:
+    rows.sort(axis=1)
+    kept = range(dropped, rows.shape[1] - dropped)
+    out[...] = rows[:, kept[0]]
+    for column in kept[1:]:
+        out += rows[:, column]
+    out /= len(kept)
+
+
+def _stored(values: Array, job: Job) -> Array:
+    result = values.astype(job.parent.dtype)
+    if not np.isfinite(result).all():
+        raise Refusal(
+            "non_finite",
+            f"The merge gives {job.path} a NaN or an infinite value.",
+            "Leave out the candidate that diverged.",
+        )
+    return result
+
+
+def run_merge(
+    jobs: Sequence[Job],
+    rule: Rule,
+    *,
+    threads: int | None = None,
+    block: int = BLOCK,
+    progress: Progress | None = None,
+) -> None:
+    """Every job needs a part or more, with weights above zero."""
+    if rule.trim and jobs:
+        affordable = _TRIM_VALUES // max(len(job.parts) for job in jobs) // ALIGNMENT * ALIGNMENT
+        block = min(block, max(affordable, ALIGNMENT))
+    sized = ((job, job.parent.size) for job in jobs)
+    map_blocks(lambda: _Merger(rule, block), sized, threads=threads, block=block, progress=progress)
