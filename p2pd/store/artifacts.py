@@ -94,7 +94,7 @@ class Artifacts:
         )
 
     def check(self, artifact_id: str) -> bool:
-        """Re-hash an artifact. A damaged one stops being held, and its sound chunks seed the next download."""
+        """Re-hash an artifact. A damaged one stops being held; its sound chunks seed the next download."""
         if not self.has(artifact_id):
             return False
         if self.intact(artifact_id):

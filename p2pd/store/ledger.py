@@ -137,7 +137,8 @@ class Ledger:
             is_new = db.execute("INSERT OR IGNORE INTO candidates VALUES (?, ?, ?)", row).rowcount
             if is_new and candidate.author == self._peer_id:
                 db.execute(
-                    "INSERT INTO counters VALUES ('cut_work', ?1) ON CONFLICT DO UPDATE SET value = value + ?1",
+                    "INSERT INTO counters VALUES ('cut_work', ?1)"
+                    " ON CONFLICT (name) DO UPDATE SET value = value + ?1",
                     (candidate.work,),
                 )
 

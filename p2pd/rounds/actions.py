@@ -1,0 +1,107 @@
+"""What the round machine asks of its host. Actions take effect in order; jobs run on and report back."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from p2pd.core.errors import Refusal
+from p2pd.core.records import Candidate, Contribution, Head, SignedAmendment, SignedCandidate, SignedHead
+from p2pd.rounds.messages import Records, Status, Want
+
+
+class Had(Enum):
+    """How a job ended, when it was not a `Refusal`."""
+
+    YES = "yes"
+    NO = "no"  # the bytes could not be had, or not be written; nobody is to blame
+
+
+Outcome = Had | Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    peer_id: str
+    message: Status | Want
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    records: Records
+
+
+@dataclass(frozen=True, slots=True)
+class Adopt:
+    """Commit the new tip. Nothing after this action may happen before it is durable."""
+
+    signed: SignedHead
+    ancestors: tuple[SignedHead, ...]  # verified, and perhaps not yet in the ledger
+
+
+@dataclass(frozen=True, slots=True)
+class Amend:
+    """Commit an amendment."""
+
+    signed: SignedAmendment
+
+
+@dataclass(frozen=True, slots=True)
+class Direct:
+    """Tell the learner: cut if `cuts` has grown, then adopt `tip`."""
+
+    cuts: int
+    tip: Head
+    paused: bool
+    finished: bool
+    count: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    peer_id: str
+    refusal: Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """One of this node's candidates can no longer be merged."""
+
+    candidate: Candidate
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Job: pull a candidate's delta, screen it and record it. Report with `fetched`."""
+
+    signed: SignedCandidate
+    patience_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """Job: merge held candidates into the artifacts of a new head. Report with `merged`."""
+
+    parent: Head
+    contributions: tuple[Contribution, ...]
+    candidates: tuple[SignedCandidate, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Recompute:
+    """Job: pull a head's candidates, merge them and compare the ids. Report with `followed`."""
+
+    signed: SignedHead
+    parent: Head
+    patience_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """Job: pull a head's artifacts and screen them. Report with `followed`."""
+
+    signed: SignedHead
+    donor: str
+    patience_s: float
+
+
+Job = Fetch | Merge | Recompute | Download
+Action = Send | Announce | Adopt | Amend | Direct | Refused | Lost | Job

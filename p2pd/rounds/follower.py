@@ -1,0 +1,162 @@
+"""Getting hold of better heads than the tip.
+
+A node recomputes a head whenever it can. It downloads one only when it lacks the parent or a candidate,
+and then only a neighbour's tip, since nobody else could serve it. It finishes that one download however
+far the run moves on, and then replays the rounds in between.
+"""
+
+from collections.abc import Callable
+
+from p2pd.core.errors import Refusal
+from p2pd.core.records import Head, SignedHead
+from p2pd.rounds.actions import Download, Had, Outcome, Recompute
+from p2pd.rounds.neighbours import Neighbours
+from p2pd.rounds.pace import Pace
+from p2pd.rounds.pool import Pool
+from p2pd.rounds.tree import MAX_REPLAY, Known, Tree
+from p2pd.rounds.validity import Judge
+
+SHORT_REPLAY = 3  # past this many rounds, one download is cheaper
+MAX_RECOMPUTES = 3
+
+
+class Follower:
+    def __init__(self, judge: Judge, pace: Pace, pool: Pool, neighbours: Neighbours) -> None:
+        self.tree = Tree(judge)
+        self.tip: Head | None = None
+        self.jobs: dict[str, Recompute | Download] = {}
+        self._judge = judge
+        self._pace = pace
+        self._pool = pool
+        self._neighbours = neighbours
+        self._better: list[Known] | None = None
+        self._catching_up = False
+
+    def learn(self, signed: SignedHead) -> Known:
+        if signed.head.id not in self.tree.known:
+            self.reconsider()
+        return self.tree.add(signed, self.tip)
+
+    def reconsider(self) -> None:
+        self._better = None
+
+    def better(self, blame: Callable[[str, Refusal], None]) -> list[Known]:
+        """The known heads that beat the tip, judged as far as possible, best first."""
+        if self._better is None:
+            rules = self._judge.rules
+            self._better = [
+                known for known in self.tree.known.values() if rules.prefers(known.head, self.tip)
+            ]
+            self._better.sort(key=lambda known: rules.merit(known.head), reverse=True)
+            for known in self._better:
+                if (culprit := self.tree.judge(known.head.id)) and culprit.refusal:
+                    blame(culprit.signed.proposer, culprit.refusal)
+        return self._better
+
+    def next_jobs(self, now: float, better: list[Known]) -> list[Recompute | Download]:
+        jobs: list[Recompute | Download] = []
+        covered: set[str] = set()
+        # What was downloaded is what the replay will start from, so other work would be wasted.
+        downloading = any(isinstance(job, Download) for job in self.jobs.values())
+        if downloading and self.syncing(now):
+            return jobs
+        for target in better:
+            if not target.valid or target.refusal or target.head.id in covered:
+                continue
+            line = self.tree.unheld(target.head.id)
+            job = self._replay(line)
+            if job is None and not downloading:
+                job = self._download(now, target)
+                downloading = job is not None
+            if job is None:
+                continue
+            covered.update(known.head.id for known in line)
+            head_id = job.signed.head.id
+            if head_id not in self.jobs and (isinstance(job, Download) or len(self.jobs) < MAX_RECOMPUTES):
+                self.jobs[head_id] = job
+                jobs.append(job)
+            if self._promising(now, job):
+                break
+        if not self.jobs:
+            self._catching_up = False
+        return jobs
+
+    def followed(self, now: float, head_id: str, outcome: Outcome) -> SignedHead:
+        job = self.jobs.pop(head_id)
+        known = self.learn(job.signed)
+        self.reconsider()
+        if outcome is Had.YES:
+            # Without its ancestors' records, which a long download may outlive, no child could be judged.
+            known.held = known.valid = self.tree.gap(head_id) is None
+            self._catching_up |= isinstance(job, Download)
+        elif isinstance(outcome, Refusal):
+            known.refusal = outcome.with_traceback(None)
+        elif isinstance(job, Recompute):
+            known.replayable = False
+        else:
+            known.retry_at, known.replayable = now + self._pace.takeover_s, True
+            if neighbour := self._neighbours.get(job.donor):
+                neighbour.doubted_until = now + self._pace.memory_s
+        return job.signed
+
+    def expects_head(self, now: float) -> bool:
+        """Whether a better head is about to be held. One whose bytes may never come stops nobody."""
+        return any(self._promising(now, job) for job in self.jobs.values())
+
+    def syncing(self, now: float) -> bool:
+        """Whether the node is more than a round behind its neighbours, and on its way to them."""
+        if self.tip is None:
+            return True
+        for head_id, job in self.jobs.items():
+            for tip in self._backing(now, head_id).values():
+                if isinstance(job, Download) or tip.round > self.tip.round + 1:
+                    return True
+        return False
+
+    def lease(self) -> int | None:
+        """The round from which neighbours should keep everything."""
+        rounds = [
+            job.signed.head.round
+            for job in self.jobs.values()
+            if isinstance(job, Download) or self._catching_up
+        ]
+        return min(rounds, default=None)
+
+    def _replay(self, line: list[Known]) -> Recompute | None:
+        first = line[-1]
+        parent = self.tree.known.get(first.head.parent)
+        if parent is None or not parent.held or self._judge.opens_epoch(first.head):
+            return None
+        if len(line) > (MAX_REPLAY if self._catching_up else SHORT_REPLAY):
+            return None
+        if not all(known.valid and known.replayable for known in line):
+            return None
+        return Recompute(first.signed, parent.head, self._pace.patience_s)
+
+    def _download(self, now: float, target: Known) -> Download | None:
+        donors = [id_ for id_, s in self._neighbours.fresh(now) if s.tip and s.tip.id == target.head.id]
+        if not donors or now < target.retry_at or target.head.id in self.jobs:
+            return None
+        donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].doubted_until)
+        return Download(target.signed, donor, self._pace.patience_s)
+
+    def _promising(self, now: float, job: Recompute | Download) -> bool:
+        signed = job.signed
+        backers = self._backing(now, signed.head.id)
+        if isinstance(job, Download):
+            return bool(backers)
+        if all(self._pool.holds(each.candidate.id) for each in signed.candidates):
+            return bool(backers) or self._judge.rules.prefers(signed.head, self.tip)
+        return bool(backers.keys() - {signed.proposer})  # a proposer may freeze right after announcing
+
+    def _backing(self, now: float, head_id: str) -> dict[str, Head]:
+        """The trusted neighbours whose tips beat ours and descend from this head, with those tips."""
+        backing = {}
+        for peer_id, status in self._neighbours.fresh(now):
+            if status.tip is None or now < self._neighbours[peer_id].doubted_until:
+                continue
+            if self._judge.rules.prefers(status.tip, self.tip):
+                line = self.tree.unheld(status.tip.id)
+                if any(known.head.id == head_id for known in line) and not line[0].refusal:
+                    backing[peer_id] = line[0].head
+        return backing

@@ -1,0 +1,65 @@
+"""What nodes tell each other about rounds. Gossip carries `Records`; neighbours exchange all three."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from p2pd.core.canonical import Count, Id, Record
+from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+
+MAX_OPEN = 1024
+MAX_PAGE = 64
+MAX_AMENDMENTS = 256
+
+
+class Standing(Record):
+    """A head, as much of it as fork choice needs."""
+
+    id: Id
+    epoch: Count
+    round: Count
+    work: Count
+
+
+class Notice(Record):
+    """Why the sender last refused something from the receiver."""
+
+    reason: Annotated[str, StringConstraints(pattern=r"^[a-z0-9_]{1,40}$")]
+    message: Annotated[str, StringConstraints(max_length=400)]
+
+
+class Status(Record):
+    """Sent every few seconds and after each adoption, so that lost gossip costs only time."""
+
+    tip: Standing | None = None
+    amendments: Count
+    training: bool  # a candidate of the sender's is worth waiting for
+    open: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()  # held, and fit for the next head
+    lease: Count | None = None  # the sender is catching up from this round: keep what follows
+    notice: Notice | None = None
+
+
+class Want(Record):
+    genesis: bool = False
+    amendments_after: Count | None = None
+    head: Id | None = None  # with its ancestors, `depth` heads in all
+    depth: Annotated[int, Field(ge=1, le=MAX_PAGE)] = 1
+    candidates: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()
+
+
+class Records(Record):
+    genesis: SignedGenesis | None = None
+    amendments: Annotated[tuple[SignedAmendment, ...], Field(max_length=MAX_AMENDMENTS)] = ()
+    heads: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] = ()
+    candidates: Annotated[tuple[SignedCandidate, ...], Field(max_length=MAX_OPEN)] = ()
+
+
+class Message(Record):
+    """The payload on the wire."""
+
+    version: Literal[1] = 1
+    status: Status | None = None
+    want: Want | None = None
+    records: Records | None = None
+    history: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] | None = None
+    want_history: Id | None = None
