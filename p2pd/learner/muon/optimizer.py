@@ -45,7 +45,7 @@ class ShardedMuon(torch.optim.Optimizer):
         self._master_weights = bool(master_weights)
         with self._ranks.together() as facts:
             checks.read_settings(defaults)
-            self._weights = find_weights(self._model, self._ranks.mesh)
+            self._weights = find_weights(self._model)
             self._trainable = [weight for weight in self._weights if weight.parameter.requires_grad]
             if selected is None:
                 self._selected = selection.hidden_matrices(self._model, self._weights)
@@ -132,7 +132,7 @@ class ShardedMuon(torch.optim.Optimizer):
 
     def _check_model(self) -> None:
         reshard(self._model)
-        checks.check_unchanged(self.manifest, self._weights, find_weights(self._model, self._ranks.mesh))
+        checks.check_unchanged(self.manifest, self._weights, find_weights(self._model))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, in plain tensors and built-in types. It needs no other rank."""

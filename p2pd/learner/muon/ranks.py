@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from p2pd.core.canonical import digest
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.learner.muon.weights import mesh_of
 
 # A rank, and the reason, message and remedy of its error.
 Fault = tuple[int, str, str, str]
@@ -21,13 +21,11 @@ class Ranks:
     """Read from the model, never the default group: a plain model may be one rank's private copy."""
 
     def __init__(self, model: nn.Module) -> None:
-        parameters = sorted(model.parameters(), key=lambda parameter: not parameter.requires_grad)
-        self.mesh = next((p.device_mesh for p in parameters if isinstance(p, DTensor)), None)
         self._groups: list[dist.ProcessGroup] = []
         self._device = torch.device("cpu")
-        if self.mesh is not None:
-            self._groups += self.mesh.get_all_groups()
-            self._device = torch.device(self.mesh.device_type)
+        if (mesh := mesh_of(model)) is not None:
+            self._groups += mesh.get_all_groups()
+            self._device = torch.device(mesh.device_type)
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 self._groups.append(module.process_group)

@@ -1,5 +1,6 @@
 """Which weights Muon updates. The other trainable ones use AdamW."""
 
+import re
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -8,6 +9,8 @@ from p2pd.core.errors import UsageError
 from p2pd.learner.muon.weights import Weight, plain_name
 
 HEAD_NAMES = {"lm_head", "head", "classifier", "score", "qa_outputs", "embed_out"}
+# Position tables and PEFT's embedding adapters are bare parameters, with no module type to go by.
+EMBEDDING_NAME = re.compile(r"(^|[._])emb[^.]*$|(^|\.)lora_embedding_")
 
 
 def hidden_matrices(model: nn.Module, weights: list[Weight]) -> set[str]:
@@ -20,13 +23,8 @@ def hidden_matrices(model: nn.Module, weights: list[Weight]) -> set[str]:
         if weight.parameter.requires_grad
         and weight.parameter.ndim == 2
         and outer.isdisjoint(weight.leaves)
-        and not any(_named_as_embedding(role) for role in weight.roles)
+        and not any(EMBEDDING_NAME.search(role) for role in weight.roles)
     }
-
-
-def _named_as_embedding(role: str) -> bool:
-    # Position tables and PEFT's embedding adapters are bare parameters, with no module type to go by.
-    return "emb" in role.rpartition(".")[2] or ".lora_embedding_" in role
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:

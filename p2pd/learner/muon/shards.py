@@ -21,6 +21,8 @@ class Split:
     """A tensor cut along `dim` into one shard for each rank of `group`."""
 
     group: dist.ProcessGroup
+    # Where the group communicates. With CPU offloading, the shards are elsewhere.
+    device_type: str
     shape: tuple[int, ...]
     dim: int
 
@@ -56,7 +58,7 @@ def split_of(name: str, tensor: Tensor, mesh: DeviceMesh | None) -> Split | None
         raise unsupported_layout(name, f"is stored as {tensor.layout}")
     if not isinstance(tensor, DTensor):
         return None
-    if tensor.device_mesh != mesh:
+    if mesh is None or tensor.device_mesh != mesh:
         raise unsupported_layout(name, "is on another device mesh than the rest of the model")
     cuts = [(axis, cut) for axis, cut in enumerate(tensor.placements) if not isinstance(cut, Replicate)]
     if not cuts:
@@ -64,7 +66,7 @@ def split_of(name: str, tensor: Tensor, mesh: DeviceMesh | None) -> Split | None
     axis, cut = cuts[0]
     if len(cuts) > 1 or type(cut) is not Shard:
         raise unsupported_layout(name, f"is placed as {tensor.placements}")
-    split = Split(mesh.get_group(axis), tuple(tensor.shape), cut.dim)
+    split = Split(mesh.get_group(axis), tensor.device_mesh.device_type, tuple(tensor.shape), cut.dim)
     coordinate = mesh.get_coordinate()
     if coordinate is None or coordinate[axis] != split.group.rank():
         raise unsupported_layout(name, "is on a mesh whose ranks are not in ascending order")
@@ -111,7 +113,7 @@ def map_whole(
     mine = [splits[index] for index in owned_by[group.rank()]]
     # One buffer has one dtype. Widening is exact, and is undone before the arithmetic.
     wide = any(shard.dtype == torch.float64 for shard in shards)
-    empty = shards[0].new_empty(0, dtype=torch.float64 if wide else torch.float32)
+    empty = torch.empty(0, dtype=torch.float64 if wide else torch.float32, device=splits[0].device_type)
 
     arrived = _exchange(
         [[shards[index] for index in indices] for indices in owned_by],
@@ -129,7 +131,7 @@ def map_whole(
         answers, [[tuple(shards[index].shape) for index in indices] for indices in owned_by], empty, group
     )
     from_owner = [iter(pieces) for pieces in returned]
-    return [next(from_owner[owner]).to(shard.dtype) for owner, shard in zip(owners, shards, strict=True)]
+    return [next(from_owner[owner]).to(shard) for owner, shard in zip(owners, shards, strict=True)]
 
 
 def _exchange(
@@ -138,11 +140,14 @@ def _exchange(
     empty: Tensor,
     group: dist.ProcessGroup,
 ) -> list[list[Tensor]]:
-    """Send `outgoing[rank]` to each rank, and receive tensors of `shapes[rank]` from it."""
+    """Send `outgoing[rank]` to each rank, and receive tensors of `shapes[rank]` from it.
+
+    They travel with the dtype and device of `empty`.
+    """
     sizes = [[math.prod(shape) for shape in from_rank] for from_rank in shapes]
     totals = [sum(from_rank) for from_rank in sizes]
     received = empty.new_empty(sum(totals))
-    sent = torch.cat([empty, *(piece.reshape(-1) for pieces in outgoing for piece in pieces)])
+    sent = torch.cat([empty, *(piece.to(empty).reshape(-1) for pieces in outgoing for piece in pieces)])
     sent_totals = [sum(piece.numel() for piece in pieces) for pieces in outgoing]
     dist.all_to_all_single(received, sent, totals, sent_totals, group=group)
     flat = iter(received.split_with_sizes([size for from_rank in sizes for size in from_rank]))

@@ -60,12 +60,20 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def find_weights(model: nn.Module, mesh: DeviceMesh | None) -> list[Weight]:
+def mesh_of(model: nn.Module) -> DeviceMesh | None:
+    """The mesh of the first trainable DTensor, or else of the first frozen one."""
+    leaves: list[torch.Tensor] = list(model.parameters())
+    spread = [leaf for leaf in leaves if isinstance(leaf, DTensor)]
+    return max(spread, key=lambda leaf: leaf.requires_grad).device_mesh if spread else None
+
+
+def find_weights(model: nn.Module) -> list[Weight]:
     """Every weight, frozen ones too, sorted by id."""
     named = {plain_name(path): leaf for path, leaf in model.named_parameters(remove_duplicate=False)}
     ties: dict[object, dict[str, nn.Parameter]] = {}
     for name in sorted(named):
         ties.setdefault(_memory(named[name]), {})[name] = named[name]
+    mesh = mesh_of(model)
     return [_weight(roles, mesh) for roles in ties.values()]
 
 
