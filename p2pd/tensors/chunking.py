@@ -1,10 +1,13 @@
 """Cutting a file into hashed chunks, which makes it an artifact."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
 from blake3 import blake3
+from pydantic import ValidationError
 
+from p2pd.core.canonical import first_problem
 from p2pd.core.descriptor import (
     DEFAULT_CHUNK_BYTES,
     MAX_CHUNK_BYTES,
@@ -16,11 +19,16 @@ from p2pd.core.descriptor import (
     Precision,
 )
 from p2pd.core.errors import UsageError
-from p2pd.tensors import safetensors_file
-from p2pd.tensors.container import mapped
+from p2pd.tensors import burnpack, safetensors_file
+from p2pd.tensors.container import Header, mapped
 from p2pd.tensors.dtypes import Progress
+from p2pd.tensors.inventory import Inventory
+from p2pd.tensors.state import Tensors
 
-_HEADERS = {"safetensors": safetensors_file.read_header}
+_HEADERS: dict[Format, Callable[[memoryview], Header]] = {
+    "safetensors": safetensors_file.read_header,
+    "burnpack": burnpack.read_header,
+}
 
 
 def _boundaries(length: int, extents: list[tuple[int, int]], chunk_bytes: int) -> list[int]:
@@ -72,3 +80,31 @@ def describe(
         length=len(data),
         chunks=tuple(chunks),
     )
+
+
+def describe_model(
+    source: Path | memoryview,
+    tensors: Tensors,
+    format: Format,
+    *,
+    kind: ArtifactKind | None = None,
+    head: str | None = None,
+    base_head: str | None = None,
+    chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+    progress: Progress | None = None,
+) -> Descriptor:
+    """Describe a file from outside any run, by the tensors that were read from it."""
+    try:
+        return describe(
+            source,
+            kind=kind or ("serving_head" if tensors.precision == "half" else "full_head"),
+            schema_hash=Inventory.of(tensors).schema_hash,
+            format=format,
+            precision=tensors.precision,
+            head=head,
+            base_head=base_head,
+            chunk_bytes=chunk_bytes,
+            progress=progress,
+        )
+    except ValidationError as error:
+        raise UsageError("bad_descriptor", f"Not a valid descriptor: {first_problem(error)}.") from None

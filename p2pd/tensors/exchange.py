@@ -23,6 +23,7 @@ from p2pd.tensors.container import mapped
 from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
 from p2pd.tensors.dtypes import BLOCK, Array, dtype_name, kind_of, require_finite, spans
 from p2pd.tensors.kernel import Job, Part, Rule, map_blocks, run_merge
+from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Entry
 
@@ -129,7 +130,9 @@ def screen_momentum(path: Path, specs: Sequence[TensorSpec]) -> None:
 
 
 def screen_base(path: Path) -> None:
-    safetensors_file.read_header(mapped(path), "base")
+    """Check a base's safetensors file, and each AWQ and NF4 weight in it against its contract."""
+    data = mapped(path)
+    quantized_weights(safetensors_file.read_header(data, "base"), data)
 
 
 def encode_delta(

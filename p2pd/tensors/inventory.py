@@ -41,7 +41,7 @@ def _difference(expected: TensorSpec | None, actual: TensorSpec | None, roles: b
     if expected.kind != actual.kind:
         return f"is {actual.kind}, but {expected.kind} is expected"
     if roles and expected.tied_to != actual.tied_to:
-        return f"is tied to {actual.tied_to or 'nothing'}, but a tie to {expected.tied_to or 'nothing'} is expected"
+        return f"is tied to {actual.tied_to or 'nothing'}, not to {expected.tied_to or 'nothing'}"
     if roles and expected.role != actual.role:
         return f"is {actual.role}, but {expected.role} is expected"
     return None

@@ -37,6 +37,8 @@ _FRAMEWORK = {"format": "pt"}  # loaders in the Hugging Face family ask for it
 def read_header(data: memoryview, role: Role = "base") -> Header:
     if len(data) < 10:
         raise truncated(10, len(data))
+    if data[8] != ord("{"):
+        raise Refusal("wrong_format", "This is not a safetensors file.", "Check its name, or copy it again.")
     length = int.from_bytes(data[:8], "little")
     table = json_object(header_bytes(data, 8, length), "The header")
     written = table.pop(_METADATA, None)

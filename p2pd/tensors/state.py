@@ -13,6 +13,8 @@ from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, dtype_name, kind_
 
 MAX_PATH = 1024
 _COPY_BLOCK = 1 << 18
+# An NF4 weight's contract fixes these as float32, at any precision.
+_NF4_FLOATS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
 class Entry(NamedTuple):
@@ -101,8 +103,8 @@ class Tensors(Mapping[str, Array]):
 
     @property
     def precision(self) -> Precision:
-        wide = [DTYPES[e.dtype].itemsize > 2 for e in self.entries if kind_of(e.dtype) == "float"]
-        return "half" if wide and not any(wide) else "full"
+        has_floats = any(kind_of(entry.dtype) == "float" for entry in self.entries)
+        return "half" if has_floats and self.entries_at("half") == list(self.entries) else "full"
 
     def copy(self) -> Self:
         return type(self)({path: a.copy() for path, a in self.stored.items()}, self.ties, self.metadata)
@@ -110,7 +112,10 @@ class Tensors(Mapping[str, Array]):
     def entries_at(self, precision: Precision) -> list[Entry]:
         """Half narrows float32 and float64 to float16. Full changes nothing."""
         narrowed = ("F32", "F64") if precision == "half" else ()
-        return [e._replace(dtype="F16") if e.dtype in narrowed else e for e in self.entries]
+        return [
+            e._replace(dtype="F16") if e.dtype in narrowed and not e.path.endswith(_NF4_FLOATS) else e
+            for e in self.entries
+        ]
 
     def blocks(self, entry: Entry, progress: Progress | None = None) -> Iterator[memoryview]:
         """A tensor's bytes as `entry.dtype`, a block at a time."""

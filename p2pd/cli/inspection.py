@@ -1,0 +1,188 @@
+"""The reports of `p2pd inspect`."""
+
+import math
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from p2pd.cli.common import print_json, print_table, say
+from p2pd.cli.reading import progress_bar
+from p2pd.core.descriptor import Descriptor
+from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.core.text import printable, size_text
+from p2pd.store.store import Store
+from p2pd.tensors import compare as comparing
+from p2pd.tensors.chunking import describe_model
+from p2pd.tensors.dtypes import dtype_name
+from p2pd.tensors.formats import Loaded, Reader
+from p2pd.tensors.inventory import Inventory, differences
+
+
+@dataclass(frozen=True)
+class Held:
+    """What the ledger knows of a head. Its hashes are the run's, and so cover the frozen base too."""
+
+    round: int
+    head: str
+    schema_hash: str
+    layout_hash: str
+    descriptor: Descriptor
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    loaded: Loaded
+    held: Held | None = None
+
+
+def find(name: str, reader: Reader, home: Path | None) -> Subject:
+    """A file wins over a head of the same name."""
+    if Path(name).exists() or not re.fullmatch(r"tip|[0-9]+|[0-9a-fA-F]{6,64}", name):
+        return Subject(name, reader.file(Path(name)))
+    try:
+        store = Store(Home.locate(home))
+    except UsageError as error:
+        raise UsageError(error.reason, f"`{name}` is no file, and {error.message}", error.remedy) from None
+    with store:
+        files = store.head_files(name)
+        head, genesis = files.signed.head, files.genesis
+        descriptor = store.artifacts.descriptor(head.weights.id)
+        assert descriptor is not None, "head_files has just re-hashed it"
+        held = Held(head.round, head.id, genesis.schema_hash, genesis.layout_hash, descriptor)
+        return Subject(f"round {head.round}", reader.file(files.weights), held)
+
+
+def _descriptors(subject: Subject) -> dict[Path, Descriptor]:
+    files = {path: format for path, format in subject.loaded.files.items() if path}
+    if subject.held:
+        return dict.fromkeys(files, subject.held.descriptor)
+    with progress_bar("Hashing", sum(path.stat().st_size for path in files)) as progress:
+        return {
+            path: describe_model(path, subject.loaded.tensors, format, progress=progress)
+            for path, format in files.items()
+        }
+
+
+def _report(subject: Subject) -> dict[str, Any]:
+    tensors, held = subject.loaded.tensors, subject.held
+    inventory = Inventory.of(tensors)
+    return {
+        "round": held.round if held else None,
+        "head": held.head if held else None,
+        "tensor_count": inventory.tensor_count,
+        "scalar_count": inventory.scalar_count,
+        "precision": tensors.precision,
+        "schema_hash": (held or inventory).schema_hash,
+        "layout_hash": (held or inventory).layout_hash,
+        "metadata": tensors.metadata,
+        "tensors": [
+            {
+                "path": spec.path,
+                "kind": spec.kind,
+                "dtype": dtype_name(tensors[spec.path]),
+                "shape": list(spec.shape),
+                "count": math.prod(spec.shape),
+                "tied_to": spec.tied_to,
+            }
+            for spec in inventory.specs
+        ],
+        "artifacts": [
+            {"file": str(path), "id": descriptor.id} | descriptor.model_dump()
+            for path, descriptor in _descriptors(subject).items()
+        ],
+    }
+
+
+def show(subject: Subject, chunks: bool, as_json: bool) -> None:
+    report = _report(subject)
+    if as_json:
+        print_json(report)
+        return
+    print_table(
+        ("PATH", "KIND", "DTYPE", "SHAPE", "VALUES", "TIED TO"),
+        (
+            (
+                t["path"],
+                t["kind"],
+                t["dtype"],
+                "x".join(map(str, t["shape"])) or "scalar",
+                t["count"],
+                t["tied_to"],
+            )
+            for t in report["tensors"]
+        ),
+    )
+    say()
+    if subject.held:
+        say(f"head       {report['head']} (round {report['round']})")
+    say(f"tensors    {report['tensor_count']:,}, with {report['scalar_count']:,} values")
+    say(f"precision  {report['precision']}")
+    say(f"schema     {report['schema_hash']}")
+    say(f"layout     {report['layout_hash']}")
+    for key, text in report["metadata"].items():
+        say(f"metadata   {printable(key, 60)} = {printable(text, 60)}")
+    for artifact in report["artifacts"]:
+        count = len(artifact["chunks"])
+        say(f"file       {artifact['file']} ({artifact['format']}, {size_text(artifact['length'])})")
+        say(f"artifact   {artifact['id']} ({artifact['kind']}, {count:,} chunk{'s' * (count != 1)})")
+        for chunk in artifact["chunks"] if chunks else ():
+            say(f"chunk      {chunk['hash']} {chunk['length']}")
+
+
+def _for_json(change: comparing.Change) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    fields = asdict(change).items()
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in fields}
+
+
+def compare(first: Subject, second: Subject, as_json: bool) -> None:
+    left, right = first.loaded.tensors, second.loaded.tensors
+    structure = differences(Inventory.of(left).specs, Inventory.of(right).specs, roles=False)
+    for path in structure:
+        if (path in left) != (path in right):
+            structure[path] = f"is only in {(first if path in left else second).name}"
+        elif left[path].shape != right[path].shape:
+            structure[path] = f"has the shapes {list(left[path].shape)} and {list(right[path].shape)}"
+    shared = comparing.comparable(left, right)
+    for path in shared:
+        if left[path].dtype != right[path].dtype:
+            structure[path] = f"is {dtype_name(left[path])} and {dtype_name(right[path])}"
+    with progress_bar("Comparing", sum(left[path].size for path in shared)) as progress:
+        changes = comparing.changes(left, right, progress)
+    if as_json:
+        print_json(
+            {
+                "identical": not structure and not changes,
+                "compared": len(shared),
+                "structure": dict(sorted(structure.items())),
+                "changes": [_for_json(change) for change in changes],
+            }
+        )
+        return
+    for path, text in sorted(structure.items()):
+        say(f"{path} {text}")
+    if changes:
+        print_table(
+            ("PATH", "CHANGED", "LARGEST", "NORM", "RELATIVE"),
+            (
+                (
+                    c.path,
+                    f"{c.changed}/{left[c.path].size}",
+                    f"{c.largest:.3g}",
+                    f"{c.norm:.3g}",
+                    f"{c.relative:.3g}",
+                )
+                for c in changes
+            ),
+        )
+    if not structure and not changes:
+        say(f"All {len(shared):,} tensors are identical.")
+        return
+    norm = math.hypot(*(change.norm for change in changes))
+    say(
+        f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g}); "
+        f"name, shape or dtype in {len(structure):,}."
+    )
