@@ -1,0 +1,55 @@
+"""The addresses at which other machines can reach this one. Commands import it, so it stays light."""
+
+import ipaddress
+from collections.abc import Iterable
+from typing import Literal
+
+import ifaddr
+
+from p2pd.core.canonical import Record
+from p2pd.core.network import MAX_ADDRESSES, Address, NetworkSettings
+
+LISTENING_FACT = "net.listening"
+
+
+class Listening(Record):
+    """Where the daemon last listened. It differs from the setting when that leaves the port to the system."""
+
+    version: Literal[1] = 1
+    setting: tuple[str, ...]
+    bound: tuple[str, ...]
+
+
+def dialable(settings: NetworkSettings, bound: Iterable[str]) -> list[Address]:
+    """What is announced, or else the bound addresses with wildcards spelled out, the widest reach first."""
+    if settings.announce:
+        return [Address.parse(text) for text in settings.announce]
+    found: list[Address] = []
+    for address in map(Address.parse, bound):
+        hosts = _interface_hosts(address.family) if address.is_wildcard else [address.host]
+        found += [Address(address.family, host, address.port) for host in hosts if address.port]
+    return sorted(dict.fromkeys(found), key=_narrowness)[:MAX_ADDRESSES]
+
+
+def last_known(settings: NetworkSettings, listening: Listening | None) -> list[Address]:
+    """The best guess without asking the daemon."""
+    unchanged = listening is not None and listening.setting == settings.listen
+    return dialable(settings, listening.bound if listening and unchanged else settings.listen)
+
+
+def is_public(address: Address) -> bool:
+    return not address.is_loopback if address.is_name else ipaddress.ip_address(address.host).is_global
+
+
+def _narrowness(address: Address) -> tuple[bool, bool]:
+    return address.is_loopback, not is_public(address)
+
+
+def _interface_hosts(family: str) -> list[str]:
+    every = [
+        ipaddress.ip_address(entry.ip if isinstance(entry.ip, str) else entry.ip[0])
+        for adapter in ifaddr.get_adapters()
+        for entry in adapter.ips
+    ]
+    usable = [host for host in every if f"ip{host.version}" == family and not host.is_link_local]
+    return [str(host) for host in [host for host in usable if not host.is_loopback] or usable]

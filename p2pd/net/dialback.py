@@ -1,0 +1,41 @@
+"""Dialling a member back at its request, so that it learns whether others can reach it."""
+
+import trio
+
+from p2pd.core.network import Address
+from p2pd.net.connection import HANDSHAKE_TIMEOUT_S, Connection, Stream, Transport
+from p2pd.net.errors import LinkError
+from p2pd.net.frames import MAX_GREETING_BYTES, DialBack, DialBackResult, DialBackResults, Problem
+from p2pd.net.sockets import CONNECT_TIMEOUT_S, RESOLVE_TIMEOUT_S
+
+TIMEOUT_S = RESOLVE_TIMEOUT_S + CONNECT_TIMEOUT_S + HANDSHAKE_TIMEOUT_S + 10
+
+
+async def serve(transport: Transport, connection: Connection, stream: Stream) -> None:
+    results: dict[Address, DialBackResult] = {}
+
+    async def attempt(address: Address) -> None:
+        problem = None
+        try:
+            (await transport.dial(address.of(connection.peer_id))).close()
+        except LinkError as error:
+            problem = Problem.of(error)
+        results[address] = DialBackResult(address=str(address), problem=problem)
+
+    with trio.move_on_after(TIMEOUT_S):
+        request = DialBack.decode(await stream.receive(MAX_GREETING_BYTES))
+        seen = connection.pipe.remote
+        at_source = (Address(seen.family, seen.host, port) for port in request.ports)
+        addresses = dict.fromkeys([*map(Address.parse, request.addresses), *at_source])
+        async with trio.open_nursery() as nursery:
+            for address in addresses:
+                nursery.start_soon(attempt, address)
+        await stream.send(DialBackResults(results=tuple(results[each] for each in addresses)).encode())
+        await connection.pipe.closed.wait()
+
+
+async def ask(stream: Stream, request: DialBack) -> tuple[DialBackResult, ...]:
+    with trio.move_on_after(TIMEOUT_S):
+        await stream.send(request.encode())
+        return DialBackResults.decode(await stream.receive(MAX_GREETING_BYTES)).results
+    raise LinkError("no_answer", "The peer did not report on dialling back.", "Try again.")

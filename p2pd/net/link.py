@@ -1,0 +1,267 @@
+"""Everything between this node and one admitted peer.
+
+A link is two TCP connections. Chunks travel on the bulk one and all else on the control one, because
+nothing can overtake bytes that a connection has already queued or lost. If either ends, the link ends.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import structlog
+import trio
+
+from p2pd.core.canonical import MAX_RECORD_BYTES
+from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.text import short
+from p2pd.net.admission import LINGER_S
+from p2pd.net.connection import Connection, Stream
+from p2pd.net.errors import LinkError
+from p2pd.net.frames import (
+    MAX_NOTE_BYTES,
+    MESSAGES,
+    NOTES,
+    Hello,
+    Note,
+    NoteBody,
+    Notice,
+    Ping,
+    Pong,
+    Problem,
+)
+from p2pd.net.pacing import Allowance, Bell, Pacer
+from p2pd.net.sockets import Caps
+
+PING_INTERVAL_S = 5.0
+SILENCE_S = 30.0
+BULK_TIMEOUT_S = 60.0
+CONTROL_WINDOW_BYTES = 2 << 20
+BULK_WINDOW_BYTES = 16 << 20
+MAX_MESSAGE_BYTES = MAX_RECORD_BYTES
+MAX_QUEUED_FRAMES = 4096
+MAX_QUEUED_BYTES = 2 * MAX_MESSAGE_BYTES
+MESSAGES_PER_S = 500
+MESSAGE_BURST = 5000
+NOTES_PER_S = 10_000
+
+_BATCH_BYTES = 64 << 10
+
+Handler = Callable[[Stream], Awaitable[None]]
+
+log = structlog.get_logger()
+
+
+class Outbox:
+    """Frames waiting for a stream, bounded in number and size."""
+
+    def __init__(self) -> None:
+        self._frames: deque[bytes] = deque()
+        self._size_bytes = 0
+        self._bell = Bell()
+
+    def put(self, frame: bytes) -> bool:
+        if len(self._frames) >= MAX_QUEUED_FRAMES or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
+            return False
+        self._frames.append(frame)
+        self._size_bytes += len(frame)
+        self._bell.ring()
+        return True
+
+    async def deliver(self, connection: Connection, protocol: str) -> None:
+        stream = await connection.open(protocol)
+        while True:
+            await self._bell.wait()
+            while self._frames:
+                batch, size_bytes = [], 0
+                while self._frames and size_bytes < _BATCH_BYTES:
+                    batch.append(self._frames.popleft())
+                    size_bytes += len(batch[-1])
+                await stream.send(*batch)
+                self._size_bytes -= size_bytes
+
+
+class Link:
+    """Services add their tasks and handlers before `run`. Whatever those raise ends this link alone."""
+
+    def __init__(self, control: Connection, hello: Hello, refused: Callable[[str, Refusal], None]) -> None:
+        self.control = control
+        self.hello = hello
+        self.peer_id = control.peer_id
+        self.rtt_s: float | None = None
+        self.ended = trio.Event()
+        self.tasks: list[Callable[[], Awaitable[None]]] = []
+        self.control_handlers: dict[str, Handler] = {NOTES: self._read_notes}
+        self.bulk_handlers: dict[str, Handler] = {}
+        self.note_handlers: dict[type, Callable[[Any], None]] = {Ping: self._on_ping, Pong: self._on_pong}
+        self._refused = refused
+        self._bulk: Connection | None = None
+        self._bulk_attached = trio.Event()
+        self._notes = Outbox()
+        self._messages = Outbox()
+        self._allowance = Allowance(MESSAGES_PER_S, MESSAGE_BURST)
+        self._complaints = Allowance(1, 1)
+        self._pings: dict[int, trio.Event] = {}
+        self._pings_sent = 0
+        self._leaving: P2pdError | None = None
+        self._scope = trio.CancelScope()
+        control.trust(CONTROL_WINDOW_BYTES)
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """Bytes sent and received."""
+        pipes = [connection.pipe for connection in (self.control, self._bulk) if connection]
+        return sum(pipe.sent_bytes for pipe in pipes), sum(pipe.received_bytes for pipe in pipes)
+
+    @property
+    def bulk_received_bytes(self) -> int:
+        return self._bulk.pipe.received_bytes if self._bulk else 0
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._leaving or self.control.pipe.failure)
+
+    def attach_bulk(self, connection: Connection, caps: Caps) -> None:
+        if self._bulk or not self.is_open:
+            raise LinkError("duplicate", "The link needs no bulk connection.")
+        connection.trust(BULK_WINDOW_BYTES)
+        connection.pipe.caps = caps
+        self._bulk = connection
+        self._bulk_attached.set()
+
+    async def bulk(self) -> Connection:
+        await self._bulk_attached.wait()
+        assert self._bulk
+        return self._bulk
+
+    def post(self, body: NoteBody) -> None:
+        """Notes are never dropped, since both sides keep state by them. A peer that lags is cut off."""
+        if not self._leaving and not self._notes.put(Note(body=body).encode()):
+            self.close(LinkError("stalled", "The peer stopped reading."))
+
+    def send(self, payload: bytes) -> None:
+        if self.is_open and len(payload) <= MAX_MESSAGE_BYTES:
+            self._messages.put(payload)
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Report a fault that does not end the link."""
+        self._refused(self.peer_id, refusal)
+
+    def may_deliver(self) -> bool:
+        """Count one message or piece of gossip from the peer against its rate."""
+        if not self.is_open:
+            return False
+        if self._allowance.take():
+            return True
+        if self._complaints.take():
+            self.refuse(Refusal("too_fast", f"More than {MESSAGES_PER_S} messages a second."))
+        return False
+
+    async def ping(self, timeout_s: float) -> float | None:
+        """The round trip, or None if there is no answer in time."""
+        self._pings_sent += 1
+        number, started_at = self._pings_sent, trio.current_time()
+        answered = self._pings[number] = trio.Event()
+        self.post(Ping(number=number))
+        try:
+            with trio.move_on_after(timeout_s):
+                if self.is_open:
+                    await answered.wait()
+        finally:
+            del self._pings[number]
+        return trio.current_time() - started_at if answered.is_set() and self.is_open else None
+
+    def dismiss(self, why: P2pdError) -> None:
+        """Stop serving the peer now, and close once it has had a moment to read why."""
+        self.post(Notice(problem=Problem.of(why)))
+        self._leaving = LinkError(why.reason, why.message)
+        self._scope.deadline = min(self._scope.deadline, trio.current_time() + LINGER_S)
+
+    def close(self, why: P2pdError) -> None:
+        for connection in (self.control, self._bulk):
+            if connection:
+                connection.close(self._leaving or why)
+        for waiting in self._pings.values():
+            waiting.set()
+        self._scope.cancel()
+
+    async def run(self) -> P2pdError:
+        """Serve the link until it ends, and return why it did."""
+        own = (self._serve_control, self._serve_bulk, self._send_notes, self._send_messages, self._watch)
+        try:
+            with self._scope:
+                async with trio.open_nursery() as self._nursery:
+                    for task in (*own, *self.tasks):
+                        self._nursery.start_soon(self._contained, task)
+        finally:
+            self.close(LinkError("closed", "The connection was closed."))
+        assert self.control.pipe.failure
+        return self.control.pipe.failure
+
+    async def _contained(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        try:
+            await task(*arguments)
+        except (LinkError, Refusal) as error:
+            # A limit that the bulk pipe enforced reaches its tasks as a mere closed connection.
+            self.close((self._bulk and self._bulk.pipe.failure) or error)
+        except Exception:
+            log.exception("link failed", peer=short(self.peer_id))
+            self.close(LinkError("internal", "This node hit an error; see its log."))
+
+    async def _serve_control(self) -> None:
+        await self._serve(self.control, self.control_handlers)
+
+    async def _serve_bulk(self) -> None:
+        with trio.move_on_after(BULK_TIMEOUT_S):
+            await self._bulk_attached.wait()
+        if self._bulk is None:
+            raise LinkError("no_bulk", "The link's second connection never came.")
+        await self._serve(self._bulk, self.bulk_handlers)
+
+    async def _serve(self, connection: Connection, handlers: dict[str, Handler]) -> None:
+        serving: set[str] = set()
+        slots = trio.Semaphore(2 * len(handlers) + 2)
+
+        async def handle(stream: Stream) -> None:
+            protocol = await connection.agree(stream, handlers)
+            if protocol and protocol not in serving:
+                serving.add(protocol)
+                await handlers[protocol](stream)
+                serving.remove(protocol)
+            await stream.reset()
+            slots.release()
+
+        while True:
+            await slots.acquire()
+            self._nursery.start_soon(self._contained, handle, await connection.accept())
+
+    async def _send_notes(self) -> None:
+        await self._notes.deliver(self.control, NOTES)
+
+    async def _send_messages(self) -> None:
+        await self._messages.deliver(self.control, MESSAGES)
+
+    async def _read_notes(self, stream: Stream) -> None:
+        pacer = Pacer(NOTES_PER_S)
+        while True:
+            body = Note.decode(await stream.receive(MAX_NOTE_BYTES)).body
+            if self.is_open:
+                self.note_handlers[type(body)](body)
+            await pacer.spend(1)
+
+    def _on_ping(self, ping: Ping) -> None:
+        self.post(Pong(number=ping.number))
+
+    def _on_pong(self, pong: Pong) -> None:
+        with suppress(KeyError):
+            self._pings[pong.number].set()
+
+    async def _watch(self) -> None:
+        """A frozen peer, or one whose address is gone, never closes its end."""
+        for _ in range(2):  # the first answer also waits for both sides' streams to open
+            self.rtt_s = await self.ping(SILENCE_S / 4)
+        while trio.current_time() - self.control.pipe.heard_at < SILENCE_S:
+            await trio.sleep(PING_INTERVAL_S)
+            if (rtt_s := await self.ping(PING_INTERVAL_S)) is not None:
+                self.rtt_s = rtt_s if self.rtt_s is None else 0.7 * self.rtt_s + 0.3 * rtt_s
+        raise LinkError("silent", f"The peer was silent for {SILENCE_S:g} s.")

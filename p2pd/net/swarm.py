@@ -1,0 +1,284 @@
+"""The network as the daemon sees it: neighbours, messages, gossip and artifacts."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import structlog
+import trio
+
+from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.home import Identity
+from p2pd.core.keys import Key
+from p2pd.core.membership import Revocations
+from p2pd.core.network import Address, NetworkSettings
+from p2pd.core.text import printable, short
+from p2pd.net import speed
+from p2pd.net.addresses import LISTENING_FACT, Listening, dialable
+from p2pd.net.admission import REMEDIES, Admission, rejection
+from p2pd.net.book import Book
+from p2pd.net.connection import Connection, Stream, Transport
+from p2pd.net.dialer import Dialer
+from p2pd.net.errors import LinkError, Rejected
+from p2pd.net.fetcher import Fetcher
+from p2pd.net.frames import MESSAGES, SPEED, Hello, Notice, PeerRecord
+from p2pd.net.gossip import Gossip
+from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
+from p2pd.net.pacing import Pacer
+from p2pd.net.seeder import Seeder
+from p2pd.net.sockets import Caps, Port
+from p2pd.net.switchboard import Switchboard
+from p2pd.net.troubles import Troubles
+from p2pd.store.store import Store
+
+INTERFACE_POLL_S = 5.0
+PING_TIMEOUT_S = 5.0
+
+log = structlog.get_logger()
+# libp2p logs each dropped connection and bad frame as an error. What matters is reported from here.
+logging.getLogger("libp2p").setLevel(logging.CRITICAL)
+
+
+class Listener(Protocol):
+    """Called on the trio thread, so each method must be quick."""
+
+    def connected(self, peer_id: str) -> None:
+        """Both sides are admitted, and the manifest is in the ledger."""
+
+    def disconnected(self, peer_id: str) -> None: ...
+
+    def received(self, peer_id: str, payload: bytes) -> None:
+        """A direct message, in the order sent. May raise `Refusal`."""
+
+    def gossiped(self, peer_id: str, payload: bytes) -> None:
+        """Gossip, once, from the neighbour that passed it on. Raise `Refusal` to stop it here."""
+
+    def refused(self, peer_id: str, refusal: Refusal) -> None:
+        """A member broke a rule of the wire, or `received` or `gossiped` raised."""
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    peer_id: str
+    address: str
+    grant: str
+    rtt_s: float | None
+    sent_bytes: int
+    received_bytes: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rtts_s: tuple[float | None, ...]  # None where a ping went unanswered
+    upload_bytes_per_s: float
+    download_bytes_per_s: float
+
+
+class Swarm:
+    def __init__(
+        self, key: Key, identity: Identity, settings: NetworkSettings, store: Store, listener: Listener
+    ) -> None:
+        self._key = key
+        self._identity = identity
+        self._settings = settings
+        self._store = store
+        self._listener = listener
+        self._addresses: list[Address] = []
+        self._links: dict[str, Link] = {}
+        self._troubles = Troubles()
+        self._measuring = trio.Lock()
+        self._book = Book(key, identity, store.ledger)
+        self._admission = Admission(key, identity, store.ledger, self._book.has_met)
+        self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
+        self._fetcher = Fetcher(store.artifacts)
+        self._seeder = Seeder(store.artifacts, self._fetcher.arrived)
+        self._services = (self._book, self._gossip, self._fetcher, self._seeder)
+        # A fleet may share one node.toml, whose bootstrap list then names this node too.
+        others = (a for a in map(Address.parse, settings.bootstrap) if a.peer_id != identity.peer_id)
+        self._dialer = Dialer(self._book, others, settings.max_peers, self._links, self._dial)
+        self._admission.suggested = self._book.learn
+        self._book.on_news = self._dialer.heard_of
+        self._book.on_copy = self._on_copy
+        self._fetcher.on_arrival = self._seeder.changed.ring
+
+    @property
+    def addresses(self) -> list[str]:
+        return [str(address.of(self._identity.peer_id)) for address in self._addresses]
+
+    def neighbours(self) -> list[Neighbour]:
+        return [
+            Neighbour(
+                link.peer_id,
+                str(link.control.pipe.remote),
+                link.hello.credential.grant.id,
+                link.rtt_s,
+                *link.traffic,
+            )
+            for link in self._links.values()
+        ]
+
+    def warnings(self) -> list[str]:
+        return self._troubles.texts()
+
+    def send(self, peer_id: str, payload: bytes) -> None:
+        """Dropped if the peer is no neighbour, its queue is full, or the payload is past 32 MiB."""
+        if link := self._links.get(peer_id):
+            link.send(payload)
+
+    def publish(self, payload: bytes) -> None:
+        """Dropped if too many are waiting, or the payload is past 256 KiB."""
+        self._gossip.publish(payload)
+
+    async def fetch(self, ref: ArtifactRef, *, patience_s: float, prefer: str | None = None) -> bool:
+        """Bring an artifact into the store. False after `patience_s` without progress.
+
+        Whatever arrived is kept for the next attempt, also after cancellation or an `OSError`.
+        """
+        return await self._fetcher.fetch(ref, patience_s, prefer)
+
+    def set_revoked(self, grants: frozenset[str], peers: frozenset[str]) -> None:
+        revoked = self._admission.revoked = Revocations(grants, peers)
+        self._book.set_revoked(revoked)
+        for link in self._links.values():
+            try:
+                self._admission.check_revoked(link.hello)
+            except Refusal as refusal:
+                link.dismiss(refusal)
+                for service in self._services:
+                    service.detach(link)
+        for peer_id in filter(self._book.is_revoked, self._dialer.bootstrap):
+            self._troubles.clear(peer_id)
+
+    async def measure(self, peer_id: str, pings: int) -> Measurement:
+        """Time round trips to a neighbour, then fill the link each way for a moment."""
+        async with self._measuring:
+            if (link := self._links.get(peer_id)) is None:
+                raise LinkError("not_linked", f"Peer {short(peer_id)} is not connected.")
+            rtts_s = tuple([await link.ping(PING_TIMEOUT_S) for _ in range(pings)])
+            if not any(rtts_s):
+                raise LinkError("no_answer", f"Peer {short(peer_id)} does not answer.", "Look at its log.")
+            return Measurement(rtts_s, *await speed.measure(link))
+
+    async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
+        """Started once it listens, which may raise `UsageError`. After that only cancellation ends it."""
+        settings = self._settings
+        with ExitStack() as stack:
+            ports = []
+            for text in dict.fromkeys(settings.listen):
+                ports.append(await Port.open(text))
+                stack.callback(ports[-1].close)
+            listening = Listening(setting=settings.listen, bound=tuple(str(port.address) for port in ports))
+            with suppress(OSError):  # a node with a full disk can still serve
+                await trio.to_thread.run_sync(self._store.ledger.set_fact, LISTENING_FACT, listening)
+            self._find_addresses(listening)
+            async with trio.open_nursery() as self._nursery:
+                self._switchboard = Switchboard(
+                    self._identity.peer_id,
+                    Transport(self._key, self._nursery),
+                    self._admission,
+                    self._book,
+                    self._troubles,
+                    Caps(
+                        *(Pacer(r) if r else None for r in (settings.upload_limit, settings.download_limit))
+                    ),
+                    settings.max_peers,
+                    self._links,
+                    self._open_link,
+                )
+                for port in ports:
+                    self._nursery.start_soon(self._switchboard.listen, port)
+                for service in (*self._services, self._dialer):
+                    self._nursery.start_soon(service.run)
+                task_status.started()
+                while True:
+                    await trio.sleep(INTERFACE_POLL_S)
+                    with suppress(OSError):  # out of files, for now
+                        self._find_addresses(listening)
+
+    def _find_addresses(self, listening: Listening) -> None:
+        self._addresses = dialable(self._settings, listening.bound)
+        self._book.set_own(self._admission.instance, self._addresses)
+
+    async def _dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
+        failure = await self._switchboard.dial(peer_id, addresses)
+        unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
+        if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
+            if peer_id in self._dialer.bootstrap:
+                text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure}"
+                self._troubles.report(peer_id, failure.reason, text, lasting=True)
+            else:
+                log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
+        return failure
+
+    def _open_link(self, connection: Connection, hello: Hello) -> Link:
+        link = self._links[connection.peer_id] = Link(connection, hello, self._refused)
+        link.control_handlers[MESSAGES] = partial(self._read_messages, link)
+        link.bulk_handlers[SPEED] = speed.serve
+        link.note_handlers[Notice] = partial(self._on_notice, link)
+        for service in self._services:
+            service.attach(link)
+        self._troubles.clear(link.peer_id)
+        self._nursery.start_soon(self._run_link, link)
+        return link
+
+    async def _run_link(self, link: Link) -> None:
+        peer_id, opened_at = link.peer_id, trio.current_time()
+        log.info("peer connected", peer=short(peer_id), address=link.control.pipe.remote.host_port)
+        self._call(self._listener.connected, peer_id)
+        why = await link.run()
+        for service in self._services:
+            service.detach(link)
+        del self._links[peer_id]
+        link.ended.set()
+        log.info("peer disconnected", peer=short(peer_id), reason=why.reason)
+        if isinstance(why, Refusal):
+            self._refused(peer_id, why)
+        self._call(self._listener.disconnected, peer_id)
+        self._dialer.lost(peer_id, trio.current_time() - opened_at)
+
+    async def _read_messages(self, link: Link, stream: Stream) -> None:
+        await stream.widen(CONTROL_WINDOW_BYTES)
+        while True:
+            payload = await stream.receive(MAX_MESSAGE_BYTES)
+            if link.may_deliver():
+                self._call(self._listener.received, link.peer_id, payload)
+            await trio.lowlevel.checkpoint()
+
+    def _validate_gossip(self, neighbour: str, author: str, payload: bytes) -> bool:
+        return not self._book.is_revoked(author) and self._call(self._listener.gossiped, neighbour, payload)
+
+    def _call(self, method: Callable[..., None], peer_id: str, *arguments: object) -> bool:
+        """Whatever a peer's bytes make the listener raise, the node stays up."""
+        try:
+            method(peer_id, *arguments)
+        except Exception as error:
+            if isinstance(error, Refusal) and method != self._listener.refused:
+                self._refused(peer_id, error)
+            else:
+                log.exception("listener failed", peer=short(peer_id))
+            return False
+        return True
+
+    def _refused(self, peer_id: str, refusal: Refusal) -> None:
+        self._call(self._listener.refused, peer_id, refusal)
+
+    def _on_notice(self, link: Link, notice: Notice) -> None:
+        problem = notice.problem
+        if problem.reason == "copied_identity":
+            text = (
+                f"Peer {short(link.peer_id)} reports: {printable(problem.message)} {REMEDIES[problem.reason]}"
+            )
+            self._troubles.report("copy", problem.reason, text)
+        else:
+            refused = rejection(link.peer_id, problem)
+            self._troubles.report(link.peer_id, problem.reason, str(refused))
+            link.close(refused)
+
+    def _on_copy(self, record: PeerRecord) -> None:
+        places = ", ".join(Address.parse(text).host_port for text in record.addresses[:3]) or "no address"
+        text = f"Another running node ({places}) has this node's identity: a home was copied."
+        self._troubles.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")

@@ -1,0 +1,42 @@
+"""What the operator should know about the network, in plain words."""
+
+import math
+
+import structlog
+import trio
+
+from p2pd.core.text import printable
+
+MAX_PASSING = 8
+PASSING_S = 300.0
+
+log = structlog.get_logger()
+
+
+class Troubles:
+    """One sentence a subject. Each is logged when it appears, and not again while its reason stays."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, tuple[str, str, float]] = {}  # reason, text, until
+        self._quiet_until = -math.inf
+
+    def report(self, subject: str, reason: str, text: str, *, lasting: bool = False) -> None:
+        """A lasting trouble stays until it is cleared. The others are bounded: strangers cause them."""
+        now, text = trio.current_time(), printable(text)
+        is_new = subject not in self._current or self._current[subject][0] != reason
+        self._current[subject] = reason, text, math.inf if lasting else now + PASSING_S
+        passing = [name for name, (_, _, until) in self._current.items() if until != math.inf]
+        if len(passing) > MAX_PASSING:
+            del self._current[passing[0]]
+            is_new &= now > self._quiet_until
+            if is_new:
+                self._quiet_until = now + 10
+        if is_new:
+            log.warning("network trouble", reason=reason, detail=text)
+
+    def clear(self, subject: str) -> None:
+        self._current.pop(subject, None)
+
+    def texts(self) -> list[str]:
+        now = trio.current_time()
+        return [text for _, text, until in self._current.values() if until > now]
