@@ -64,7 +64,7 @@ class Follower:
             if not target.valid or target.refusal or target.head.id in covered:
                 continue
             line = self.tree.unheld(target.head.id)
-            job = self._replay(line)
+            job: Recompute | Download | None = self._replay(line)
             if job is None and not downloading:
                 job = self._download(now, target)
                 downloading = job is not None
@@ -112,6 +112,18 @@ class Follower:
                 if isinstance(job, Download) or tip.round > self.tip.round + 1:
                     return True
         return False
+
+    def just_held(self) -> list[Known]:
+        """Held heads that are about to be adopted, or that the next step of a replay starts from."""
+        better = [
+            known for known in self.tree.known.values() if self._judge.rules.prefers(known.head, self.tip)
+        ]
+        starts = (
+            next((step for step in self.tree.line(known.head.id) if step.held), None)
+            for known in better
+            if not known.refusal
+        )
+        return [known for known in starts if known]
 
     def lease(self) -> int | None:
         """The round from which neighbours should keep everything."""

@@ -79,18 +79,19 @@ class Machine:
         amendments: Iterable[SignedAmendment],
         line: list[SignedHead],
         candidates: Iterable[SignedCandidate],
+        holds: Callable[[ArtifactRef], bool],
     ) -> None:
         """Resume from the ledger. `line` is the tip and its ancestors, newest first."""
         for signed in amendments:
             self.judge.amend(signed.amendment)
         self.pace.note(window_s=self.rules.window_s)
         for head in reversed(line):
-            self.follower.learn(head).valid = True
+            known = self.follower.learn(head)
+            known.valid, known.held = True, all(map(holds, head.head.artifacts))
         for candidate in candidates:
-            if line and within_reach(candidate.candidate, line[0].head):
+            if line and within_reach(candidate.candidate, line[0].head) and holds(candidate.candidate.delta):
                 self.pool.add(now, candidate, Stage.HELD)
         if line:
-            self.follower.learn(line[0]).held = True
             self._move_to(now, line[0].head, cut_first=False)
 
     # What the network brings
@@ -165,11 +166,26 @@ class Machine:
         else:
             self._out.append(actions.Lost(signed.candidate))
 
-    def damaged(self, artifact_id: str) -> None:
-        """The store no longer holds an artifact. A neighbour that has the candidate will offer it again."""
+    def dropped(self, artifact_ids: set[str]) -> None:
+        """The store no longer holds these. A neighbour that has such a candidate will offer it again."""
         for candidate_id, entry in list(self.pool.entries.items()):
-            if entry.candidate.delta.id == artifact_id and entry.stage is Stage.HELD:
+            if entry.candidate.delta.id in artifact_ids and entry.stage is Stage.HELD:
                 self.pool.remove(candidate_id)
+        for known in self.follower.tree.known.values():
+            if known.head is not self.tip and any(ref.id in artifact_ids for ref in known.head.artifacts):
+                known.held = False
+        self.follower.reconsider()
+
+    def in_use(self) -> list[ArtifactRef]:
+        """What must not be pruned, besides what the ledger's chain names."""
+        refs = [e.candidate.delta for e in self.pool.entries.values() if e.stage is not Stage.REFUSED]
+        heads = [known.head for known in self.follower.just_held()] + ([self.tip] if self.tip else [])
+        for job in self.follower.jobs.values():
+            heads += (
+                [job.signed.head, job.parent] if isinstance(job, actions.Recompute) else [job.signed.head]
+            )
+            refs += [each.candidate.delta for each in job.signed.candidates]
+        return refs + [ref for head in heads for ref in head.artifacts]
 
     # What jobs report
 
@@ -219,7 +235,8 @@ class Machine:
 
     def poll(self, now: float) -> list[Action]:
         better = self._adopt_best(now)
-        self._out += self.follower.next_jobs(now, better)
+        if not self.suspended:
+            self._out += self.follower.next_jobs(now, better)
         self.diverged = next((known for known in better if self._most_build_on(known)), None)
         self.wake_at = NEVER
         self.state = self._play_round(now)

@@ -44,7 +44,7 @@ class Rules:
         return self.count is not None and head.round >= self.count
 
     def merit(self, head: Head | Standing) -> tuple[int, bool, int, int]:
-        """Fork choice: the greatest wins. A finished run outranks a heavier one, so that it stays finished."""
+        """Fork choice: the greatest wins. A finished chain outranks a heavier one, so a run stays over."""
         return head.epoch, self.reached(head), head.work, -int(head.id, 16)
 
     def prefers(self, head: Head | Standing, other: Head | None) -> bool:

@@ -6,13 +6,13 @@ Every method blocks on the disk and may be called from any thread.
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from blake3 import blake3
 
-from p2pd.core.descriptor import Chunk, Descriptor
+from p2pd.core.descriptor import ArtifactRef, Chunk, Descriptor
 from p2pd.core.errors import Refusal
 from p2pd.core.files import sync
 from p2pd.core.text import short
@@ -39,7 +39,7 @@ class Artifacts:
         self._lock = threading.RLock()
         self._descriptors: dict[str, Descriptor] = {}
         self._downloads: dict[str, Download] = {}
-        self._damaged: set[str] = set()
+        self._damaged: list[ArtifactRef] = []
         for each in (self._whole, self._partial, self._drafts):
             each.mkdir(parents=True, exist_ok=True)
 
@@ -51,6 +51,9 @@ class Artifacts:
 
     def lengths(self) -> dict[str, int]:
         return dict(self._db.rows("SELECT id, length FROM artifacts"))
+
+    def total_bytes(self) -> int:
+        return self._db.value("SELECT sum(length) FROM artifacts") or 0
 
     def descriptor(self, artifact_id: str) -> Descriptor | None:
         """Of an artifact that is whole, or being downloaded."""
@@ -102,10 +105,19 @@ class Artifacts:
         self._demote(artifact_id)
         return False
 
-    def take_damaged(self) -> set[str]:
+    def report_damage(self, artifact_id: str) -> None:
+        """For commands, which change no artifact themselves: the daemon looks into it."""
+        self._db.write("UPDATE artifacts SET suspect = 1 WHERE id = ?", artifact_id)
+
+    def check_suspects(self) -> None:
+        for (artifact_id,) in self._db.rows("SELECT id FROM artifacts WHERE suspect"):
+            if self.check(artifact_id):
+                self._db.write("UPDATE artifacts SET suspect = 0 WHERE id = ?", artifact_id)
+
+    def take_damaged(self) -> list[ArtifactRef]:
         """The artifacts found damaged since the last call."""
         with self._lock:
-            damaged, self._damaged = self._damaged, set()
+            damaged, self._damaged = self._damaged, []
         return damaged
 
     @contextmanager
@@ -125,14 +137,19 @@ class Artifacts:
         sync(self._whole)
         with self._db.transaction() as db:
             row = (descriptor.id, descriptor.length, descriptor.encode())
-            db.execute("INSERT OR IGNORE INTO artifacts VALUES (?, ?, ?)", row)
+            db.execute("INSERT OR IGNORE INTO artifacts (id, length, descriptor) VALUES (?, ?, ?)", row)
             places = zip(descriptor.chunks, descriptor.offsets, strict=True)
             rows = ((chunk.hash, descriptor.id, offset) for chunk, offset in places)
             db.executemany("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)", rows)
 
-    def remove(self, artifact_id: str) -> None:
-        self._forget(artifact_id)
-        self.path(artifact_id).unlink(missing_ok=True)
+    def remove(self, artifact_ids: Collection[str]) -> None:
+        try:
+            self._forget(artifact_ids)
+        except OSError:
+            # A disk too full for the commit needs the room first. After a crash, `recover` finishes this.
+            self._unlink(artifact_ids)
+            self._forget(artifact_ids)
+        self._unlink(artifact_ids)
 
     def download(self, descriptor: Descriptor) -> "Download":
         """Start or resume a download, with every chunk that the node already has in place.
@@ -172,17 +189,24 @@ class Artifacts:
             if not path.exists() or path.stat().st_size != length:
                 self._demote(artifact_id)
 
-    def _forget(self, artifact_id: str) -> None:
-        self._db.write("DELETE FROM artifacts WHERE id = ?", artifact_id)
+    def _unlink(self, artifact_ids: Collection[str]) -> None:
+        for artifact_id in artifact_ids:
+            self.path(artifact_id).unlink(missing_ok=True)
+
+    def _forget(self, artifact_ids: Collection[str]) -> None:
+        with self._db.transaction() as db:
+            db.executemany("DELETE FROM artifacts WHERE id = ?", ((id_,) for id_ in artifact_ids))
         with self._lock:
-            self._descriptors.pop(artifact_id, None)
+            for artifact_id in artifact_ids:
+                self._descriptors.pop(artifact_id, None)
 
     def _demote(self, artifact_id: str) -> None:
-        if not self.has(artifact_id):
+        length = self._db.value("SELECT length FROM artifacts WHERE id = ?", artifact_id)
+        if length is None:
             return  # pruned while it was being read
-        self._forget(artifact_id)
+        self._forget([artifact_id])
         with self._lock:
-            self._damaged.add(artifact_id)
+            self._damaged.append(ArtifactRef(id=artifact_id, length=length))
             if self.path(artifact_id).exists():
                 self.path(artifact_id).replace(self._partial / artifact_id)
 

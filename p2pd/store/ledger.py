@@ -89,11 +89,13 @@ class Ledger:
     def at_round(self, round_: int) -> ChainEntry | None:
         return next(self._entries("WHERE chain.round = ?", round_), None)
 
-    def chain(self, limit: int | None = None) -> Iterator[ChainEntry]:
+    def chain(self, limit: int | None = None, before_round: int | None = None) -> Iterator[ChainEntry]:
         """The last `limit` heads, or all, oldest first, read a page at a time."""
         ((first, last),) = self._db.rows("SELECT min(round), max(round) FROM chain")
         if last is None:
             return
+        if before_round is not None:
+            last = min(last, before_round - 1)
         for start in range(max(first, last + 1 - limit) if limit else first, last + 1, _PAGE):
             end = min(start + _PAGE - 1, last)
             yield from self._entries("WHERE chain.round BETWEEN ? AND ? ORDER BY chain.round", start, end)
@@ -121,6 +123,11 @@ class Ledger:
     def set_eval_loss(self, head_id: str, loss: float) -> None:
         self._db.write("UPDATE heads SET eval_loss = ? WHERE id = ?", loss, head_id)
 
+    def latest_eval_loss(self) -> float | None:
+        """Of the newest head that has one, among the last few."""
+        query = f"SELECT eval_loss FROM ({_CHAIN} ORDER BY chain.round DESC LIMIT 8)"
+        return next((loss for (loss,) in self._db.rows(query) if loss is not None), None)
+
     def set_pinned(self, head_id: str, pinned: bool) -> None:
         self._db.write("UPDATE heads SET pinned = ? WHERE id = ?", pinned, head_id)
 
@@ -141,6 +148,9 @@ class Ledger:
                     " ON CONFLICT (name) DO UPDATE SET value = value + ?1",
                     (candidate.work,),
                 )
+
+    def has_candidate(self, candidate_id: str) -> bool:
+        return self._db.value("SELECT 1 FROM candidates WHERE id = ?", candidate_id) is not None
 
     def candidate(self, candidate_id: str) -> SignedCandidate | None:
         record = self._db.value("SELECT record FROM candidates WHERE id = ?", candidate_id)

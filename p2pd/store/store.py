@@ -82,9 +82,10 @@ class Store:
                 "`p2pd heads` shows which heads are held, and `p2pd pin` keeps one.",
             )
         if not self.artifacts.intact(artifact_id):
+            self.artifacts.report_damage(artifact_id)
             raise P2pdError(
                 "artifact_damaged",
                 f"Artifact {short(artifact_id)}, {what}, is damaged on disk.",
-                "Restart the daemon, which fetches it again from a peer.",
+                "A running daemon fetches it again from a peer; then try again.",
             )
         return self.artifacts.path(artifact_id)

@@ -1,0 +1,86 @@
+"""Writing a new home. Everything is checked first, and a used home is never touched."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.errors import UsageError
+from p2pd.core.files import write_atomically
+from p2pd.core.home import Home, Identity
+from p2pd.core.keys import Key
+from p2pd.core.manifest import Manifest
+from p2pd.core.tokens import Token
+from p2pd.store.store import Store
+
+_HEADER = "# This node's own settings, read when the daemon starts. docs/configuration.md lists them all.\n"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # white space and byte order marks, in UTF-8 or UTF-16
+_PEEK_BYTES = 1 << 16
+
+
+def data_path(path: Path, flag: str) -> str:
+    path = path.expanduser().absolute()
+    try:
+        with path.open("rb") as file:
+            start = file.read(_PEEK_BYTES)
+    except OSError as error:
+        raise UsageError(
+            "bad_data", f"Cannot read {path}: {error.strerror}.", f"Give {flag} a text or JSON Lines file."
+        ) from None
+    if len(start) < _PEEK_BYTES and not start.strip(_BLANK):
+        raise UsageError("bad_data", f"{path} is empty.", f"Give {flag} a file with text in it.")
+    return str(path)
+
+
+def source_path(source: str, run_file: Path, *, hub: bool) -> str:
+    """A path in `run.toml` is tried beside that file, then in the working folder."""
+    if hub and source == "tiny":
+        return source
+    for folder in (run_file.parent, Path.cwd()):
+        if (path := folder / Path(source).expanduser()).exists():
+            return str(path.resolve())
+    if hub and _HUB_ID.fullmatch(source):
+        return source
+    remedy = 'Set `source` to a hub id, a folder or "tiny".' if hub else "Correct `checkpoint`."
+    raise UsageError("unknown_model", f"{run_file} names `{source}`, which does not exist.", remedy)
+
+
+def create(
+    home: Home, token: Token, table: dict[str, Any], founding: tuple[Key, Manifest] | None = None
+) -> str:
+    """Returns the new node's peer id."""
+    settings = check_settings(table, NodeSettings, "The options")
+    files = (
+        home.identity_file,
+        home.node_key_file,
+        home.owner_key_file,
+        home.ledger_file,
+        home.settings_file,
+    )
+    if used := next((path for path in files if path.exists()), None):
+        raise UsageError(
+            "home_in_use",
+            f"{home.path} is already in use: it has a {used.name}.",
+            "Name another folder with --home. Nothing was changed.",
+        )
+    key = Key.generate()
+    identity = Identity(owner=token.owner, credential=token.enrol(key.public))
+    shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
+    home.path.mkdir(mode=0o750, parents=True, exist_ok=True)
+    home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here
+    try:
+        key.save(home.node_key_file)
+        write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode())
+        with Store(home, key.public) as store:
+            if founding:
+                founding[0].save(home.owner_key_file)
+                store.ledger.set_fact("manifest", founding[1])
+        write_atomically(home.identity_file, identity.model_dump_json(indent=2).encode() + b"\n")
+    except BaseException:
+        for path in files:
+            path.unlink(missing_ok=True)
+        raise
+    return key.public

@@ -1,0 +1,125 @@
+"""Commands that make a home, and the one that runs it."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from p2pd.cli.common import HomeOption, say
+from p2pd.cli.new_home import create, data_path, source_path
+from p2pd.core.config import RunFile, load_settings
+from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.core.keys import Key
+from p2pd.core.manifest import Manifest
+from p2pd.core.text import short
+from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
+
+commands = typer.Typer()
+
+DataOption = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Text or JSON Lines to train on. Without it, no learner starts."),
+]
+EvalDataOption = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="Held-out text, for each head's loss.")
+]
+DevicesOption = Annotated[
+    str | None,
+    typer.Option(metavar="LIST", help="One rank each, as in cuda:0,cuda:1. Default: every GPU, else cpu."),
+]
+ListenOption = Annotated[
+    list[str] | None, typer.Option(metavar="ADDRESS", help="Where to listen. Repeatable.")
+]
+AnnounceOption = Annotated[
+    list[str] | None, typer.Option(metavar="ADDRESS", help="Where peers can reach this node. Repeatable.")
+]
+BootstrapOption = Annotated[
+    list[str] | None, typer.Option(metavar="ADDRESS", help="A peer to dial, ending in /p2p/ID. Repeatable.")
+]
+
+
+def _node_table(
+    data: Path | None, eval_data: Path | None, devices: str | None, **lists: list[str] | None
+) -> dict[str, Any]:
+    table = {
+        "data": data and data_path(data, "--data"),
+        "eval_data": eval_data and data_path(eval_data, "--eval-data"),
+        "devices": devices and [device.strip().lower() for device in devices.split(",")],
+    }
+    return {name: value for name, value in (table | lists).items() if value}
+
+
+def _say_next(home: Home, *verbs: str) -> None:
+    flag = "" if home == Home.locate() else f" --home {home.path}"
+    say("Next: " + ", then ".join(f"`p2pd {verb}{flag}`" for verb in verbs) + ".")
+
+
+@commands.command(rich_help_panel="Start")
+def init(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.TOML", help="The run's settings; see configs/.")],
+    data: DataOption = None,
+    eval_data: EvalDataOption = None,
+    devices: DevicesOption = None,
+    listen: ListenOption = None,
+    announce: AnnounceOption = None,
+    bootstrap: BootstrapOption = None,
+    home: HomeOption = None,
+) -> None:
+    """Found a run, with this node as its owner."""
+    settings = load_settings(run_file, RunFile)
+    table = _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=bootstrap)
+    if settings.model:
+        table["model_source"] = source_path(settings.model.source, run_file, hub=True)
+        if settings.model.checkpoint:
+            table["checkpoint"] = source_path(settings.model.checkpoint, run_file, hub=False)
+    elif data:
+        raise UsageError(
+            "no_model",
+            f"--data is for the built-in learner, and {run_file} has no [model] table.",
+            "Add one, or leave --data out and attach your own script.",
+        )
+    owner, place = Key.generate(), Home.locate(home)
+    manifest = Manifest(owner=owner.public, settings=settings.shared())
+    peer_id = create(place, Token.issue(owner, manifest.id, name="owner"), table, (owner, manifest))
+    say(f"Founded run {settings.name} ({short(manifest.id)}) in {place.path}, as peer {peer_id}.")
+    _say_next(place, "run", "invite")
+
+
+@commands.command(rich_help_panel="Start")
+def join(
+    token: Annotated[
+        str, typer.Argument(metavar="TOKEN", help="From `p2pd invite`. With -, it is read from stdin.")
+    ],
+    data: DataOption = None,
+    eval_data: EvalDataOption = None,
+    devices: DevicesOption = None,
+    listen: ListenOption = None,
+    announce: AnnounceOption = None,
+    bootstrap: BootstrapOption = None,
+    home: HomeOption = None,
+) -> None:
+    """Join a run with an invite token."""
+    if token == "-":
+        raw = sys.stdin.buffer.read(4 * MAX_TOKEN_CHARS)
+        token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+    invite, place = Token.parse(token), Home.locate(home)
+    peers = [*(bootstrap or ()), *invite.bootstrap]
+    peer_id = create(
+        place,
+        invite,
+        _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=peers),
+    )
+    say(f"Joined run {short(invite.run)} in {place.path}, as peer {peer_id}.")
+    _say_next(place, "run")
+
+
+@commands.command(rich_help_panel="Start")
+def run(home: HomeOption = None) -> None:
+    """Run the daemon, until SIGTERM or Ctrl-C."""
+    place = Home.locate(home)
+    place.identity()  # fail before the slow imports
+    from p2pd.daemon.main import run as run_daemon
+
+    run_daemon(place)

@@ -1,0 +1,191 @@
+"""What operators ask the daemon, and what it answers. These answers are also the commands' `--json`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from p2pd.core.canonical import Count, Record
+from p2pd.core.records import SignedAmendment, SignedHead
+from p2pd.store.ledger import ChainEntry
+from p2pd.store.store import Store
+
+MAX_HEADS = 256
+
+State = Literal[
+    "waiting_for_genesis",
+    "syncing",
+    "waiting_for_peers",
+    "training",
+    "serving",
+    "paused",
+    "diverged",
+    "finished",
+]
+
+
+class Done(Record):
+    pass
+
+
+class GetStatus(Record):
+    op: Literal["status"] = "status"
+
+
+class LearnerReport(Record):
+    state: Literal["none", "starting", "attached", "restarting"]
+    pid: int | None  # of a learner that the daemon started
+    steps: int
+    work: int
+    loss: float | None
+    restarts: int
+    last_error: str | None
+
+
+class WorkReport(Record):
+    """This node's own, over the whole run."""
+
+    cut: int
+    merged: int
+    open: int
+    lost: int
+
+
+class DiskReport(Record):
+    used_bytes: int
+    budget_bytes: int
+    free_bytes: int
+
+
+class TimingReport(Record):
+    window_s: float
+    grace_s: float
+    takeover_s: float
+
+
+class StatusReport(Record):
+    peer_id: str
+    run: str
+    run_name: str | None
+    addresses: tuple[str, ...]
+    state: State
+    peers: int
+    round: int | None
+    head: str | None
+    artifact: str | None
+    epoch: int | None
+    count: int | None
+    min_peers: int | None
+    eval_loss: float | None
+    waiting_for: tuple[str, ...]
+    timing: TimingReport | None
+    learner: LearnerReport
+    work: WorkReport
+    disk: DiskReport
+    warnings: tuple[str, ...]
+
+
+class GetPeers(Record):
+    op: Literal["peers"] = "peers"
+
+
+class RefusalReport(Record):
+    reason: str
+    message: str
+    age_s: float
+
+
+class PeerReport(Record):
+    peer_id: str
+    connected: bool  # False for a peer that is listed only for its refusals
+    address: str | None
+    round: int | None
+    head: str | None
+    training: bool
+    rtt_s: float | None
+    sent_bytes: int
+    received_bytes: int
+    refusals: dict[str, int]
+    last_refusal: RefusalReport | None
+    quarantined: bool
+
+
+class PeersReport(Record):
+    peers: tuple[PeerReport, ...]
+
+
+class GetHeads(Record):
+    op: Literal["heads"] = "heads"
+    limit: Annotated[int, Field(ge=1, le=MAX_HEADS)] = MAX_HEADS
+    before_round: Count | None = None
+
+
+class CandidateReport(Record):
+    id: str
+    peer_id: str
+    work: int
+    loss: float | None
+    norm: float
+    rounds_late: int
+    capped: bool
+
+
+class HeadReport(Record):
+    round: int
+    epoch: int
+    head: str
+    parent: str | None
+    artifact: str
+    work: int
+    proposer: str
+    candidates: tuple[CandidateReport, ...]
+    eval_loss: float | None
+    adopted_at: float | None
+    held: bool
+    pinned: bool
+
+    @classmethod
+    def of(cls, entry: ChainEntry, held: bool) -> "HeadReport":
+        head = entry.signed.head
+        by_id = {signed.candidate.id: signed.candidate for signed in entry.signed.candidates}
+        candidates = tuple(
+            CandidateReport(
+                id=id_,
+                peer_id=part.author,
+                work=by_id[id_].work,
+                loss=by_id[id_].loss,
+                norm=by_id[id_].norm,
+                rounds_late=head.round - 1 - by_id[id_].start.round,
+                capped=part.scale < 1 or part.work < sum(by_id[other].work for other in part.candidates),
+            )
+            for part in head.contributions
+            for id_ in part.candidates
+        )
+        return cls(
+            round=head.round,
+            epoch=head.epoch,
+            head=head.id,
+            parent=head.parent if head.round else None,
+            artifact=head.weights.id,
+            work=head.work,
+            proposer=entry.signed.proposer,
+            candidates=candidates,
+            eval_loss=entry.eval_loss,
+            adopted_at=entry.adopted_at,
+            held=held,
+            pinned=entry.pinned,
+        )
+
+
+class HeadsReport(Record):
+    heads: tuple[HeadReport, ...]
+
+    @classmethod
+    def of(cls, store: Store, request: GetHeads) -> "HeadsReport":
+        held, chain = store.artifacts.lengths(), store.ledger.chain(request.limit, request.before_round)
+        return cls(heads=tuple(HeadReport.of(entry, entry.signed.head.weights.id in held) for entry in chain))
+
+
+class SubmitAmendment(Record):
+    op: Literal["amend"] = "amend"
+    amendment: SignedAmendment
+    rollback: SignedHead | None = None

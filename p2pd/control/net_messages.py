@@ -1,0 +1,1 @@
+"""What the commands that diagnose the network ask the daemon."""

@@ -1,0 +1,121 @@
+"""The daemon's end of the control socket. Each client has a task of its own, so none can hold up another."""
+
+import json
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import trio
+from pydantic import TypeAdapter, ValidationError
+
+from p2pd.control import wire
+from p2pd.core.canonical import Record, first_problem
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.home import Home
+from p2pd.core.text import printable
+
+MAX_CLIENTS = 128
+
+T = TypeVar("T")
+# Given a request and its connection, returns the answer, or None if it has conducted a session instead.
+Handler = Callable[[Any, "Connection"], Awaitable[Record | None]]
+
+
+class Connection:
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+        self._buffer = bytearray()
+
+    async def receive(self) -> dict[str, Any] | None:
+        """The next request, or None once the client has left."""
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            if searched > wire.MAX_LINE_BYTES:
+                raise UsageError("bad_request", f"A request may have {wire.MAX_LINE_BYTES} bytes at most.")
+            try:
+                data = await self._stream.receive_some(1 << 16)
+            except trio.BrokenResourceError:
+                data = b""
+            if not data:
+                return None
+            self._buffer += data
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            message = None
+        if not isinstance(message, dict):
+            raise UsageError(
+                "bad_request", "A request is one JSON object on one line.", 'Try {"op":"status"}.'
+            )
+        if message.pop("version", wire.VERSION) != wire.VERSION:
+            raise UsageError(
+                "control_version",
+                f"This daemon speaks version {wire.VERSION}.",
+                "Restart it after an upgrade.",
+            )
+        return message
+
+    async def send(self, answer: Record | P2pdError) -> None:
+        line = wire.error_line(answer) if isinstance(answer, P2pdError) else wire.result_line(answer)
+        try:
+            await self._stream.send_all(line)
+        except trio.BrokenResourceError:
+            return  # what it sent before leaving still counts, and `receive` then reports the end
+
+
+def parse(message: dict[str, Any], kind: TypeAdapter[T]) -> T:
+    try:
+        return kind.validate_json(json.dumps(message))
+    except ValidationError as error:
+        raise UsageError("bad_request", f"Not a valid request: {first_problem(error)}.") from None
+
+
+async def serve(
+    home: Home,
+    handlers: Mapping[type[Record], Handler],
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """The caller holds the home's lock, so any socket file that is there already is stale."""
+    by_op = {kind.model_fields["op"].default: (kind, handler) for kind, handler in handlers.items()}
+    clients = trio.CapacityLimiter(MAX_CLIENTS)
+
+    async def answer(message: dict[str, Any], connection: Connection) -> Record | None:
+        op = message.get("op")
+        if not isinstance(op, str) or op not in by_op:
+            raise UsageError(
+                "unknown_op", f"There is no op {printable(repr(op), 40)}.", f"Use one of: {', '.join(by_op)}."
+            )
+        kind, handler = by_op[op]
+        return await handler(parse(message, TypeAdapter(kind)), connection)
+
+    async def talk(stream: trio.SocketStream) -> None:
+        connection = Connection(stream)
+        try:
+            if not clients.available_tokens:
+                raise P2pdError("too_many_clients", f"The daemon has {MAX_CLIENTS} clients.", "Close some.")
+            async with clients:
+                while (message := await connection.receive()) is not None:
+                    if (result := await answer(message, connection)) is None:
+                        return
+                    await connection.send(result)
+        except P2pdError as error:
+            await connection.send(error)
+        except OSError as error:
+            await connection.send(
+                P2pdError("os_error", f"The daemon met an error: {error}.", "Check its disk.")
+            )
+
+    home.socket_file.unlink(missing_ok=True)
+    with trio.socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as listener:
+        with wire.socket_address(home.socket_file) as address:
+            await listener.bind(address)
+        try:
+            home.socket_file.chmod(0o660)  # before it listens, so nobody else gets in meanwhile
+            listener.listen(MAX_CLIENTS)
+            task_status.started()
+            await trio.serve_listeners(talk, [trio.SocketListener(listener)])
+        finally:
+            home.socket_file.unlink(missing_ok=True)

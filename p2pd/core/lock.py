@@ -1,0 +1,34 @@
+"""One writer of a home's history at a time."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.home import Home
+
+
+@contextmanager
+def locked(home: Home) -> Iterator[None]:
+    """The kernel drops the lock with its holder, so a killed daemon leaves nothing stale."""
+    try:
+        descriptor = os.open(home.lock_file, os.O_RDWR | os.O_CREAT, 0o660)
+    except PermissionError:
+        raise UsageError(
+            "home_unreadable", f"You may not write to {home.path}.", "Run as its user."
+        ) from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(descriptor, 10).decode(errors="replace").strip()
+            raise P2pdError(
+                "already_running",
+                f"A daemon is already running on {home.path} (process {holder}).",
+                "Stop it first, or give this one its own --home.",
+            ) from None
+        os.pwrite(descriptor, f"{os.getpid():<10}".encode(), 0)
+        yield
+    finally:
+        os.close(descriptor)

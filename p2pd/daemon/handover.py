@@ -1,0 +1,77 @@
+"""The folder where the daemon and its learner leave tensors for each other."""
+
+import os
+import secrets
+import shutil
+import stat
+from collections import deque
+from pathlib import Path
+
+from p2pd.core.errors import UsageError
+from p2pd.core.genesis import Genesis
+from p2pd.core.records import Head
+from p2pd.store.artifacts import Artifacts
+
+_HEADS_KEPT = 3
+
+
+class Handover:
+    """Heads and the base are hard links into the store: they cost no copy, and outlive pruning."""
+
+    def __init__(self, folder: Path, artifacts: Artifacts) -> None:
+        self.folder = folder
+        self.base_folder = folder / "base"
+        self._artifacts = artifacts
+        self._heads: deque[Path] = deque()
+
+    def reset(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.base_folder.mkdir(parents=True, exist_ok=True)
+        self.folder.chmod(0o2770)
+
+    def clear(self) -> None:
+        """Remove whatever a learner that is gone has left, or was offered."""
+        self._heads.clear()
+        for path in self.folder.iterdir():
+            if path.is_symlink() or not path.is_dir():
+                path.unlink(missing_ok=True)
+            elif path != self.base_folder:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def new_file(self) -> Path:
+        return self.folder / f"daemon-{secrets.token_hex(8)}"
+
+    def offer_base(self, genesis: Genesis) -> None:
+        for file in genesis.base.files:
+            self._offer(file.artifact.id, self.base_folder / file.name)
+
+    def offer_head(self, head: Head) -> Path:
+        path = self.folder / f"head-{head.weights.id}.safetensors"
+        if path in self._heads:
+            self._heads.remove(path)
+        self._offer(head.weights.id, path)
+        self._heads.append(path)
+        if len(self._heads) > _HEADS_KEPT:
+            self._heads.popleft().unlink(missing_ok=True)
+        return path
+
+    def taken(self, name: str) -> Path:
+        """A learner's file. Not through a link, or the daemon could be made to publish its keys."""
+        path = self.folder / name
+        try:
+            if stat.S_ISREG(path.lstat().st_mode):
+                return path
+        except FileNotFoundError:
+            pass
+        raise UsageError("bad_handover", f"{path} is not a plain file.", "Write it before naming it.")
+
+    def _offer(self, artifact_id: str, path: Path) -> None:
+        source = self._artifacts.path(artifact_id)
+        if path.exists() and path.samefile(source):
+            return
+        draft = self.new_file()
+        try:
+            os.link(source, draft)
+        except PermissionError:  # a file system without hard links
+            shutil.copyfile(source, draft)
+        draft.replace(path)

@@ -1,0 +1,265 @@
+"""The daemon's side of a learner's session: orders go out, and cuts come back and become candidates."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import structlog
+import trio
+from pydantic import TypeAdapter
+
+from p2pd.control.learner_messages import (
+    Attach,
+    Cut,
+    Describe,
+    Description,
+    Evaluated,
+    Found,
+    Orders,
+    Progress,
+    Report,
+    Reset,
+)
+from p2pd.control.server import Connection, parse
+from p2pd.core.errors import P2pdError, Refusal, UsageError
+from p2pd.core.manifest import RunSettings
+from p2pd.core.records import Candidate, SignedCandidate
+from p2pd.core.text import short
+from p2pd.daemon import founding
+from p2pd.daemon.bell import Bell
+from p2pd.daemon.disk import RETRY_S
+from p2pd.daemon.handover import Handover
+from p2pd.daemon.node import Node, Run
+from p2pd.rounds.actions import Direct
+from p2pd.tensors.exchange import describe, encode_delta
+
+log = structlog.get_logger()
+
+_REPORT: TypeAdapter[Cut | Progress | Reset | Evaluated] = TypeAdapter(Report)
+_POLL_S = 0.1
+_SEAT_WAIT_S = 5.0
+_UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
+
+
+@dataclass
+class Session:
+    attach_id: str
+    heard_at: float
+    progress: Progress = field(default_factory=lambda: Progress(steps=0, work=0))
+    direction: Direct | None = None
+    changed: Bell = field(default_factory=Bell)
+    residual: Path | None = None  # the codec's rounding error so far
+    residual_stale: bool = False
+
+
+class LearnerLink:
+    def __init__(self, node: Node, handover: Handover) -> None:
+        self.session: Session | None = None
+        self.attaches = 0
+        self.last_error: str | None = None
+        self._node = node
+        self._handover = handover
+        self._seat = trio.Lock()
+        self._founding = trio.Lock()
+
+    async def describe(
+        self, _request: Describe | None = None, _connection: Connection | None = None
+    ) -> Description:
+        node = self._node
+        manifest = node.store.ledger.manifest()
+        return Description(
+            peer_id=node.identity.peer_id,
+            settings=manifest.settings if manifest else _UNKNOWN,
+            handover_folder=str(self._handover.folder),
+            may_found=node.may_found,
+            genesis=node.run.genesis if node.run and node.ready else None,
+            base_folder=str(self._handover.base_folder) if node.ready else None,
+        )
+
+    async def found(self, request: Found, _connection: Connection) -> Description:
+        node = self._node
+        try:
+            async with self._founding, node.disk.mint():
+                if node.run is None:
+                    await trio.to_thread.run_sync(founding.found, node, self._handover, request)
+                    node.open_run()
+                    log.info("founded", run=short(node.identity.run), tensors=len(request.tensors))
+        finally:
+            for name in (request.weights, *request.base_files.values()):
+                (self._handover.folder / name).unlink(missing_ok=True)
+        while not node.ready:  # noqa: ASYNC110 - once in a run's life
+            await trio.sleep(_POLL_S)
+        return await self.describe()
+
+    async def attach(self, request: Attach, connection: Connection) -> None:
+        run = self._check(request)
+        # A learner that was killed a moment ago may still have a cut in the socket.
+        with trio.move_on_after(_SEAT_WAIT_S) as waited:
+            await self._seat.acquire()
+        if waited.cancelled_caught:
+            raise P2pdError(
+                "learner_attached",
+                "This node already has a learner.",
+                "Stop it, or remove `data` from node.toml.",
+            )
+        session = self.session = Session(request.attach_id, trio.current_time())
+        self.attaches += 1
+        log.info("learner attached")
+        try:
+            run.machine.attached(trio.current_time())
+            self._node.news.ring()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._give_orders, session, connection)
+                error = await self._take_reports(run, session, connection)
+                nursery.cancel_scope.cancel()
+            if error:
+                self.last_error = str(error)
+                raise error
+        finally:
+            run.machine.detached()
+            self._node.news.ring()
+            self.session = None
+            self._handover.clear()
+            self._seat.release()
+            log.info("learner detached")
+
+    @property
+    def busy(self) -> bool:
+        """Whether the daemon is the one keeping the learner's files and reports waiting."""
+        return self._founding.locked() or self._node.disk.trouble is not None
+
+    def direct(self, direction: Direct) -> None:
+        if session := self.session:
+            if session.direction and session.direction.tip.epoch != direction.tip.epoch:
+                self.forget_residual()
+            session.direction = direction
+            session.changed.ring()
+
+    def forget_residual(self) -> None:
+        if self.session:
+            self.session.residual_stale = True
+
+    def _check(self, request: Attach) -> Run:
+        run = self._node.run
+        if run is None or not self._node.ready:
+            raise P2pdError(
+                "not_ready", "This node has no tip yet.", "Ask `describe` until it names a genesis."
+            )
+        pinned = (run.genesis.schema_hash, run.genesis.layout_hash, run.genesis.base.fingerprint)
+        for name, ours in zip(("schema_hash", "layout_hash", "base_fingerprint"), pinned, strict=True):
+            if (theirs := getattr(request, name)) != ours:
+                raise UsageError(
+                    name,
+                    f"The model's {name.replace('_', ' ')} is {short(theirs)}, not the run's {short(ours)}.",
+                    "Build the model exactly as the owner did.",
+                )
+        return run
+
+    async def _give_orders(self, session: Session, connection: Connection) -> None:
+        while True:
+            await session.changed.wait()
+            direction = session.direction
+            assert direction
+            try:
+                weights = self._handover.offer_head(direction.tip)
+            except OSError as error:
+                self._node.disk.failed(error)
+                await trio.sleep(_POLL_S)
+                session.changed.ring()
+                continue
+            orders = Orders(
+                cuts=direction.cuts,
+                tip=direction.tip.start,
+                weights_file=str(weights),
+                paused=direction.paused,
+                finished=direction.finished,
+                count=direction.count,
+            )
+            await connection.send(orders)
+
+    async def _take_reports(self, run: Run, session: Session, connection: Connection) -> P2pdError | None:
+        node = self._node
+        try:
+            while (message := await connection.receive()) is not None:
+                match parse(message, _REPORT):
+                    case Cut() as cut:
+                        await self._publish(run, session, cut)
+                    case Progress() as progress:
+                        loss = session.progress.loss if progress.loss is None else progress.loss
+                        session.progress = progress.replace(loss=loss)
+                    case Reset(work=work):
+                        self._went_wrong(
+                            run, f"It went non-finite, dropped work {work} and reloaded the tip."
+                        )
+                    case Evaluated(head=head, loss=loss):
+                        await node.disk.insist(partial(node.store.ledger.set_eval_loss, head, loss))
+                session.heard_at = trio.current_time()
+        except P2pdError as error:
+            return error
+        return None
+
+    async def _publish(self, run: Run, session: Session, cut: Cut) -> None:
+        node, source = self._node, self._handover.taken(cut.file)
+        try:
+            while True:
+                try:
+                    async with node.disk.mint():
+                        signed = await trio.to_thread.run_sync(
+                            self._make_candidate, run, session, cut, source
+                        )
+                        run.machine.cut(trio.current_time(), signed)
+                    break
+                except OSError as error:
+                    node.disk.failed(error)
+                    self._handover.taken(cut.file)
+                    await trio.sleep(RETRY_S)
+        except Refusal as refusal:
+            self._went_wrong(run, f"Its cut was not published. {refusal.message}")
+            return
+        finally:
+            source.unlink(missing_ok=True)
+        node.news.ring()
+        log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
+
+    def _went_wrong(self, run: Run, what: str) -> None:
+        self.last_error = what
+        self.forget_residual()
+        run.machine.cut(trio.current_time(), None)
+        self._node.news.ring()
+        log.warning("learner reset", why=what)
+
+    def _make_candidate(self, run: Run, session: Session, cut: Cut, source: Path) -> SignedCandidate:
+        node, genesis, residual = self._node, run.genesis, self._handover.new_file()
+        spent: Path | None = residual
+        try:
+            with node.store.artifacts.draft() as draft:
+                norm = encode_delta(
+                    source,
+                    draft,
+                    genesis.exchanged,
+                    run.manifest.settings.merge.codec,
+                    residual_in=None if session.residual_stale else session.residual,
+                    residual_out=residual,
+                )
+                descriptor = describe(draft, kind="delta", schema_hash=genesis.schema_hash)
+                node.store.artifacts.add(draft, descriptor)
+            candidate = Candidate(
+                run=genesis.run,
+                author=node.identity.peer_id,
+                attach_id=session.attach_id,
+                sequence=cut.sequence,
+                start=cut.start,
+                work=cut.work,
+                loss=cut.loss,
+                norm=norm,
+                schema_hash=genesis.schema_hash,
+                layout_hash=genesis.layout_hash,
+                delta=descriptor.ref,
+            )
+            signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)
+            node.store.ledger.add_candidate(signed)
+            spent, session.residual, session.residual_stale = session.residual, residual, False
+            return signed
+        finally:
+            if spent:
+                spent.unlink(missing_ok=True)

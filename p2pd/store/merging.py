@@ -1,0 +1,79 @@
+"""Computing a head's artifacts from what the store holds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from p2pd.core.descriptor import ArtifactRef, Descriptor
+from p2pd.core.genesis import Genesis
+from p2pd.core.manifest import MergeSettings
+from p2pd.core.records import Contribution, Head, SignedCandidate, SignedHead
+from p2pd.store.artifacts import Artifacts
+from p2pd.tensors.exchange import Term, describe, outer_step
+
+
+@dataclass(frozen=True)
+class Recipe:
+    parent: Head
+    contributions: Sequence[Contribution]
+    candidates: Sequence[SignedCandidate]
+
+    @classmethod
+    def of(cls, signed: SignedHead, parent: Head) -> "Recipe":
+        return cls(parent, signed.head.contributions, signed.candidates)
+
+    @property
+    def inputs(self) -> tuple[ArtifactRef, ...]:
+        return (*self.parent.artifacts, *(signed.candidate.delta for signed in self.candidates))
+
+
+class Merger:
+    def __init__(self, artifacts: Artifacts, genesis: Genesis, settings: MergeSettings) -> None:
+        self._artifacts = artifacts
+        self._genesis = genesis
+        self._settings = settings
+
+    def compute(self, recipe: Recipe) -> tuple[ArtifactRef, ...]:
+        """The weights, then the momentum if the run has one. Nothing is stored."""
+        with self._drafts(recipe) as drafts:
+            return tuple(descriptor.ref for _, descriptor in drafts)
+
+    def store(self, recipe: Recipe, expected: Sequence[ArtifactRef] | None = None) -> tuple[ArtifactRef, ...]:
+        """As `compute`, but store the result, unless it differs from what is `expected`."""
+        with self._drafts(recipe) as drafts:
+            refs = tuple(descriptor.ref for _, descriptor in drafts)
+            if expected is None or refs == tuple(expected):
+                for path, descriptor in drafts:
+                    self._artifacts.add(path, descriptor)
+            return refs
+
+    def inputs_sound(self, recipe: Recipe) -> bool:
+        """Re-hash every input, and set aside each that is damaged."""
+        verdicts = [self._artifacts.check(ref.id) for ref in recipe.inputs]
+        return all(verdicts)
+
+    @contextmanager
+    def _drafts(self, recipe: Recipe) -> Iterator[list[tuple[Path, Descriptor]]]:
+        path, genesis, parent = self._artifacts.path, self._genesis, recipe.parent
+        deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
+        terms = [
+            Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale)
+            for part in recipe.contributions
+        ]
+        with self._artifacts.draft() as weights, self._artifacts.draft() as momentum:
+            outer_step(
+                path(parent.weights.id),
+                path(parent.momentum.id) if parent.momentum else None,
+                terms,
+                genesis.exchanged,
+                self._settings,
+                weights_out=weights,
+                momentum_out=momentum,
+            )
+            drafts = [(weights, describe(weights, kind=genesis.head_kind, schema_hash=genesis.schema_hash))]
+            if self._settings.momentum:
+                drafts.append(
+                    (momentum, describe(momentum, kind="momentum", schema_hash=genesis.schema_hash))
+                )
+            yield drafts
