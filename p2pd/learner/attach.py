@@ -1,0 +1,56 @@
+"""`p2pd.attach`: the one door through which a training loop joins a run."""
+
+import os
+import secrets
+
+from torch import nn
+from torch.optim import Optimizer
+
+from p2pd.control.learner_messages import Attach
+from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.learner.founding import found, require_compatible
+from p2pd.learner.link import Link
+from p2pd.learner.model_state import unwrap
+from p2pd.learner.replica import Replica
+from p2pd.learner.swarm import Swarm
+
+
+def attach(
+    model: nn.Module,
+    home: str | os.PathLike[str] | None = None,
+    optimizer: Optimizer | None = None,
+    base_id: str | None = None,
+) -> Swarm:
+    """Make `model` the learner of the node at `home`, and return with the run's tip loaded into it.
+
+    Waits until the run has a genesis; on the owner's node, `model` becomes the genesis if there is none.
+    `optimizer` has its state cleared when the model is reset. `base_id` names the frozen weights.
+    Under `torch.distributed` every rank calls this, and every method of the result.
+
+    Raises `P2pdError`, with the model unchanged, if no daemon runs or the model is not the run's.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            "not_a_model",
+            f"`attach` takes a torch.nn.Module, not a {type(model).__name__}.",
+            "Pass the model.",
+        )
+    model = unwrap(model)
+    link = Link(Home.locate(home))
+    try:
+        while (genesis := link.describe().genesis) is None:
+            found(link, model, base_id)
+        require_compatible(genesis, model, base_id, link.ranks)
+        orders = link.attach(
+            Attach(
+                attach_id=secrets.token_hex(8),
+                schema_hash=genesis.schema_hash,
+                layout_hash=genesis.layout_hash,
+                base_fingerprint=genesis.base.fingerprint,
+            )
+        )
+        return Swarm(link, Replica(model, genesis.exchanged, link.ranks), optimizer, orders)
+    except BaseException:
+        link.close()
+        raise

@@ -1,0 +1,164 @@
+"""Turning the owner's model source into a base and round 0."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, get_args
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from p2pd.core.config import NodeSettings
+from p2pd.core.errors import UsageError
+from p2pd.core.genesis import BaseFileName
+from p2pd.core.learning import AdapterSettings
+from p2pd.core.manifest import RunSettings
+from p2pd.learner.builtin.checkpoint import Checkpoint
+from p2pd.learner.builtin.models import CHANGE_SOURCE, base_model, files_in, with_adapter
+from p2pd.learner.builtin.source import Source
+from p2pd.learner.founding import found
+from p2pd.learner.link import Link
+from p2pd.learner.model_state import named_tensors, ties
+from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
+
+_FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
+
+
+def make_genesis(link: Link, settings: RunSettings, node: NodeSettings, folder: Path) -> None:
+    if node.model_source is None:
+        raise UsageError(
+            "no_source", "The run has no genesis yet, and no model to make it from.", CHANGE_SOURCE
+        )
+    source = Source(node.model_source)
+    checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
+    try:
+        model = founding_model(source, checkpoint, settings, folder)
+        files = {name: folder / name for name in get_args(BaseFileName) if (folder / name).exists()}
+        if settings.adapter is None:
+            del files["model.safetensors"]  # round 0 holds the weights
+        found(link, model, source.base_id, files)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def founding_model(source: Source, checkpoint: Checkpoint | None, settings: RunSettings, folder: Path) -> Any:
+    """Write the base to `folder` as a stock checkpoint, and build the model of round 0 from those files."""
+    config = source.settings()
+    scheme = read_scheme(config)
+    wanted = settings.model.quantization if settings.model else "none"
+    _require_trainable(settings, config, scheme.name if scheme else None, wanted)
+    tokenizer = source.tokenizer()
+    if scheme is None:
+        dense = source.dense_model()
+        if checkpoint and not checkpoint.is_adapter:
+            checkpoint.load_weights(dense)
+        config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
+        tensors = _stored(dense)
+        if wanted == "nf4":
+            config["quantization_config"] = quantize_nf4(dense, tensors)
+    elif checkpoint and not checkpoint.is_adapter:
+        raise UsageError(
+            "bad_checkpoint",
+            f"{checkpoint.path} holds whole weights, which cannot replace those of a quantised model.",
+            "Name an adapter as `checkpoint` in node.toml, or a dense model as `model_source`.",
+        )
+    else:
+        tensors = source.stored_tensors()
+    folder.mkdir(parents=True)
+    tokenizer.save_pretrained(folder)
+    if generation := source.generation_config():
+        generation.to_json_file(folder / "generation_config.json")
+    config.pop("_name_or_path", None)
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True), "utf-8")
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+    model = base_model(files_in(folder))
+    if len(tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
+        raise UsageError(
+            "bad_model",
+            f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows}.",
+            CHANGE_SOURCE,
+        )
+    if settings.adapter:
+        model = _with_new_adapter(model, settings.adapter)
+    if checkpoint and checkpoint.is_adapter:
+        checkpoint.load_adapter(model)
+    return model
+
+
+def _stored(model: Any) -> dict[str, Tensor]:
+    tensors = named_tensors(model)
+    tied = ties(tensors)
+    return {path: tensor.detach().contiguous() for path, tensor in tensors.items() if path not in tied}
+
+
+def _require_trainable(
+    settings: RunSettings, config: dict[str, Any], stored: str | None, wanted: str
+) -> None:
+    limit = config.get("max_position_embeddings") or config.get("n_positions")
+    if isinstance(limit, int) and settings.train.sequence_length > limit:
+        raise UsageError(
+            "sequence_too_long",
+            f"`sequence_length` is {settings.train.sequence_length}, past the model's {limit} positions.",
+            _FOUND_AGAIN,
+        )
+    if stored and wanted not in ("none", stored):
+        raise UsageError(
+            "already_quantized",
+            f"The model is stored as {stored.upper()}, so it cannot be quantised to {wanted.upper()}.",
+            CHANGE_SOURCE,
+        )
+    if (kind := stored or wanted) == "none":
+        return
+    if settings.adapter is None:
+        raise UsageError(
+            "quantized_base",
+            f"The run trains every weight, but a base quantised to {kind.upper()} cannot be trained.",
+            "Add an [adapter] table to run.toml, and found the run again in a new home.",
+        )
+    if settings.adapter.dora:
+        raise UsageError(
+            "unsupported_adapter", f"DoRA needs a dense base, and this one is {kind.upper()}.", _FOUND_AGAIN
+        )
+
+
+def _with_new_adapter(model: Any, adapter: AdapterSettings) -> Any:
+    modules = dict(model.named_modules())
+    targets = [adapter.targets] if isinstance(adapter.targets, str) else list(adapter.targets)
+    named = [] if adapter.targets == "all-linear" else [("targets", name) for name in targets]
+    # PEFT ignores a mistyped name as long as another one matches.
+    for setting, name in named + [("modules_to_save", name) for name in adapter.modules_to_save]:
+        matches = [module for path, module in modules.items() if f".{path}".endswith(f".{name}")]
+        if not matches:
+            leaves = {
+                path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")
+            }
+            raise UsageError(
+                "unknown_target",
+                f"`adapter.{setting}` names `{name}`, but the layers are: {', '.join(sorted(leaves))}.",
+                _FOUND_AGAIN,
+            )
+        tensors = [tensor for module in matches for tensor in module.parameters()]
+        if setting == "modules_to_save" and not all(tensor.is_floating_point() for tensor in tensors):
+            raise UsageError(
+                "quantized_base",
+                f"`adapter.modules_to_save` names `{name}`, which is quantised.",
+                _FOUND_AGAIN,
+            )
+    settings = {
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
+        "lora_dropout": adapter.dropout,
+        "target_modules": adapter.targets if adapter.targets == "all-linear" else targets,
+        "use_rslora": adapter.rslora,
+        "use_dora": adapter.dora,
+        "bias": adapter.bias,
+        "modules_to_save": list(adapter.modules_to_save) or None,
+    }
+    try:
+        return with_adapter(model, settings)
+    except ValueError as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UsageError(
+            "unsupported_adapter", f"PEFT refuses the [adapter] table: {cause}.", _FOUND_AGAIN
+        ) from None

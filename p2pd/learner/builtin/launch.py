@@ -1,0 +1,137 @@
+"""From a home to training: make the genesis if that is ours to do, then start one rank per device."""
+
+import logging
+import os
+import select
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from p2pd.control.wire import read_result
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.home import Home
+from p2pd.learner.link import Link
+
+# bitsandbytes warns, on some CPUs, about an inference kernel that training does not use.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+
+
+def run_learner(home: Home) -> None:
+    node = home.settings()
+    devices = choose_devices(node.devices) if node.data else []
+    scratch = home.learner_folder / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    if node.threads:
+        torch.set_num_threads(node.threads)
+    with Link(home) as link:
+        description = link.describe(builtin=True)
+        if description.settings.model is None:
+            raise UsageError(
+                "no_model",
+                "This run has no [model] table, so the built-in learner has nothing to train.",
+                "Remove `data` from node.toml, and attach your own script.",
+            )
+        if description.genesis is None:
+            from p2pd.learner.builtin.genesis import make_genesis
+
+            make_genesis(link, description.settings, node, scratch / "base")
+    if len(devices) == 1:
+        _train(home, devices[0])
+    elif devices:
+        _supervise_ranks(home, len(devices), scratch / "rendezvous")
+
+
+def run_rank(home: Home, rank: int, rendezvous: Path) -> None:
+    node = home.settings()
+    devices = choose_devices(node.devices)
+    torch.set_num_threads(node.threads or max(1, torch.get_num_threads() // len(devices)))
+    # The ranks share a machine. They meet through a file, and listen on no outward interface.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    on_gpu = devices[rank].type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        init_method=rendezvous.as_uri(),
+        rank=rank,
+        world_size=len(devices),
+        timeout=timedelta(seconds=max(node.step_timeout, 600)),
+        device_id=devices[rank] if on_gpu else None,
+    )
+    _train(home, devices[rank])
+    dist.barrier()
+
+
+def _train(home: Home, device: torch.device) -> None:
+    from p2pd.learner.builtin.training import train
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    train(home, device)
+
+
+def choose_devices(names: Sequence[str]) -> list[torch.device]:
+    """One device per rank. With no names: every GPU, else the CPU."""
+    gpus = torch.cuda.device_count()
+    if not names:
+        return [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+    if all(name == "cpu" for name in names):
+        return [torch.device("cpu")] * len(names)
+    if "cpu" in names:
+        raise _bad_devices(f"The devices {', '.join(names)} mix the CPU with GPUs.")
+    indexes = [int(name.partition(":")[2] or 0) for name in names]
+    if max(indexes) >= gpus:
+        raise _bad_devices(
+            f"There is no cuda:{max(indexes)}: PyTorch {torch.__version__} sees {gpus} GPUs here."
+        )
+    if len(set(indexes)) < len(indexes):
+        raise _bad_devices(f"The devices {', '.join(names)} name one GPU twice.")
+    return [torch.device("cuda", index) for index in indexes]
+
+
+def _bad_devices(message: str) -> UsageError:
+    return UsageError("bad_devices", message, "Change `devices` in node.toml, or remove it to use every GPU.")
+
+
+def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:
+    """The first rank that fails ends them all, and the daemon then starts the group again from the tip.
+
+    torch's launcher is no use here: it puts ranks in sessions of their own, where they would outlive us.
+    """
+    command = [
+        sys.executable,
+        "-m",
+        "p2pd.learner",
+        "--home",
+        str(home.path),
+        "--rendezvous",
+        str(rendezvous),
+    ]
+    with ExitStack() as stack:
+        running = {}
+        for rank in range(count):
+            process = stack.enter_context(
+                subprocess.Popen(
+                    [*command, "--rank", str(rank)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+                )
+            )
+            stack.callback(process.kill)
+            assert process.stdout is not None
+            running[process.stdout] = rank, process
+        while running:
+            for output in select.select(list(running), [], [])[0]:
+                rank, process = running.pop(output)
+                if line := output.readline():
+                    read_result(line)  # raises the rank's error as our own
+                if code := process.wait():
+                    how = f"was killed by signal {-code}" if code < 0 else f"failed with exit code {code}"
+                    raise P2pdError(
+                        "rank_died", f"Rank {rank} of {count} {how}.", "All ranks start again from the tip."
+                    )

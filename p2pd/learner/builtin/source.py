@@ -1,0 +1,126 @@
+"""Reading `model_source`, which only the owner's node does, and only once."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.text import printable
+from p2pd.learner.builtin import tiny
+from p2pd.learner.builtin.models import CHANGE_SOURCE, empty_model
+
+
+@dataclass(frozen=True)
+class Source:
+    """A hub id, a folder, or `tiny`."""
+
+    name: str
+
+    @property
+    def base_id(self) -> str:
+        """What peers are told. Where a folder lies is the owner's own business."""
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
+    def settings(self) -> dict[str, Any]:
+        """Its `config.json`, checked to be of a model that the learner can build."""
+        if self.name == tiny.NAME:
+            return dict(json.loads(tiny.tiny_model().config.to_json_string()))
+        if Path(self.name).is_absolute() and not (Path(self.name) / "config.json").is_file():
+            raise UsageError("unknown_model", f"{self.name} is no folder with a config.json.", CHANGE_SOURCE)
+        with self._reading("configuration"):
+            settings = dict(json.loads(self._file("config.json").read_bytes()))
+        empty_model(settings)
+        return settings
+
+    def tokenizer(self) -> Any:
+        if self.name == tiny.NAME:
+            return tiny.tiny_tokenizer()
+        with self._reading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        # With no files to read, some tokenizer classes come up holding their special tokens only.
+        if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UsageError("bad_model", f"{self.name} has no tokenizer.json.", CHANGE_SOURCE)
+        return tokenizer
+
+    def generation_config(self) -> Any | None:
+        if self.name == tiny.NAME:
+            return None
+        try:
+            return GenerationConfig.from_pretrained(self.name)
+        except (OSError, ValueError):
+            return None
+
+    def dense_model(self) -> Any:
+        if self.name == tiny.NAME:
+            return tiny.tiny_model()
+        with self._reading("weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype="auto",
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        # transformers would fill these with random values, and only warn.
+        if missing := sorted(report["missing_keys"]):
+            raise UsageError("missing_tensor", f"{self.name} has no `{missing[0]}`.", CHANGE_SOURCE)
+        for path, stored, needed in sorted(report["mismatched_keys"]):
+            raise UsageError(
+                "wrong_shape",
+                f"`{path}` of {self.name} has shape {list(stored)}, but the model needs {list(needed)}.",
+                CHANGE_SOURCE,
+            )
+        return model
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The tensors of its safetensors files, exactly as they lie there."""
+        with self._reading("weights"):
+            index = cached_file(
+                self.name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+            )
+            shards = json.loads(Path(index).read_bytes())["weight_map"].values() if index else None
+            names = sorted(set(shards or ["model.safetensors"]))
+            return {path: value for name in names for path, value in load_file(self._file(name)).items()}
+
+    def _file(self, name: str) -> Path:
+        return Path(cached_file(self.name, name))
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+            cause = printable(str(error).strip().partition("\n")[0].rstrip("."), 300)
+            message = f"Cannot read the {what} of the model `{self.name}`: {cause}."
+            if _hub_is_unreachable(error):
+                remedy = "Check the network, or name a folder as `model_source` in node.toml."
+                raise P2pdError("hub_unreachable", message, remedy) from None
+            raise UsageError(
+                "unknown_model" if what == "configuration" else "bad_model",
+                message,
+                f"{CHANGE_SOURCE} A private or gated model needs $HF_TOKEN.",
+            ) from None
+
+
+def _hub_is_unreachable(error: BaseException | None) -> bool:
+    """Whether trying again could help. An answer that refuses the name cannot."""
+    offline = False
+    while error is not None:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(
+            error, RepositoryNotFoundError | GatedRepoError | HFValidationError
+        ):
+            return False
+        offline |= status is not None or type(error).__name__ == "LocalEntryNotFoundError"
+        error = error.__cause__
+    return offline

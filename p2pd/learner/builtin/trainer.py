@@ -1,0 +1,86 @@
+"""One rank's model and optimizer, and a training step on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from p2pd.core.errors import P2pdError
+from p2pd.core.learning import TrainSettings
+from p2pd.learner.builtin.placement import computing, place, uses_bf16
+from p2pd.learner.ranks import is_sharded
+
+_MAX_SKIPPED_STEPS = 20
+
+
+class Trainer:
+    """With several ranks, making it and every method are collective."""
+
+    def __init__(self, model: Any, settings: TrainSettings, device: torch.device) -> None:
+        self.model = model
+        self.warm_steps = 0  # since the optimizer's state was empty
+        self._settings = settings
+        self._device = device
+        self._bf16 = uses_bf16(settings.precision, device)
+        self._skipped = 0
+        if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        place(model, device, bf16=self._bf16)
+        model.train()
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = self._new_optimizer()
+
+    def step(self, batches: Sequence[Tensor]) -> float | None:
+        """One update from the mean gradient of `batches`. Returns the loss, or None if it was skipped."""
+        total = torch.zeros((), device=self._device)
+        for batch in batches:
+            loss = self._loss(batch) / len(batches)
+            loss.backward()  # type: ignore[no-untyped-call]
+            total += loss.detach()
+        norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
+        finite = math.isfinite(norm.full_tensor() if is_sharded(norm) else norm)
+        if finite:
+            self._update()
+        self.optimizer.zero_grad()
+        self._skipped = 0 if finite else self._skipped + 1
+        if self._skipped >= _MAX_SKIPPED_STEPS:
+            raise P2pdError(
+                "not_finite",
+                f"{self._skipped} steps in a row had a gradient with inf or NaN.",
+                "If it happens again from the tip, the run's learning rate is too high.",
+            )
+        return float(total) if finite else None
+
+    def mean_loss(self, batches: Sequence[Tensor]) -> float:
+        self.model.eval()
+        with torch.no_grad():
+            total = sum(float(self._loss(batch)) * len(batch) for batch in batches)
+        self.model.train()
+        return total / sum(len(batch) for batch in batches)
+
+    def _update(self) -> None:
+        if not self.optimizer.state:
+            self.warm_steps = 0
+        self.warm_steps += 1
+        share = min(1.0, self.warm_steps / (self._settings.warmup_steps or 1))
+        for group in self.optimizer.param_groups:
+            group["lr"] = share * self._settings.learning_rate
+        self.optimizer.step()
+
+    def _loss(self, batch: Tensor) -> Tensor:
+        tokens = batch.to(self._device)
+        with computing(self._device, self._bf16):
+            loss: Tensor = self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        return loss
+
+    def _new_optimizer(self) -> Optimizer:
+        rate, decay = self._settings.learning_rate, self._settings.weight_decay
+        if self._settings.optimizer == "muon":
+            from p2pd.learner.muon import ShardedMuon
+
+            # What it updates is float32 in every precision, so those tensors are the master weights.
+            return ShardedMuon(self.model, lr=rate, weight_decay=decay)
+        return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay)

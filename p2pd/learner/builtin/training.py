@@ -1,0 +1,55 @@
+"""The built-in learner's loop. It knows the run only through `attach`."""
+
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from p2pd.core.canonical import digest
+from p2pd.core.home import Home
+from p2pd.learner.attach import attach
+from p2pd.learner.builtin.batches import Batches, open_corpus
+from p2pd.learner.builtin.models import files_in, load_tokenizer, run_model
+from p2pd.learner.builtin.resume import Bookmark
+from p2pd.learner.builtin.trainer import Trainer
+from p2pd.learner.link import Link
+from p2pd.learner.ranks import Ranks, topology
+
+
+def train(home: Home, device: torch.device) -> None:
+    """Train until the run is finished. With several ranks, each calls this."""
+    node = home.settings()
+    with Link(home) as link:
+        description = link.describe()
+    genesis, settings = description.genesis, description.settings.train
+    assert genesis is not None and description.base_folder is not None and node.data is not None
+    rank, size = topology()
+    rows, length = node.batch_size or settings.batch_size, settings.sequence_length
+    base = files_in(Path(description.base_folder))
+    tokenizer = load_tokenizer(base)
+    corpus = open_corpus(node.data, length, "data")
+    batches = Batches(corpus, tokenizer, description.peer_id, rank, size)
+    held_out: tuple[torch.Tensor, ...] = ()
+    if node.eval_data:
+        # Neither the node nor its batch size picks them, so equal files give comparable losses.
+        sample = Batches(open_corpus(node.eval_data, length, "eval_data"), tokenizer, "held-out")
+        held_out = torch.split(sample.take(settings.eval_batches * settings.batch_size, length), rows)
+    trainer = Trainer(run_model(genesis, base), settings, device)
+    torch.manual_seed(int(digest("seed", [description.peer_id, rank])[:15], 16))
+
+    with attach(trainer.model, home.path, trainer.optimizer) as swarm, closing(Ranks()) as ranks:
+        bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches, corpus.path, device)
+        bookmark.restore(swarm.epoch, swarm.round)
+        head = None
+        while True:
+            if head != swarm.head:
+                if head is not None:
+                    bookmark.save(swarm.epoch, swarm.round)
+                if held_out:
+                    swarm.evaluate(lambda: trainer.mean_loss(held_out))
+                head = swarm.head
+            if swarm.finished:
+                return
+            step = [batches.take(rows, length) for _ in range(settings.gradient_accumulation)]
+            loss = trainer.step(step)
+            swarm.step(work=0 if loss is None else len(step) * rows * length, loss=loss)

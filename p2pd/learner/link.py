@@ -1,0 +1,136 @@
+"""A learner's connection to its daemon. Rank 0 holds it, and tells the others what it hears."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from p2pd.control.client import Client
+from p2pd.control.learner_messages import Attach, Describe, Description, Found, Orders
+from p2pd.core.canonical import Record
+from p2pd.core.errors import DaemonDownError, P2pdError
+from p2pd.core.home import Home
+from p2pd.learner.ranks import Ranks
+
+DAEMON_START_S = 10.0
+_POLL_S = 0.2
+_FOUND_TIMEOUT_S = 3600.0  # the daemon hashes the whole base first
+_ATTACH_TIMEOUT_S = 300.0
+_HANDOVER_MODE = 0o640  # the daemon may be another user in our group
+
+
+class Link:
+    """Opening, `describe`, `found` and `attach` are collective. The rest is for rank 0 alone."""
+
+    def __init__(self, home: Home) -> None:
+        self.ranks = Ranks()
+        self._client: Client | None = None
+        self._handover = home.handover_folder
+        try:
+            self.ranks.decide(lambda: self._connect(home))
+        except P2pdError:
+            self.ranks.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+        self.ranks.close()
+
+    def describe(self, *, builtin: bool = False) -> Description:
+        """Wait until the run has a genesis, or the caller may make it.
+
+        A run with a `[model]` is founded by the built-in learner alone, since peers need its base files.
+        """
+        while True:
+            answer = self.ranks.decide(lambda: self._daemon.call(Describe(), Description))
+            if answer.genesis or (answer.may_found and (builtin or answer.settings.model is None)):
+                self._handover = Path(answer.handover_folder)
+                return answer
+            time.sleep(_POLL_S)
+
+    def found(self, request: Found | None) -> None:
+        """Send rank 0's request. If another learner was faster, its genesis stands."""
+        self.ranks.decide(lambda: request and self._daemon.call(request, Description, _FOUND_TIMEOUT_S))
+
+    def attach(self, request: Attach) -> Orders:
+        return self.ranks.decide(lambda: self._daemon.call(request, Orders, _ATTACH_TIMEOUT_S))
+
+    def report(self, report: Record) -> None:
+        self._daemon.send(report)
+
+    def latest_orders(self, timeout_s: float) -> Orders | None:
+        latest = None
+        while orders := self._daemon.receive(Orders, 0 if latest else timeout_s):
+            latest = orders
+        return latest
+
+    def hand_over_tensors(self, tensors: Mapping[str, Tensor]) -> str:
+        path = self._new_handover_file()
+        try:
+            save_file(dict(tensors), path, metadata={"format": "pt"})
+            path.chmod(_HANDOVER_MODE)
+        except (OSError, SafetensorError) as error:
+            path.unlink(missing_ok=True)
+            raise self._handover_failed(error) from None
+        return path.name
+
+    def hand_over_file(self, file: Path) -> str:
+        """Move `file` to the daemon."""
+        path = self._new_handover_file()
+        try:
+            shutil.move(file, path)
+            path.chmod(_HANDOVER_MODE)
+        except OSError as error:
+            raise self._handover_failed(error) from None
+        return path.name
+
+    @property
+    def _daemon(self) -> Client:
+        assert self._client is not None, "only rank 0 talks to the daemon"
+        return self._client
+
+    def _connect(self, home: Home) -> None:
+        deadline = time.monotonic() + DAEMON_START_S
+        while self._client is None:
+            try:
+                self._client = Client(home)
+            except DaemonDownError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(_POLL_S)
+
+    def _new_handover_file(self) -> Path:
+        return self._handover / f"learner-{secrets.token_hex(8)}"
+
+    def _handover_failed(self, error: Exception) -> P2pdError:
+        return P2pdError(
+            "handover_failed",
+            f"Cannot write to {self._handover}: {error}.",
+            "Check permissions and free space.",
+        )
+
+
+def open_weights(orders: Orders) -> dict[str, Tensor] | None:
+    """The tip's tensors, mapped, so that they outlive their file. None if that is gone already."""
+    path = Path(orders.weights_file)
+    try:
+        return load_file(path)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if not path.exists():
+            return None
+        raise P2pdError(
+            "weights_unreadable", f"Cannot read the tip from {path}: {error}.", "Check its permissions."
+        ) from None

@@ -1,0 +1,1 @@
+"""Frozen 4-bit linear layers, and the checkpoints that hold them."""

@@ -1,0 +1,50 @@
+"""bitsandbytes' NF4, held so that it shards. Its own kernels do the arithmetic, on CUDA and on the CPU."""
+
+from typing import Any
+
+import torch
+from bitsandbytes.functional import QuantState, dequantize_4bit
+from torch import Tensor
+
+from p2pd.learner.quantized.linear import QuantizedLinear
+
+
+class Nf4Linear(QuantizedLinear):
+    """From packed values and their `QuantState`, as `bitsandbytes.functional.quantize_4bit` returns them."""
+
+    def __init__(self, packed: Tensor, state: Any, bias: Tensor | None = None) -> None:
+        components = {
+            "packed": packed.detach().reshape(-1).view(torch.uint8),
+            "code_bits": state.code.view(torch.int32),
+        }
+        if state.nested:
+            components |= {
+                "absmax_packed": state.absmax,
+                "nested_absmax_bits": state.state2.absmax.view(torch.int32),
+                "nested_code_bits": state.state2.code.view(torch.int32),
+                "offset_bits": state.offset.float().reshape(1).view(torch.int32),
+            }
+        else:
+            components["absmax_bits"] = state.absmax.view(torch.int32)
+        super().__init__((state.shape[0], state.shape[1]), components, bias)
+        self._block_size, self._dtype = state.blocksize, state.dtype
+        self._nested_block_size = state.state2.blocksize if state.nested else None
+
+    def dequantize(self, *components: Tensor) -> Tensor:
+        packed, code, absmax, *nested = components
+        inner = offset = None
+        if nested:
+            inner_absmax, inner_code, offset = (bits.view(torch.float32) for bits in nested)
+            inner = QuantState(inner_absmax, None, inner_code, self._nested_block_size, dtype=torch.float32)
+        state = QuantState(
+            absmax if nested else absmax.view(torch.float32),
+            shape=torch.Size((self.out_features, self.in_features)),
+            code=code.view(torch.float32),
+            blocksize=self._block_size,
+            quant_type="nf4",
+            dtype=self._dtype,
+            offset=offset,
+            state2=inner,
+        )
+        weight: Tensor = dequantize_4bit(packed.view(-1, 1), state)
+        return weight.reshape(self.out_features, self.in_features)

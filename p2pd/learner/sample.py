@@ -1,0 +1,50 @@
+"""A home's head as a model to compute with, outside any run."""
+
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.learner.builtin.models import load_tokenizer, run_model
+from p2pd.learner.builtin.placement import place
+from p2pd.learner.model_state import named_tensors
+from p2pd.learner.ranks import local
+from p2pd.store.store import HeadFiles, Store
+
+
+def head_model(files: HeadFiles) -> Any:
+    """The built-in learner's model at that head, in float32 on the CPU."""
+    if "config.json" not in files.base:
+        raise UsageError(
+            "no_base",
+            "This run was founded by an attached script, so its nodes do not hold the architecture.",
+            "Export it as it is, and load that into your own model.",
+        )
+    model = run_model(files.genesis, files.base)
+    place(model, torch.device("cpu"))
+    tensors = named_tensors(model)
+    for path, value in load_file(files.weights).items():
+        local(tensors[path]).copy_(value)
+    return model.eval()
+
+
+def sample_text(home: Home, prompt: str, tokens: int) -> str:
+    """`prompt` and up to `tokens` more tokens, drawn from the tip. One tip always gives one text."""
+    with Store(home) as store:
+        files = store.head_files()
+    model, tokenizer = head_model(files), load_tokenizer(files.base)
+    start = tokenizer(prompt or "\n", return_tensors="pt")["input_ids"]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        output = model.generate(
+            input_ids=start,
+            attention_mask=torch.ones_like(start),
+            max_new_tokens=tokens,
+            do_sample=True,
+            temperature=0.7,
+            top_k=20,
+            pad_token_id=tokenizer.eos_token_id,
+        )
+    return str(tokenizer.decode(output[0], skip_special_tokens=True))

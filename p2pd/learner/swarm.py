@@ -1,0 +1,246 @@
+"""What `attach` returns: a training loop's handle on the run."""
+
+import logging
+import math
+import operator
+import time
+from collections.abc import Callable
+from typing import Self, SupportsFloat, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reset
+from p2pd.core.canonical import Record
+from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.records import MAX_WORK
+from p2pd.learner.link import Link, open_weights
+from p2pd.learner.replica import Replica
+
+_PROGRESS_S = 1.0
+
+log = logging.getLogger("p2pd")
+
+
+class _MeanLoss:
+    def __init__(self) -> None:
+        self._sum = self._weight = 0.0
+
+    def add(self, weighted_loss: float, weight: float) -> None:
+        self._sum += weighted_loss
+        self._weight += weight
+
+    def take(self) -> float | None:
+        mean = self._sum / self._weight if self._weight else math.nan
+        self._sum = self._weight = 0.0
+        return mean if math.isfinite(mean) else None
+
+
+class Swarm:
+    """With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all."""
+
+    def __init__(self, link: Link, replica: Replica, optimizer: Optimizer | None, orders: Orders) -> None:
+        self._link, self._ranks = link, link.ranks
+        self._replica = replica
+        self._optimizer = optimizer
+        self._closed = self._finished = False
+        self._resets = self._sequence = self._steps = self._total_work = self._work = 0
+        self._cut_loss, self._recent_loss = _MeanLoss(), _MeanLoss()
+        self._progress_due = 0.0
+        self._lost_daemon: P2pdError | None = None
+        self._weights: dict[str, Tensor] = {}
+        while not self._open(orders):
+            orders = self._ranks.decide(lambda: link.latest_orders(_PROGRESS_S)) or orders
+        replica.load(self._weights)
+        self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
+        self._cuts_served = orders.cuts
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leave the run. Work since the last cut is not published."""
+        self._closed = True
+        self._link.close()
+
+    @property
+    def finished(self) -> bool:
+        """The run has reached its count, and the model is exactly its last head."""
+        return self._finished
+
+    @property
+    def round(self) -> int:
+        """The round of the head that the model last adopted."""
+        return self._tip.round
+
+    @property
+    def head(self) -> str:
+        """That head's id."""
+        return self._tip.head
+
+    @property
+    def epoch(self) -> int:
+        """How many rollbacks lie before that head."""
+        return self._tip.epoch
+
+    @property
+    def count(self) -> int | None:
+        """The round at which the run ends, if it has one."""
+        return self._orders.count
+
+    @property
+    def resets(self) -> int:
+        """How often the model was put back on the tip and the optimizer cleared. Warm up after each."""
+        return self._resets
+
+    def step(self, work: SupportsIndex, loss: SupportsFloat | None = None) -> None:
+        """Count `work`, then cut and adopt if they are due. Call it after `optimizer.step()`.
+
+        It waits for the daemon only while the node is paused. Raises `DaemonDownError` if that has gone.
+        """
+        self._require_open()
+        amount = _checked_work(work)
+        if self._finished:
+            self._replica.load(self._weights)  # a loop that runs on must not spoil the result
+            return
+        value = math.nan if loss is None else float(loss.detach() if isinstance(loss, Tensor) else loss)
+        weight = amount if math.isfinite(value) else 0
+        news = self._listen(0)
+        total, loss_sum, weight_sum, heard = self._ranks.sum(
+            amount, value * weight if weight else 0, weight, news is not None
+        )
+        self._steps += total > 0
+        self._work += int(total)
+        self._total_work += int(total)
+        self._cut_loss.add(loss_sum, weight_sum)
+        self._recent_loss.add(loss_sum, weight_sum)
+        self._show_life()
+        if heard:
+            self._orders = self._ranks.decide(lambda: _raised_if_error(news)) or self._orders
+        self._obey(fresh=bool(heard))
+        while self._orders.paused and not self._finished:
+            orders = self._ranks.decide(lambda: _raised_if_error(self._listen(_PROGRESS_S)))
+            self._orders = orders or self._orders
+            self._obey(fresh=orders is not None)
+            self._show_life()
+
+    def evaluate(self, measure: Callable[[], SupportsFloat]) -> float:
+        """Call `measure` with the model exactly at `head`, and record the result as its held-out loss.
+
+        The model is then as it was. With several ranks, the result is the mean of theirs.
+        """
+        self._require_open()
+        with self._replica.visiting(self._weights), torch.no_grad():
+            loss = self._ranks.sum(float(measure()))[0] / self._ranks.size
+        if math.isfinite(loss):
+            self._report(Evaluated(head=self.head, loss=loss))
+        return loss
+
+    def _obey(self, *, fresh: bool) -> None:
+        orders = self._orders
+        goes_on = not orders.finished and orders.tip.epoch == self._tip.epoch
+        if orders.cuts > self._cuts_served and self._work and goes_on:
+            self._cuts_served = orders.cuts
+            self._cut()
+        if not fresh or (orders.tip == self._tip and not orders.finished) or not self._open(orders):
+            return
+        if orders.finished:
+            self._replica.load(self._weights)
+            self._finished = True
+        elif not goes_on:
+            self._restart()
+        elif self._replica.is_finite():
+            self._replica.adopt(self._weights)
+        else:
+            self._recover()
+        self._tip, self._cuts_served = orders.tip, orders.cuts
+
+    def _open(self, orders: Orders) -> bool:
+        """Map the ordered tip on rank 0. False if newer orders have replaced it already."""
+
+        def open_() -> bool:
+            weights = open_weights(orders)
+            self._weights = self._weights if weights is None else weights
+            return weights is not None
+
+        return self._ranks.decide(open_)
+
+    def _cut(self) -> None:
+        if not self._replica.is_finite():
+            self._recover()
+            return
+        delta = self._replica.delta()
+        try:
+            file = self._ranks.decide(lambda: self._link.hand_over_tensors(delta))
+        except P2pdError as error:
+            log.warning("%s The work stays in hand until the next cut.", error.message)
+            return
+        work, loss = min(self._work, MAX_WORK), self._cut_loss.take()
+        self._report(Cut(file=file, sequence=self._sequence, start=self._tip, work=work, loss=loss))
+        self._replica.mark()
+        self._sequence += 1
+        self._work = 0
+
+    def _recover(self) -> None:
+        if self._ranks.leads:
+            log.warning("The model holds inf or NaN. It goes back to the tip, with a fresh optimizer state.")
+        self._report(Reset(work=self._work))
+        self._restart()
+
+    def _restart(self) -> None:
+        self._replica.load(self._weights)
+        if self._optimizer is not None:
+            self._optimizer.zero_grad()
+            self._optimizer.state.clear()
+        self._resets += 1
+        self._work = 0
+        self._cut_loss.take()
+
+    def _listen(self, timeout_s: float) -> Orders | P2pdError | None:
+        """What rank 0 has heard. An error is returned, so that all ranks can raise it together."""
+        if not self._ranks.leads:
+            return None
+        try:
+            return self._lost_daemon or self._link.latest_orders(timeout_s)
+        except P2pdError as error:
+            return error
+
+    def _report(self, report: Record) -> None:
+        if self._ranks.leads:
+            try:
+                self._link.report(report)
+            except DaemonDownError as error:
+                self._lost_daemon = error
+
+    def _show_life(self) -> None:
+        if (now := time.monotonic()) >= self._progress_due:
+            self._progress_due = now + _PROGRESS_S
+            self._report(Progress(steps=self._steps, work=self._total_work, loss=self._recent_loss.take()))
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("detached", "This learner has left the run.", "Call `p2pd.attach` again.")
+
+
+def _raised_if_error(news: Orders | P2pdError | None) -> Orders | None:
+    if isinstance(news, P2pdError):
+        raise news
+    return news
+
+
+def _checked_work(work: SupportsIndex) -> int:
+    try:
+        amount = operator.index(work)
+    except TypeError:
+        amount = -1
+    if not 0 <= amount <= MAX_WORK:
+        raise UsageError(
+            "bad_work",
+            f"`work` must be a whole number from 0 to 2**40, not {work!r}.",
+            "Pass the tokens or examples that this step trained on.",
+        )
+    return amount

@@ -1,0 +1,83 @@
+"""Tiny random models, real text, and learner processes."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+from p2pd.core.config import check_settings
+from p2pd.core.manifest import RunSettings
+from p2pd.learner.builtin.checkpoint import Checkpoint
+from p2pd.learner.builtin.genesis import founding_model
+from p2pd.learner.builtin.source import Source
+from p2pd.learner.builtin.tiny import tiny_tokenizer
+
+ROOT = Path(__file__).parents[2]
+AWQ_TINY = ROOT / "tests/fixtures/awq-tiny"
+TRAIN = {"learning_rate": 3e-3, "sequence_length": 32, "batch_size": 4, "warmup_steps": 2}
+
+
+def write_text(path: Path, part: int = 0) -> str:
+    """One of four disjoint stretches of English."""
+    path.write_text("\n".join(topics[name] for name in sorted(topics)[part::4]), "utf-8")
+    return str(path)
+
+
+def saved(model, folder: Path) -> str:
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def awq_folder(folder: Path, **quantization) -> str:
+    """The AWQ fixture as a model source, which needs a tokenizer."""
+    folder.mkdir(parents=True)
+    shutil.copyfile(AWQ_TINY / "model.safetensors", folder / "model.safetensors")
+    config = json.loads((AWQ_TINY / "config.json").read_text())
+    config["quantization_config"] |= quantization
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def first_model(source: str, folder: Path, checkpoint=None, **run):
+    """The model of round 0, as the owner's node builds it. Its base is left in `folder`."""
+    settings = check_settings({"name": "test", "model": {}, "train": TRAIN, **run}, RunSettings, "run.toml")
+    return founding_model(Source(source), checkpoint and Checkpoint.read(str(checkpoint)), settings, folder)
+
+
+def randomize_adapters(model, seed: int = 0):
+    """A new adapter's B is zero, which would hide most mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    for _, parameter in sorted(model.named_parameters()):
+        if parameter.requires_grad:
+            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.05)
+    return model
+
+
+def tokens(rows: int = 2, length: int = 16, seed: int = 0):
+    return torch.randint(1, 256, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def bits(model) -> dict[str, bytes]:
+    return {
+        path: value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        for path, value in model.state_dict().items()
+    }
+
+
+@contextmanager
+def learner_process(home):
+    """The built-in learner, started as the daemon starts it."""
+    command = [sys.executable, "-m", "p2pd.learner", "--home", str(home.path)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, start_new_session=True, cwd=ROOT, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
