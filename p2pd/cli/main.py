@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from p2pd.cli import amend, diagnose, export, files, keep, members, reports, setup
+from p2pd.cli import amend, demo, diagnose, export, files, keep, members, reports, setup
 from p2pd.core.errors import P2pdError
 from p2pd.core.text import printable
 
@@ -14,7 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for group in (setup, members, reports, keep, diagnose, amend, export, files):
+for group in (demo, setup, members, reports, keep, diagnose, amend, export, files):
     app.add_typer(group.commands)
 
 

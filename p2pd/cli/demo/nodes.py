@@ -1,0 +1,66 @@
+"""The demo's daemons: ordinary `p2pd run` processes, watched through their control sockets."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from p2pd.control import messages
+from p2pd.control.client import Client
+from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.home import Home
+
+_PR_SET_PDEATHSIG = 1
+_STOP_S = 30
+
+
+class DemoNode:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
+        self.home = Home(folder / name)
+        self.peer_id = self.home.identity().peer_id
+        self._log = folder / f"{name}.log"
+        prctl = ctypes.CDLL(None).prctl
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "p2pd", "run", "--home", str(self.home.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # However the demo ends, its daemons end with it.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+
+    def status(self) -> messages.StatusReport | None:
+        """None until it is up. Raises what stopped it, if something has."""
+        if (code := self._process.poll()) is not None:
+            said = self._log.read_text(errors="replace").rpartition("error: ")[2].splitlines() or [
+                "It stopped."
+            ]
+            kind = UsageError if code == UsageError.exit_code else P2pdError
+            raise kind("demo_failed", f"Node {self.name}: {said[0]}", "Check --model and --data.")
+        try:
+            with Client(self.home) as client:
+                return client.call(messages.GetStatus(), messages.StatusReport)
+        except DaemonDownError:
+            return None
+
+    def heads(self) -> tuple[messages.HeadReport, ...]:
+        try:
+            with Client(self.home) as client:
+                return client.call(messages.GetHeads(), messages.HeadsReport).heads
+        except DaemonDownError:
+            return ()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def stop(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_S)
+        except subprocess.TimeoutExpired:
+            self.kill()

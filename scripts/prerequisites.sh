@@ -1,0 +1,71 @@
+#!/bin/sh
+# Checks for what pip cannot install. Installs it when that needs no password, or else prints the command.
+#   prerequisites.sh build   Python 3.11+, a C compiler and headers; prints the Python to use
+#   prerequisites.sh test    the tools of the network namespace tests
+set -eu
+
+find_python() {
+    for candidate in ${PYTHON:-} python3 python3.13 python3.12 python3.11; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            command -v "$candidate"
+            return
+        fi
+    done
+}
+
+compiles() {
+    printf '#include <%s>\n' "$1" | ${CC:-cc} -fsyntax-only -I"${2:-.}" -x c - 2>/dev/null
+}
+
+lacks() { # what it is, then its Debian and Fedora packages
+    missing="$missing${missing:+, }$1" apt="$apt $2" dnf="$dnf $3"
+}
+
+check_build() {
+    python=$(find_python)
+    if [ -z "$python" ]; then
+        lacks "Python 3.11 or newer" "python3.11 python3.11-venv python3.11-dev" "python3.11 python3.11-devel"
+    else
+        name=$("$python" -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
+        include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+        "$python" -c 'import ensurepip' 2>/dev/null || lacks "Python's venv module" "$name-venv" "python3-pip"
+        [ -f "$include/Python.h" ] || lacks "Python's headers" "$name-dev" "$name-devel"
+    fi
+    compiles stdio.h || lacks "a C compiler" "gcc libc6-dev" "gcc"
+    # libp2p depends on fastecdsa, which has no Linux wheel.
+    compiles gmp.h || lacks "the GMP headers" "libgmp-dev" "gmp-devel"
+}
+
+check_test() {
+    PATH=$PATH:/usr/sbin:/sbin
+    command -v ip >/dev/null || lacks "ip" "iproute2" "iproute"
+    command -v nft >/dev/null || lacks "nft" "nftables" "nftables"
+}
+
+check() {
+    missing="" apt="" dnf=""
+    "check_$1"
+}
+
+check "$1"
+if [ -n "$missing" ]; then
+    if command -v apt-get >/dev/null; then
+        install="apt-get update -q && apt-get install -qy --no-install-recommends$apt"
+    elif command -v dnf >/dev/null; then
+        install="dnf install -y$dnf"
+    else
+        echo "Missing: $missing. Install that with your system's package manager." >&2
+        exit 1
+    fi
+    if [ "$(id -u)" = 0 ]; then
+        DEBIAN_FRONTEND=noninteractive sh -c "$install" >&2 || true
+    elif sudo -n true 2>/dev/null; then
+        sudo -n env DEBIAN_FRONTEND=noninteractive sh -c "$install" >&2 || true
+    fi
+    check "$1"
+    if [ -n "$missing" ]; then
+        printf "Missing: %s. Install that with:\n    sudo sh -c '%s'\n" "$missing" "$install" >&2
+        exit 1
+    fi
+fi
+[ "$1" != build ] || echo "$python"
