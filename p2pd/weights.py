@@ -93,10 +93,15 @@ def load(
     reader = _reader(format, key, max_expanded_bytes)
     if isinstance(source, Buffer):
         data = memoryview(source).cast("B")
-        tensors, views = reader.buffer(data).tensors, data.readonly
+        tensors, read_only = reader.buffer(data).tensors, data.readonly
     else:
-        tensors, views = reader.file(Path(source)).tensors, True
-    return tensors if (views if zero_copy is None else zero_copy) else tensors.copy()
+        tensors, read_only = reader.file(Path(source)).tensors, True
+    if not (read_only if zero_copy is None else zero_copy):
+        return tensors.copy()
+    if read_only:  # some formats decode into fresh memory, and all should behave alike
+        for array in tensors.stored.values():
+            array.flags.writeable = False
+    return tensors
 
 
 def state_dict(

@@ -1,6 +1,7 @@
 """Torch's own files. They are pickles, so they are only ever read with `weights_only`."""
 
 import io
+import mmap
 import pickle
 import re
 import warnings
@@ -46,12 +47,12 @@ def _is_mappable(file: Path | io.BytesIO, limit: int) -> bool:
 def _unpickle(source: Path | memoryview, limit: int) -> Any:
     file = source if isinstance(source, Path) else io.BytesIO(source)
     try:
-        mmap = _is_mappable(file, limit)
+        mappable = _is_mappable(file, limit)
         if isinstance(file, io.BytesIO):
             file.seek(0)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
             warnings.simplefilter("ignore")
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=mappable)
     except Refusal:
         raise
     except Exception as error:  # noqa: BLE001 - a damaged pickle fails in every way that Python can
@@ -120,8 +121,8 @@ def read(source: Path | memoryview, key: str | None, max_expanded_bytes: int) ->
 def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:
     """A plain state dict, which `torch.load` reads without p2pd."""
     stored = {e.path: cast(tensors[e.path], e.dtype, e.path) for e in tensors.entries_at(precision)}
-    # Pickle writes a string once for each object, so equal names must be fresh objects every time.
     named = to_state_dict(Tensors(stored, tensors.ties))
+    # Pickle abbreviates a string object that it has met, so fresh ones keep the bytes reproducible.
     state = OrderedDict((path.encode().decode(), tensor) for path, tensor in named.items())
     vars(state)["_metadata"] = {_NOTES_KEY: compact_json(pack_notes({}, tensors.metadata))}
     try:

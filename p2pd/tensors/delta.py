@@ -1,6 +1,5 @@
 """A candidate's file: encoded deltas of the trainable tensors, and plain values of the buffers."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -67,7 +66,7 @@ def require_storage(header: Header, specs: Sequence[TensorSpec], codec: CodecNam
     require_layout(_logical_shapes(header, codec), specs)
     for spec in specs:
         components = codec_for(spec, codec).components(spec.path, spec.shape)
-        if codec_for(spec, codec).composite and math.prod(spec.shape):
+        if codec_for(spec, codec).composite and 0 not in spec.shape:
             pieces = tuple(Piece.of(id_, entry.dtype, entry.size) for id_, entry in components.items())
             contract = Contract(shape=spec.shape, dtype="F32", pieces=pieces)
             header.bind(spec.path, role, contract, {id_: entry.path for id_, entry in components.items()})

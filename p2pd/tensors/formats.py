@@ -104,7 +104,11 @@ class Reader:
     def _decode(self, data: memoryview, expected: Format | None, path: Path | None) -> Loaded:
         if compressed := recognise.is_gzip(data) and recognise.sniff(data) is None:
             if expected and expected == recognise.uncompressed(expected):
-                recognise.settle(expected, None, compressed)  # refuses, and saves expanding it
+                raise Refusal(
+                    "wrong_extension",
+                    f"The file should be {expected}, but it holds gzip data.",
+                    "Add .gz to its name, and unpack it with `gunzip`.",
+                )
             data = _expand(data, self.max_expanded_bytes)
         format = recognise.settle(expected, recognise.sniff(data), compressed)
         if (plain := recognise.uncompressed(format)) == "torch":

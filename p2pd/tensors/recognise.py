@@ -123,7 +123,7 @@ def settle(expected: Format | None, content: Format | None, compressed: bool) ->
             "wrong_extension", "The file is compressed with gzip.", "Unpack it with `gunzip` first."
         )
     if expected and found != expected:
-        holds = found if content else "gzip data" if compressed else "no gzip data"
+        holds = found if content else "no gzip data"
         remedy = f"Rename it to end in {EXTENSIONS[found][0]}." if content else FETCH_AGAIN
         raise Refusal("wrong_extension", f"The file should be {expected}, but it holds {holds}.", remedy)
     return found

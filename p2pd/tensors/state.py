@@ -77,7 +77,7 @@ class Tensors(Mapping[str, Array]):
             require_path(path)
             place = (array.ctypes.data, array.dtype, array.shape, array.strides) if array.size else id(array)
             groups[place].append(path)
-        stored, ties = {}, {}
+        stored, ties = {}, dict[str, str]()
         for paths in groups.values():
             # transformers expects the embedding in the file, and ties the output head to it.
             kept, *aliases = sorted(paths, key=lambda path: (path.endswith("lm_head.weight"), path))

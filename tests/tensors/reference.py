@@ -1,0 +1,90 @@
+"""`protocols/artifacts.md` in plain Python, one value at a time. It shares no code with the product."""
+
+import json
+import math
+import struct
+
+import msgpack
+from blake3 import blake3
+
+GROUPS = {"int8": 256, "int4": 64}
+
+
+def float32(value):
+    return struct.unpack("<f", struct.pack("<f", value))[0]
+
+
+def floats(data):
+    return list(struct.unpack(f"<{len(data) // 4}f", data))
+
+
+def digest(domain, value):
+    def ordered(item):
+        if isinstance(item, dict):
+            return {key: ordered(item[key]) for key in sorted(item)}
+        return [ordered(each) for each in item] if isinstance(item, list) else item
+
+    return blake3(b"p2pd/1/" + domain.encode() + b"\0" + msgpack.packb(ordered(value))).hexdigest()
+
+
+def tensors_of(file):
+    length = int.from_bytes(file[:8], "little")
+    table, data = json.loads(file[8 : 8 + length]), file[8 + length :]
+    return {name: data[slice(*t["data_offsets"])] for name, t in table.items() if name != "__metadata__"}
+
+
+def decode(file, tensor, codec):
+    stored, path, count = tensors_of(file), tensor["path"], math.prod(tensor["shape"])
+    if codec == "fp32" or tensor["role"] == "buffer":
+        return floats(stored[path])
+    if codec == "bf16":
+        return floats(b"".join(b"\0\0" + stored[path][2 * i : 2 * i + 2] for i in range(count)))
+    data, scales = stored[f"{path}:values"], floats(stored[f"{path}:scales"])
+    if codec == "int8":
+        steps = struct.unpack(f"{count}b", data)
+    else:
+        steps = [(data[i // 2] >> 4 * (i % 2) & 15) - 8 for i in range(count)]
+    return [step * scales[i // GROUPS[codec]] for i, step in enumerate(steps)]
+
+
+def total(values):
+    """From left to right. The built-in `sum` compensates, from Python 3.12 on."""
+    result, *rest = values
+    for value in rest:
+        result += value
+    return result
+
+
+def mean(values, weights, trim):
+    if dropped := math.floor(trim * len(values)):
+        kept = sorted(value + 0.0 for value in values)[dropped:-dropped]
+        return total(kept) / len(kept)
+    return total(v * w for v, w in zip(values, weights, strict=True)) / math.fsum(weights)
+
+
+def outer_step(parent, momentum, terms, tensors, settings):
+    """Files in; the values of the next weights and momentum out. A term is (files, weight, scale)."""
+    new_weights, new_momentum = {}, {}
+    weights, beta, ema = [weight for _, weight, _ in terms], settings["momentum"], settings["root_ema"]
+    for tensor in tensors:
+        path, is_buffer = tensor["path"], tensor["role"] == "buffer"
+        olds = floats(tensors_of(parent)[path])
+        carried = floats(tensors_of(momentum)[path]) if momentum and not is_buffer else [0.0] * len(olds)
+        decoded = [
+            ([decode(f, tensor, settings["codec"]) for f in files], scale) for files, _, scale in terms
+        ]
+        heads, velocities = [], []
+        for i, old in enumerate(olds):
+            if is_buffer:
+                values = [d[-1][i] if s == 1 else (d[-1][i] - old) * s + old for d, s in decoded]
+                heads.append(mean(values, weights, settings["trim"]))
+                continue
+            step = mean([total(each[i] for each in d) * s for d, s in decoded], weights, settings["trim"])
+            if beta:
+                velocities.append(carried[i] * beta + step)
+                step += velocities[-1] * beta
+            heads.append(step * ema + old if ema else old)
+        new_weights[path] = struct.pack(f"<{len(heads)}f", *heads)
+        if beta and not is_buffer:
+            new_momentum[path] = struct.pack(f"<{len(velocities)}f", *velocities)
+    return new_weights, new_momentum
