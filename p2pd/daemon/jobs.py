@@ -60,7 +60,7 @@ class Jobs:
     async def _candidate(self, signed: SignedCandidate, patience_s: float) -> Outcome:
         """A head and its candidates are announced apart, so two jobs often want the same one."""
         candidate, ledger = signed.candidate, self._node.store.ledger
-        while pull := self._pulls.get(candidate.id):
+        while (pull := self._pulls.get(candidate.id)) is not None:
             await pull.wait()
         if ledger.has_candidate(candidate.id) and self._artifacts.has(candidate.delta.id):
             return Had.YES

@@ -36,11 +36,14 @@ class DemoNode:
     def status(self) -> messages.StatusReport | None:
         """None until it is up. Raises what stopped it, if something has."""
         if (code := self._process.poll()) is not None:
-            said = self._log.read_text(errors="replace").rpartition("error: ")[2].splitlines() or [
-                "It stopped."
-            ]
+            lines = ["It stopped.", *self._log.read_text(errors="replace").splitlines()]
+            said = next((line for line in lines if line.startswith("error: ")), lines[-1])
             kind = UsageError if code == UsageError.exit_code else P2pdError
-            raise kind("demo_failed", f"Node {self.name}: {said[0]}", "Check --model and --data.")
+            raise kind(
+                "demo_failed",
+                f"Node {self.name}: {said.removeprefix('error: ')}",
+                "Check --model and --data.",
+            )
         try:
             with Client(self.home) as client:
                 return client.call(messages.GetStatus(), messages.StatusReport)

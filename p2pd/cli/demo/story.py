@@ -37,7 +37,7 @@ class Plan:
     window: str
 
     def run_file(self) -> RunFile:
-        rate = 5e-3 if self.model == "tiny" else 5e-4 if self.lora else 5e-5
+        rate = 2e-3 if self.model == "tiny" else 5e-4 if self.lora else 5e-5
         table: dict[str, Any] = {
             "name": "demo",
             "model": {"source": source_path(self.model, Path("run.toml"), hub=True)},
@@ -114,9 +114,7 @@ class _Story:
         }
         if self._losses:
             say()
-            say(
-                f"Held-out loss went from {self._losses[0]:.3f} to {self._losses[-1]:.3f}. A sample from node d:"
-            )
+            say(f"Held-out loss: {self._losses[0]:.3f} at first, {self._losses[-1]:.3f} now. A sample:")
         from p2pd.learner.sample import sample_text  # imports torch
 
         say("    " + " ".join(sample_text(self._nodes[-1].home, "The ", 160).split()))

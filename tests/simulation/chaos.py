@@ -1,0 +1,229 @@
+"""One seed's story: a random swarm, random faults with progress checked among them, then healing."""
+
+import random
+from functools import partial
+
+from p2pd.rounds.pool import MAX_PER_AUTHOR
+from p2pd.rounds.tree import MAX_KNOWN
+from tests.simulation import proposers
+from tests.simulation.world import World
+
+
+def swarm_size(chance):
+    """Most faults show with a few nodes, and a run costs the square of its size."""
+    low, high = chance.choices([(2, 5), (6, 8), (9, 16), (17, 64)], [880, 95, 20, 5])[0]
+    return chance.randint(low, high)
+
+
+def play(seed, size=None):
+    """Raises `AssertionError` if a promise is broken. Returns the world as it ended."""
+    chance = random.Random(f"swarm {seed}")
+    size = size or swarm_size(chance)
+    shapes = ["mesh"] if size > 8 else ["full", "full", "mesh", "star", "line"]
+    trainers = size - chance.choice([0, 0, 0, size // 3])
+    world = World(
+        size,
+        seed=seed,
+        window=chance.choice([1.0, 2.0, 2.0, 8.0, 8.0, 30.0] if size <= 8 else [2.0, 8.0]),
+        shape=chance.choice(shapes),
+        count=chance.choice([None, None, chance.randint(3, 12)]),
+        min_peers=chance.choice([1, 1, 2, chance.randint(1, min(trainers, 8))]) if trainers > 1 else 1,
+    )
+    _vary(world, trainers)
+    world.start([host for host in world.hosts if host.index == 0 or chance.random() < 0.85])
+    for _ in range(chance.randint(2, 6 if size <= 16 else 3)):
+        for _ in range(chance.randint(1, 2)):
+            chance.choice(FAULTS)(world)
+        if chance.random() < 0.5:
+            check_progress(world)
+        world.run(chance.uniform(0, 2) * world.window_s)
+        check_memory(world)
+    heal(world)
+    check_progress(world)
+    check_agreement(world)
+    check_memory(world)
+    return world
+
+
+def _vary(world, trainers):
+    chance, window_s = world.random, world.window_s
+    world.network.delay_s = chance.choice([0.002, 0.02, 0.1])
+    for host in chance.sample(world.hosts, len(world.hosts) - trainers):
+        host.trains = False
+    for host in world.hosts:
+        host.speed *= chance.choice([1, 1, chance.uniform(0.3, 3), 0.05])
+        host.clock_rate = chance.choice([1, chance.uniform(0.99, 1.01), chance.uniform(0.8, 1.25)])
+        host.step_s = window_s * chance.choice([0.01, 0.05, 0.05, 0.4])
+        host.transfer_s = window_s * chance.choice([0.005, 0.02, 0.05, 0.25])
+        host.merge_s = window_s * chance.choice([0.002, 0.01, 0.1])
+
+
+# The checks
+
+
+def check_progress(world):
+    """Every group that can talk, and has `min_peers` learners, gets past the best head that it holds."""
+    owner_rules = world.referee.standing
+    best = {host: host.tip for host in world.hosts}
+
+    def stuck(group):
+        tips = [best[host] for host in group if best[host]]
+        if not tips:
+            return False
+        rules = max((host.machine.rules for host in group), key=lambda each: each.amendments)
+        learners = sum(host.trains and not (host.learner and host.learner.hung) for host in group)
+        to_beat = max(owner_rules(tip, rules.amendments) for tip in tips)
+        now = [host.tip and owner_rules(host.tip, rules.amendments) for host in group]
+        if all(each and each[1] for each in now):
+            return False
+        return learners >= rules.min_peers and not all(each and each > to_beat for each in now)
+
+    world.until(lambda: not any(map(stuck, world.network.groups())), "progress")
+
+
+def check_agreement(world):
+    """A run with an end gets there. Otherwise, once learners stop, all hold the best head there is."""
+    hosts = world.hosts
+    if count := hosts[0].machine.rules.count:
+        world.until_round(count)
+        world.until(lambda: all(host.machine.state == "finished" for host in hosts), "end")
+    else:
+        for host in hosts:
+            host.trains = False
+            host.after(0, host.detach)
+        world.run(world.window_s / 4)
+    world.until_agreed()
+    best = max((each.head for each in world.referee.heads.values()), key=world.referee.standing)
+    assert hosts[0].tip.id == best.id, "the swarm agreed on a head that is not the best"
+
+
+def check_memory(world):
+    most = len(world.hosts) * MAX_PER_AUTHOR
+    for host in world.hosts:
+        if machine := host.machine:
+            assert len(machine.pool.entries) <= most
+            assert len(machine.follower.tree.known) <= MAX_KNOWN
+            assert len(machine.follower.jobs) <= 4
+
+
+# The faults
+
+
+def heal(world):
+    world.network.heal()
+    for host in world.hosts:
+        host.announce_head = None
+        _mend(host)
+
+
+def _mend(host):
+    host.disk.full = False
+    host.thaw()
+    if host.learner and host.learner.hung:
+        host.after(0, host.detach)
+        host.after(0, host.attach)
+    host.start()
+    host.after(0, _nothing)
+
+
+def _nothing():
+    """Has a host look at its disk again."""
+
+
+def _some(world):
+    return world.random.sample(world.hosts, world.random.randint(1, max(1, len(world.hosts) // 2)))
+
+
+def _partition(world, both_ways):
+    side = _some(world)
+    world.network.cut(side, [host for host in world.hosts if host not in side], both_ways=both_ways)
+
+
+def _cut_some_links(world):
+    for host in _some(world):
+        world.network.cut([host], _some(world), both_ways=world.random.random() < 0.7)
+
+
+def _bad_weather(world):
+    network, chance = world.network, world.random
+    network.loss, network.duplication = chance.choice([0, 0.05, 0.3]), chance.choice([0, 0.2])
+    network.jitter = chance.choice([0.5, 5])
+
+
+def _crash(world):
+    for host in _some(world):
+        host.crash()
+
+
+def _restart(world):
+    for host in world.random.choice([_some(world), world.hosts]):
+        host.crash()
+        world.after(world.random.uniform(0, world.window_s), host.start)
+
+
+def _freeze(world):
+    world.random.choice(world.hosts).freeze()
+
+
+def _recover(world):
+    world.network.heal()
+    for host in _some(world):
+        _mend(host)
+
+
+def _bad_proposer(world):
+    for host in _some(world):
+        host.announce_head = world.random.choice(proposers.FAULTS)
+
+
+def _learner_fails(world):
+    host = world.random.choice(world.hosts)
+    if host.learner and world.random.random() < 0.5:
+        host.learner.hung = True
+    elif host.learner:
+        host.after(0, host.detach)
+        host.after(world.random.uniform(0, world.window_s), host.attach)
+
+
+def _disk_fails(world):
+    host = world.random.choice(world.hosts)
+    if world.random.random() < 0.5:
+        host.disk.full = True
+    elif host.awake and host.tip:
+        # The daemon rebuilds a damaged tip outside the round machine.
+        spare = host.disk.artifacts - {ref.id for ref in host.machine.tip.artifacts}
+        if spare:
+            host.corrupt(world.random.choice(sorted(spare)))
+
+
+def _amend(world):
+    owner, chance = world.hosts[0], world.random
+    if not owner.awake:
+        return
+    held = [each for each in owner.disk.ancestry(owner.tip.id, 4) if owner.disk.holds([each.head.weights])]
+    trainers = sum(host.trains for host in world.hosts)
+    changes = [
+        {"back_to": chance.choice(held)},
+        {"min_peers": chance.randint(1, min(trainers, 3))},
+        {"count": owner.tip.round + chance.randint(1, 6)},
+        {"window": world.window_s * chance.uniform(0.5, 1.5)},
+    ]
+    owner.amend(**chance.choice(changes))
+
+
+FAULTS = (
+    partial(_partition, both_ways=True),
+    partial(_partition, both_ways=False),
+    _cut_some_links,
+    _bad_weather,
+    _crash,
+    _restart,
+    _freeze,
+    _recover,
+    _recover,
+    _bad_proposer,
+    _bad_proposer,
+    _learner_fails,
+    _disk_fails,
+    _amend,
+)

@@ -1,0 +1,64 @@
+"""A learner that counts work instead of training. Like a real one, it reads its orders between steps."""
+
+from tests.simulation import records
+
+
+class Learner:
+    def __init__(self, host, attach):
+        self.hung = False
+        self._host = host
+        self._attach = attach
+        self._orders = None
+        self._tip = None
+        self._served = None
+        self._sequence = 0
+        self._trained_s = 0.0
+        self._since = None
+        self._waking = False
+
+    def direct(self, orders):
+        self._orders = orders
+        if self._served is None:
+            self._served = orders.cuts
+        self._wake()
+
+    def _wake(self):
+        if not self._waking:
+            self._waking = True
+            self._host.after(self._host.world.random.uniform(0.1, 1) * self._host.step_s, self._step)
+
+    def _step(self):
+        host, orders, now = self._host, self._orders, self._host.world.now
+        self._waking = False
+        if host.learner is not self or self.hung:
+            return
+        if host.disk.full:
+            self._wake()
+            return
+        if self._since is not None:
+            self._trained_s += now - self._since
+        self._since = None if orders.paused else now
+        if self._tip is None or self._tip.epoch != orders.tip.epoch:
+            self._trained_s = 0.0
+        if orders.cuts > self._served and self._trained_s:
+            self._cut()
+        if self._tip is None or self._tip.id != orders.tip.id:
+            self._tip, self._served = orders.tip, orders.cuts
+        if orders.finished:
+            host.detach()
+        elif orders.cuts > self._served and not orders.paused:
+            self._wake()
+
+    def _cut(self):
+        host = self._host
+        work = max(1, round(self._trained_s * host.speed))
+        signed = records.candidate(
+            host.credential,
+            self._tip,
+            work=work * host.work_times,
+            norm=work**0.5 * host.norm_times,
+            sequence=self._sequence,
+            attach=self._attach,
+        )
+        self._served, self._sequence, self._trained_s = self._orders.cuts, self._sequence + 1, 0.0
+        host.publish(signed)

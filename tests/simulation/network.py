@@ -1,0 +1,82 @@
+"""Who is connected to whom, and what happens to a message on its way."""
+
+import heapq
+
+
+class Network:
+    def __init__(self, world):
+        self.delay_s = 0.02
+        self.jitter = 0.5  # of the delay; enough of it reorders messages
+        self.loss = 0.0
+        self.duplication = 0.0
+        self.blocked = set()  # (sender, receiver): silently dropped, as by a firewall
+        self._world = world
+        self._wires = {}  # host: the hosts that it dials whenever both are up, in a dict for its order
+
+    def wire(self, a, b):
+        if a is not b:
+            self._wires.setdefault(a, {})[b] = self._wires.setdefault(b, {})[a] = None
+
+    def neighbours(self, host):
+        return [other for other in self._wires.get(host, ()) if other.machine]
+
+    def donors(self, host):
+        """A transfer needs both directions."""
+        blocked = self.blocked
+        return [
+            other
+            for other in self._wires.get(host, ())
+            if other.awake and not (blocked and ((host, other) in blocked or (other, host) in blocked))
+        ]
+
+    def groups(self):
+        """The sets of working hosts that can talk among themselves."""
+        left = [host for host in self._world.hosts if host.awake and not host.disk.full]
+        while left:
+            group = [left.pop(0)]
+            for host in group:
+                found = [other for other in self.donors(host) if other in left]
+                left = [other for other in left if other not in found]
+                group += found
+            yield group
+
+    def cut(self, senders, receivers, *, both_ways=True):
+        self.blocked |= {(a, b) for a in senders for b in receivers}
+        if both_ways:
+            self.blocked |= {(b, a) for a in senders for b in receivers}
+
+    def heal(self):
+        self.blocked.clear()
+
+    def latency_s(self):
+        return self.delay_s * (1 + self.jitter * self._world.random.random())
+
+    def send(self, sender, receiver, message):
+        if receiver.machine and self._passes(sender, receiver):
+            self._deliver(self.latency_s(), sender, receiver, message)
+
+    def gossip(self, author, message, first_hops=None):
+        """Flood: each node passes on the first copy that reaches it."""
+        hosts, reached, front = self._world.hosts, set(), [(0.0, author.index, author.index)]
+        while front:
+            delay_s, index, via = heapq.heappop(front)
+            if (host := hosts[index]) in reached:
+                continue
+            reached.add(host)
+            if host is not author:
+                self._deliver(delay_s, hosts[via], host, message)
+            if host.awake:
+                onward = first_hops if host is author and first_hops is not None else self.neighbours(host)
+                for other in onward:
+                    if other not in reached and self._passes(host, other):
+                        heapq.heappush(front, (delay_s + self.latency_s(), other.index, index))
+
+    def _passes(self, sender, receiver):
+        if self.blocked and (sender, receiver) in self.blocked:
+            return False
+        return not self.loss or self._world.random.random() >= self.loss
+
+    def _deliver(self, delay_s, sender, receiver, message):
+        receiver.after(delay_s, receiver.receive, sender, message)
+        if self.duplication and self._world.random.random() < self.duplication:
+            receiver.after(delay_s + 20 * self.latency_s(), receiver.receive, sender, message)

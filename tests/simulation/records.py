@@ -1,0 +1,85 @@
+"""Real records around symbolic tensors: an artifact's id is the hash of what it was merged from."""
+
+from functools import cache
+
+from blake3 import blake3
+
+from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.genesis import Base, Genesis, TensorSpec
+from p2pd.core.keys import Key
+from p2pd.core.manifest import Manifest, RoundSettings, RunSettings
+from p2pd.core.membership import Credential, Grant
+from p2pd.core.records import Candidate, SignedCandidate, SignedHead
+
+UNSIGNED = "0" * 128  # signatures are the host's to check, and the simulated hosts forge none
+LAYOUT = "1" * 64
+
+
+def artifact(*recipe):
+    return ArtifactRef(id=blake3(repr(recipe).encode()).hexdigest(), length=100)
+
+
+@cache
+def credential(index):
+    peer_id = Key(blake3(f"peer {index}".encode()).digest()).public
+    grant = Grant(run=LAYOUT, invite=peer_id)
+    return Credential(grant=grant, grant_signature=UNSIGNED, peer_id=peer_id, signature=UNSIGNED)
+
+
+def found(name, **rounds):
+    manifest = Manifest(
+        owner=credential(0).peer_id, settings=RunSettings(name=name, rounds=RoundSettings(**rounds))
+    )
+    genesis = Genesis(
+        run=manifest.id,
+        tensors=(TensorSpec(path="w", kind="float", shape=(8,), role="trainable"),),
+        schema_hash=LAYOUT,
+        layout_hash=LAYOUT,
+        weights=artifact(name),
+        base=Base(fingerprint=LAYOUT, length=0),
+    )
+    return manifest, genesis
+
+
+def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0):
+    body = Candidate(
+        run=start.run,
+        author=author.peer_id,
+        attach_id=f"{attach:016x}",
+        sequence=sequence,
+        start=start.start,
+        work=work,
+        norm=norm,
+        schema_hash=LAYOUT,
+        layout_hash=LAYOUT,
+        delta=artifact(author.peer_id, attach, sequence, start.id),
+    )
+    return SignedCandidate(candidate=body, credential=author, signature=UNSIGNED)
+
+
+def merge(parent, contributions):
+    parts = [(part.candidates, part.weight, part.scale) for part in contributions]
+    weights = artifact([ref.id for ref in parent.artifacts], parts)
+    return weights, artifact("momentum", weights.id)
+
+
+def sign(proposer, head, candidates=(), passed_over=()):
+    return SignedHead(
+        head=head, candidates=candidates, passed_over=passed_over, credential=proposer, signature=UNSIGNED
+    )
+
+
+def child(proposer, parent, weighing, candidates):
+    """The head that a sound proposer would make of `weighing`."""
+    weights, momentum = merge(parent, weighing.contributions)
+    head = parent.replace(
+        round=parent.round + 1,
+        parent=parent.id,
+        contributions=weighing.contributions,
+        work=parent.work + weighing.work,
+        weights=weights,
+        momentum=momentum,
+    )
+    listed = {id_ for part in weighing.contributions for id_ in part.candidates}
+    kept = (each for each in candidates if each.candidate.id in listed)
+    return sign(proposer, head, tuple(sorted(kept, key=lambda each: each.candidate.id)))

@@ -1,0 +1,85 @@
+"""A swarm on a virtual clock. All chance comes from one seeded generator, so a run replays exactly."""
+
+import heapq
+import random
+from itertools import combinations, count
+
+from p2pd.core.records import Head
+from tests.simulation import records
+from tests.simulation.host import Host
+from tests.simulation.network import Network
+from tests.simulation.referee import Referee
+
+
+class World:
+    def __init__(self, size, *, seed=0, window=10.0, shape="full", **rounds):
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.window_s = window
+        self.manifest, self.genesis = records.found(f"seed {seed}", window=window, **rounds)
+        self.poisoned = set()  # candidates whose tensors fail screening
+        self.network = Network(self)
+        self.referee = Referee(self)
+        self.hosts = [Host(self, index) for index in range(size)]
+        self.by_id = {host.peer_id: host for host in self.hosts}
+        self._events = []
+        self._order = count()
+        self._wire(shape)
+        owner = self.hosts[0]
+        first = records.sign(owner.credential, Head.first(self.genesis))
+        owner.disk.store(first.head.artifacts)
+        self.referee.adopting(owner, first)
+        owner.disk.adopt(first)
+
+    def start(self, hosts=None):
+        for host in self.hosts if hosts is None else hosts:
+            host.start()
+        return self
+
+    def after(self, delay_s, call, *arguments):
+        heapq.heappush(self._events, (self.now + delay_s, next(self._order), call, arguments))
+
+    def run(self, seconds):
+        end, events = self.now + seconds, self._events
+        while events and events[0][0] <= end:
+            self.now, _, call, arguments = heapq.heappop(events)
+            call(*arguments)
+        self.now = end
+
+    def until(self, condition, what, within_s=None):
+        """Run until `condition` holds, and return how long that took."""
+        started = self.now
+        while not condition():
+            assert self.now - started < (within_s or self.patience_s()), (
+                f"no {what} from {started:.1f} s to {self.now:.1f} s: {self.hosts[:16]}"
+            )
+            self.run(self.window_s / 20)
+        return self.now - started
+
+    def until_round(self, round_, hosts=None):
+        hosts = hosts or [host for host in self.hosts if host.awake]
+        within_s = self.patience_s() + 3 * round_ * self.window_s
+        self.until(lambda: all(h.tip and h.tip.round >= round_ for h in hosts), f"round {round_}", within_s)
+
+    def until_agreed(self, hosts=None, within_s=None):
+        hosts = hosts or [host for host in self.hosts if host.awake]
+        return self.until(
+            lambda: all(h.tip and h.tip.id == hosts[0].tip.id for h in hosts), "agreement", within_s
+        )
+
+    def patience_s(self):
+        """Long enough for a few transfers to time out, and for every rank to have its turn."""
+        return 60 + 15 * self.window_s + len(self.hosts) * max(1.0, self.window_s / 4)
+
+    def _wire(self, shape):
+        hosts = self.hosts
+        if shape == "full":
+            pairs = combinations(hosts, 2)
+        elif shape == "star":
+            pairs = [(hosts[0], other) for other in hosts]
+        elif shape == "line":
+            pairs = zip(hosts, hosts[1:], strict=False)  # noqa: RUF007
+        else:  # a random mesh, in which each node dials up to three that came before it
+            pairs = [(h, o) for h in hosts for o in self.random.sample(hosts[: h.index], min(3, h.index))]
+        for pair in pairs:
+            self.network.wire(*pair)
