@@ -1,5 +1,6 @@
 """Commands that take a trained model out of a home."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -49,6 +50,7 @@ def export(
         if adapter is None:
             job.whole(folder)
         elif merged:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # the home holds all that is needed
             from p2pd.learner.merged import export_merged
 
             if quantized := sorted({name[:3].upper() for name in adapter.layers} & {"AWQ", "NF4"}):

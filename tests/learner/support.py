@@ -9,6 +9,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from bitsandbytes.functional import quantize_4bit
+from peft import LoraConfig, get_peft_model
 
 from p2pd.core.config import check_settings
 from p2pd.core.manifest import RunSettings
@@ -16,6 +18,9 @@ from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.genesis import founding_model
 from p2pd.learner.builtin.source import Source
 from p2pd.learner.builtin.tiny import tiny_tokenizer
+from p2pd.learner.quantized.awq import AwqLinear
+from p2pd.learner.quantized.nf4 import Nf4Linear
+from tests.learner import architectures
 
 ROOT = Path(__file__).parents[2]
 AWQ_TINY = ROOT / "tests/fixtures/awq-tiny"
@@ -81,3 +86,33 @@ def learner_process(home):
             yield process
         finally:
             process.kill()
+
+
+def random_awq(outputs: int, inputs: int, group_size: int):
+    """`qweight`, `qzeros` and `scales`. The words use all 32 bits, so a trip through a float would show."""
+    generator = torch.Generator().manual_seed(outputs * inputs)
+    groups = inputs // group_size
+    qweight, qzeros = (
+        torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=generator).int()
+        for rows in (inputs, groups)
+    )
+    return qweight, qzeros, (0.002 + 0.004 * torch.rand(groups, outputs, generator=generator)).half()
+
+
+def mixed_model(rank: int = 2):
+    """A Llama with every kind of projection: dense, AWQ and NF4, each with and without LoRA."""
+    model = architectures.llama()
+    for block in model.model.layers:
+        attention = block.self_attn
+        for name in ("q_proj", "k_proj"):
+            layer = getattr(attention, name)
+            setattr(attention, name, AwqLinear(*random_awq(layer.out_features, 64, 32), layer.bias.detach()))
+        for name, nested in (("gate_proj", False), ("up_proj", True)):
+            weight = getattr(block.mlp, name).weight.detach()
+            setattr(
+                block.mlp,
+                name,
+                Nf4Linear(*quantize_4bit(weight, quant_type="nf4", compress_statistics=nested)),
+            )
+    config = LoraConfig(r=rank, target_modules=["q_proj", "gate_proj", "down_proj"])
+    return randomize_adapters(get_peft_model(model, config))

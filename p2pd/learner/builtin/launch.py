@@ -1,6 +1,5 @@
 """From a home to training: make the genesis if that is ours to do, then start one rank per device."""
 
-import logging
 import os
 import select
 import shutil
@@ -18,9 +17,6 @@ from p2pd.control.wire import read_result
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.learner.link import Link
-
-# bitsandbytes warns, on some CPUs, about an inference kernel that training does not use.
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 
 def run_learner(home: Home) -> None:
@@ -43,6 +39,8 @@ def run_learner(home: Home) -> None:
             from p2pd.learner.builtin.genesis import make_genesis
 
             make_genesis(link, description.settings, node, scratch / "base")
+    # From here on everything comes from the base. Merely importing bitsandbytes can ask the hub for code.
+    os.environ["HF_HUB_OFFLINE"] = "1"
     if len(devices) == 1:
         _train(home, devices[0])
     elif devices:
@@ -107,12 +105,11 @@ def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:
     """
     command = [
         sys.executable,
+        "-P",
         "-m",
         "p2pd.learner",
-        "--home",
-        str(home.path),
-        "--rendezvous",
-        str(rendezvous),
+        f"--home={home.path}",
+        f"--rendezvous={rendezvous}",
     ]
     with ExitStack() as stack:
         running = {}

@@ -4,6 +4,7 @@ The files come from a peer, so nothing in them may choose code to run or to down
 """
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from p2pd.core.genesis import Genesis
 from p2pd.core.text import printable
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import install_quantized, read_scheme
+
+# bitsandbytes warns, on some CPUs, about an inference kernel that training does not use.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 BaseFiles = Mapping[str, Path]
 

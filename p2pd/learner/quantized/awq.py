@@ -13,7 +13,7 @@ class AwqLinear(QuantizedLinear):
     """`qweight` is `[in, out / 8]`, `qzeros` is `[groups, out / 8]` and `scales` is `[groups, out]`."""
 
     def __init__(self, qweight: Tensor, qzeros: Tensor, scales: Tensor, bias: Tensor | None = None) -> None:
-        bits = scales.view(torch.int32 if scales.dtype == torch.float32 else torch.int16)
+        bits = scales.view(torch.uint8)  # neither gloo nor NCCL carries int16
         components = {"qweight": qweight, "qzeros": qzeros, "scale_bits": bits}
         super().__init__((scales.shape[1], qweight.shape[0]), components, bias)
         self._scale_dtype = scales.dtype

@@ -135,6 +135,8 @@ def _bias(model: nn.Module, path: str, tensors: Mapping[str, Tensor], outputs: i
 
 def _awq_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None, group_size: int) -> nn.Module:
     qweight, qzeros, scales = (tensors[path + end] for end in _COMPONENTS["awq"])
+    if scales.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise _damaged(f"`{path}.scales` is {scales.dtype}, not a 16-bit or 32-bit float.")
     inputs = len(qweight)
     if (actual := inputs // len(scales)) != (inputs if group_size == -1 else group_size):
         raise _damaged(f"`{path}` has groups of {actual} inputs, but the configuration says {group_size}.")

@@ -36,9 +36,12 @@ class Nf4Linear(QuantizedLinear):
         if nested:
             inner_absmax, inner_code, offset = (bits.view(torch.float32) for bits in nested)
             inner = QuantState(inner_absmax, None, inner_code, self._nested_block_size, dtype=torch.float32)
+        # The AVX-512 kernel takes the wrong scales where a block spans two rows, so no block may.
+        values = self.out_features * self.in_features
+        row = values if values % self._block_size else self._block_size
         state = QuantState(
             absmax if nested else absmax.view(torch.float32),
-            shape=torch.Size((self.out_features, self.in_features)),
+            shape=torch.Size((values // row, row)),
             code=code.view(torch.float32),
             blocksize=self._block_size,
             quant_type="nf4",

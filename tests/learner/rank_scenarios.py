@@ -1,0 +1,200 @@
+"""What each rank of test_ranks.py runs: `python -m tests.learner.rank_scenarios FOLDER RANK SIZE DEVICE`.
+
+Starting ranks is slow, so one start runs every scenario, and leaves each one's result or traceback in a file.
+"""
+
+import sys
+import traceback
+from contextlib import closing
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import p2pd
+from p2pd.core.errors import DaemonDownError, P2pdError
+from p2pd.core.learning import TrainSettings
+from p2pd.learner.adapters.leaves import cast_adapters
+from p2pd.learner.adapters.records import capture, reshard, restore
+from p2pd.learner.builtin.batches import Batches, open_corpus
+from p2pd.learner.builtin.placement import place
+from p2pd.learner.builtin.resume import Bookmark
+from p2pd.learner.builtin.tiny import tiny_tokenizer
+from p2pd.learner.builtin.trainer import Trainer
+from p2pd.learner.model_state import fingerprint, named_tensors
+from p2pd.learner.ranks import Ranks, local, topology, whole
+from tests.learner.scripted import ScriptedDaemon
+from tests.learner.support import awq_folder, first_model, mixed_model, randomize_adapters, tokens, write_text
+
+ADAPTER = {"rank": 2}  # two rows over three ranks leave one shard empty
+MODELS = {
+    "full": lambda folder: first_model("tiny", folder),
+    "lora": lambda folder: randomize_adapters(first_model("tiny", folder, adapter=ADAPTER)),
+    "dora": lambda folder: randomize_adapters(first_model("tiny", folder, adapter=ADAPTER | {"dora": True})),
+    "nf4": lambda folder: randomize_adapters(
+        first_model("tiny", folder, adapter=ADAPTER, model={"quantization": "nf4"})
+    ),
+    "awq": lambda folder: randomize_adapters(
+        first_model(awq_folder(folder / "awq"), folder / "b", adapter=ADAPTER)
+    ),
+    "mixed": lambda folder: mixed_model(),
+}
+TRAININGS = {name: (name, {}) for name in MODELS} | {
+    "muon": ("lora", {"optimizer": "muon"}),
+    "checkpointed": ("mixed", {"gradient_checkpointing": True}),
+    "bf16": ("mixed", {"precision": "bf16"}),
+}
+
+
+def gathered(model):
+    return {path: whole(local(t), t).to("cpu", copy=True) for path, t in named_tensors(model).items()}
+
+
+def new_trainer(model, device, **settings):
+    defaults = {"learning_rate": 1e-3, "warmup_steps": 0, "precision": "fp32", "max_grad_norm": 0.5}
+    return Trainer(model, TrainSettings(**defaults | settings), device)
+
+
+def own_batches(step):
+    """The ranks split one batch of six rows, so that any number of them sees the same data."""
+    rank, size = topology()
+    return [tokens(6, seed=2 * step + part)[rank::size] for part in range(2)]
+
+
+def training(name, folder, device):
+    kind, settings = TRAININGS[name]
+    trainer = new_trainer(MODELS[kind](folder), device, **settings)
+    before = gathered(trainer.model)
+    for step in range(3):
+        trainer.step(own_batches(step))
+        loss = trainer.mean_loss([tokens(seed=99)])
+    tensors = named_tensors(trainer.model)
+    return {
+        "before": before,
+        "after": gathered(trainer.model),
+        "loss": loss,
+        "trainable": {path for path, tensor in tensors.items() if tensor.requires_grad},
+        "held": {path: local(tensor).untyped_storage().nbytes() for path, tensor in tensors.items()},
+        "fingerprint": fingerprint(trainer.model),
+    }
+
+
+def refusal(action):
+    try:
+        action()
+    except P2pdError as error:
+        return error.reason
+
+
+def records(folder, device):
+    rank, size = topology()
+    other = capture(randomize_adapters(mixed_model(), seed=1), "base")
+    model = mixed_model()
+    place(model, device)
+    own, before = capture(model, "base"), gathered(model)
+    parts = reshard([other], size)
+    # Only the last rank is handed a wrong record.
+    refused = refusal(lambda: restore(model, other if rank == size - 1 else parts[rank], "base"))
+    unchanged = all(torch.equal(value, before[path]) for path, value in gathered(model).items())
+    restore(model, parts[rank], "base")
+    cast = refusal(lambda: cast_adapters(model, torch.float16))
+    return {"own": own, "refused": refused, "unchanged": unchanged, "restored": gathered(model), "cast": cast}
+
+
+def resuming(optimizer, folder, device):
+    """Steps 0 to 3 in one go, and again with a restart after step 1."""
+    corpus = open_corpus(write_text(folder / "data.txt"), 16, "data")
+    results = []
+    with closing(Ranks()) as ranks:
+        for restarted in (False, True):
+            trainer = new_trainer(mixed_model(), device, optimizer=optimizer, warmup_steps=10)
+            batches = Batches(corpus, tiny_tokenizer(), "seed", *topology())
+            bookmark = Bookmark(folder, "0" * 64, ranks, trainer, batches, corpus.path, device)
+            if restarted:
+                restore(trainer.model, results.pop(0), None)
+                bookmark.restore(epoch=0, round_=2)
+            for step in range(2 * restarted, 4):
+                trainer.step([batches.take(2, 16)])
+                if step == 1:
+                    bookmark.save(epoch=0, round_=1)
+                    results.append(capture(trainer.model, None))
+            results.append(gathered(trainer.model) | {"random": torch.rand(1, device=device).cpu()})
+    return results
+
+
+def attached(wrapper, folder, device):
+    """A user's own loop. Rank 0 also plays the daemon."""
+    rank, _ = topology()
+    daemon = ScriptedDaemon(folder / "home") if rank == 0 else None
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 5).requires_grad_(False)).to(device)
+    start = gathered(model)
+    if wrapper == "fsdp":
+        place(model, device)
+    wrapped = nn.parallel.DistributedDataParallel(model) if wrapper == "ddp" else model
+    seen = {"start": start}
+
+    def on_rank_0(action):
+        return action() if daemon else None
+
+    with p2pd.attach(wrapped, folder / "home") as swarm:
+        local(model[0].weight).add_(1)
+        on_rank_0(lambda: daemon.order_cut())
+        swarm.step(work=rank + 1, loss=float(rank))
+        seen["cut"] = on_rank_0(lambda: daemon.next_report("cut"))
+        local(model[0].weight).add_(0.5)
+        with torch.no_grad():
+            wrapped(torch.ones(1, 4, device=device))  # leaves FSDP2's gathered copy in place
+        head = {"0.weight": torch.arange(8.0).view(2, 4), "0.bias": torch.zeros(2)}
+        on_rank_0(lambda: daemon.order_head(head))
+        swarm.step(work=0)
+        seen["adopted"] = gathered(model)
+        seen["evaluated"] = swarm.evaluate(lambda: wrapped(torch.ones(1, 4, device=device)).sum())
+        if rank == 1:
+            local(model[0].weight).fill_(torch.nan)
+        on_rank_0(lambda: daemon.order_cut())
+        swarm.step(work=1)
+        seen["reset"] = swarm.resets, gathered(model)
+        seen["refused"] = refusal(lambda: p2pd.attach(nn.Linear(1, 1), folder / "home"))
+        on_rank_0(lambda: daemon.close())
+        try:
+            swarm.step(work=1)
+        except DaemonDownError:
+            seen["down"] = True
+    seen["genesis"] = on_rank_0(lambda: daemon.genesis)
+    return seen
+
+
+SCENARIOS = (
+    {name: partial(training, name) for name in TRAININGS}
+    | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
+    | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
+    | {"records": records}
+)
+
+
+def main(folder: Path, rank: int, size: int, kind: str) -> None:
+    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    backend, meeting = "nccl" if kind == "cuda" else "gloo", (folder / "meeting").as_uri()
+    dist.init_process_group(backend, meeting, timedelta(minutes=3), size, rank)
+    results = {}
+    for name, scenario in SCENARIOS.items():
+        own = folder / f"{name}-{0 if name in ('ddp', 'fsdp') else rank}"
+        own.mkdir(exist_ok=True)
+        try:
+            dist.barrier()
+            results[name] = scenario(own / "files" if name in TRAININGS else own, device)
+        except Exception:  # noqa: BLE001 - the test that asks for this scenario shows it
+            results[name] = traceback.format_exc()
+            break
+    torch.save(results, folder / f"results-{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,116 @@
+"""Several ranks against one. The ranks' side is in rank_scenarios.py."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from p2pd.learner.adapters.records import capture, reshard
+from tests.harness import ROOT, environment
+from tests.learner.rank_scenarios import TRAININGS, training
+from tests.learner.support import mixed_model, randomize_adapters
+
+pytestmark = pytest.mark.slow
+NEEDS_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
+
+
+class Group:
+    def __init__(self, folder, size, kind):
+        self.size, self.device = size, torch.device(kind)
+        with ExitStack() as stack:
+            ranks = []
+            for rank in range(size):
+                command = [
+                    sys.executable,
+                    "-m",
+                    "tests.learner.rank_scenarios",
+                    folder,
+                    str(rank),
+                    str(size),
+                    kind,
+                ]
+                ranks.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment())))
+                stack.callback(ranks[-1].kill)
+            assert [rank.wait() for rank in ranks] == [0] * size
+        self._results = [
+            torch.load(folder / f"results-{rank}.pt", weights_only=False) for rank in range(size)
+        ]
+
+    def __getitem__(self, scenario):
+        """Its result on each rank."""
+        found = [results.get(scenario, "An earlier scenario failed.") for results in self._results]
+        failures = [each for each in found if isinstance(each, str)]
+        assert not failures, "\n".join(failures)
+        return found
+
+
+@pytest.fixture(
+    scope="module", params=[(2, "cpu"), (3, "cpu"), pytest.param((2, "cuda"), marks=NEEDS_GPUS)], ids=str
+)
+def group(request, tmp_path_factory):
+    return Group(tmp_path_factory.mktemp("ranks"), *request.param)
+
+
+def distance(first, second, paths=None):
+    return max(float((first[path].double() - second[path].double()).abs().max()) for path in paths or first)
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_sharded_training_matches_one_rank(group, tmp_path, name):
+    alone, ranks = training(name, tmp_path / "base", group.device), group[name]
+    trainable = alone["trainable"]
+    frozen = alone["before"].keys() - trainable
+    # bfloat16 rounds each rank's gradient before they are added. On CUDA, Muon orthogonalises in it too.
+    looser = {"bf16": 7e-3} | ({} if group.device.type == "cpu" else {"muon": 1e-3})
+    tolerance = looser.get(name, 1e-5 if group.device.type == "cpu" else 1e-4)
+    assert distance(alone["before"], alone["after"], trainable) > 1e-3
+    for rank in ranks:
+        assert distance(rank["after"], alone["after"], trainable) < tolerance
+        assert rank["loss"] == pytest.approx(alone["loss"], abs=tolerance)
+        assert all(torch.equal(rank["after"][path], alone["before"][path]) for path in frozen)
+        assert rank["fingerprint"] == alone["fingerprint"]
+        assert sum(rank["held"].values()) < 1.1 * sum(alone["held"].values()) / group.size
+        for path, value in alone["before"].items():
+            assert rank["held"][path] <= -(-len(value) // group.size) * value[0].nbytes
+
+
+def test_records_are_rank_local_and_restore_on_all_ranks_or_none(group):
+    ranks = group["records"]
+    (joined,), plain = reshard([rank["own"] for rank in ranks], 1), capture(mixed_model(), "base")
+    assert joined.header == plain.header
+    assert distance(joined.values, plain.values) == 0
+    for number, rank in enumerate(ranks):
+        assert (rank["own"].header.rank, rank["own"].header.world_size) == (number, group.size)
+        assert (rank["refused"], rank["unchanged"], rank["cast"]) == (
+            "wrong_topology",
+            True,
+            "already_sharded",
+        )
+        assert distance(rank["restored"], randomize_adapters(mixed_model(), seed=1).state_dict()) == 0
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_restart_goes_on_exactly_where_it_saved(group, optimizer):
+    for unbroken, restarted in group[f"resume-{optimizer}"]:
+        assert distance(unbroken, restarted) == 0
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_users_ranks_attach_as_one_learner(group, wrapper):
+    ranks = group[wrapper]
+    start, cut, works = ranks[0]["start"], ranks[0]["cut"], range(1, group.size + 1)
+    assert [spec.path for spec in ranks[0]["genesis"].tensors] == sorted(start)
+    assert cut["work"] == sum(works)
+    assert cut["loss"] == pytest.approx(sum(work * (work - 1) for work in works) / sum(works))
+    assert torch.allclose(cut["tensors"]["0.weight"], torch.ones(2, 4))
+    head = torch.arange(8.0).view(2, 4)
+    for rank in ranks:
+        assert torch.allclose(rank["adopted"]["0.weight"], head + 0.5)
+        assert rank["evaluated"] == pytest.approx(
+            float((start["1.weight"] @ head.sum(1) + start["1.bias"]).sum())
+        )
+        assert rank["reset"][0] == 1
+        assert torch.equal(rank["reset"][1]["0.weight"], head)
+        assert (rank["refused"], rank["down"]) == ("tensor_mismatch", True)
