@@ -36,7 +36,9 @@ def play(seed, size=None):
             chance.choice(FAULTS)(world)
         if chance.random() < 0.5:
             check_progress(world)
-        world.run(chance.uniform(0, 2) * world.window_s)
+        # Now and then long enough for a fork to outgrow what nodes remember and keep.
+        longest = chance.choices([2, 8, 30, 200], [80, 15, 4.7, 0.3])[0] if size <= 8 else 2
+        world.run(chance.uniform(0, longest) * world.window_s)
         check_memory(world)
     heal(world)
     check_progress(world)
@@ -50,8 +52,10 @@ def _vary(world, trainers):
     world.network.delay_s = chance.choice([0.002, 0.02, 0.1])
     for host in chance.sample(world.hosts, len(world.hosts) - trainers):
         host.trains = False
+    alike = chance.random() < 0.25  # then rival heads often tie on work
     for host in world.hosts:
-        host.speed *= chance.choice([1, 1, chance.uniform(0.3, 3), 0.05])
+        host.batch = 1000 if alike else 1
+        host.speed *= 1 if alike else chance.choice([1, 1, chance.uniform(0.3, 3), 0.05])
         host.clock_rate = chance.choice([1, chance.uniform(0.99, 1.01), chance.uniform(0.8, 1.25)])
         host.step_s = window_s * chance.choice([0.01, 0.05, 0.05, 0.4])
         host.transfer_s = window_s * chance.choice([0.005, 0.02, 0.05, 0.25])
@@ -63,7 +67,7 @@ def _vary(world, trainers):
 
 def check_progress(world):
     """Every group that can talk, and has `min_peers` learners, gets past the best head that it holds."""
-    owner_rules = world.referee.standing
+    standing = world.referee.standing
     best = {host: host.tip for host in world.hosts}
 
     def stuck(group):
@@ -72,8 +76,8 @@ def check_progress(world):
             return False
         rules = max((host.machine.rules for host in group), key=lambda each: each.amendments)
         learners = sum(host.trains and not (host.learner and host.learner.hung) for host in group)
-        to_beat = max(owner_rules(tip, rules.amendments) for tip in tips)
-        now = [host.tip and owner_rules(host.tip, rules.amendments) for host in group]
+        to_beat = max(standing(tip, rules.amendments) for tip in tips)
+        now = [host.tip and standing(host.tip, rules.amendments) for host in group]
         if all(each and each[1] for each in now):
             return False
         return learners >= rules.min_peers and not all(each and each > to_beat for each in now)

@@ -32,6 +32,7 @@ class Host:
         # What kind of machine it is.
         self.trains = True
         self.speed = 1000 / world.window_s  # work per second
+        self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
         self.merge_s = world.window_s / 100
         self.clock_rate = 1.0

@@ -51,7 +51,7 @@ class Learner:
 
     def _cut(self):
         host = self._host
-        work = max(1, round(self._trained_s * host.speed))
+        work = host.batch * max(1, round(self._trained_s * host.speed / host.batch))
         signed = records.candidate(
             host.credential,
             self._tip,

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from itertools import combinations, count
+from itertools import combinations, count, pairwise
 
 from p2pd.core.records import Head
 from tests.simulation import records
@@ -78,7 +78,7 @@ class World:
         elif shape == "star":
             pairs = [(hosts[0], other) for other in hosts]
         elif shape == "line":
-            pairs = zip(hosts, hosts[1:], strict=False)  # noqa: RUF007
+            pairs = pairwise(hosts)
         else:  # a random mesh, in which each node dials up to three that came before it
             pairs = [(h, o) for h in hosts for o in self.random.sample(hosts[: h.index], min(3, h.index))]
         for pair in pairs:

@@ -1,0 +1,62 @@
+"""Random faults. Replay a failure with `python -m tests.simulation SEED`."""
+
+import pytest
+
+from p2pd.rounds.rules import Rules
+from p2pd.rounds.weighing import Context
+from tests.simulation.chaos import play
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
+def test_fifty_seeds_keep_every_promise(first):
+    for seed in range(first, first + 50):
+        try:
+            assert len(play(seed).referee.heads) > 1
+        except AssertionError as failure:
+            raise AssertionError(f"seed {seed}: {failure}") from failure
+
+
+@pytest.mark.slow
+def test_a_swarm_of_64_keeps_every_promise():
+    assert len({host.tip.id for host in play(1, size=64).hosts}) == 1
+
+
+def test_a_seed_replays_exactly():
+    def story(seed):
+        return [[(at, head.id) for at, head in host.adoptions] for host in play(seed).hosts]
+
+    assert story(7) == story(7) != story(8)
+
+
+def first_failure():
+    for seed in range(100):
+        try:
+            play(seed, size=4)
+        except AssertionError as failure:
+            return str(failure)
+    return "none"
+
+
+@pytest.mark.parametrize(
+    "merit",
+    [
+        lambda rules, head: (head.epoch, rules.reached(head), head.round, -int(head.id, 16)),
+        lambda rules, head: (head.epoch, rules.reached(head), head.work),
+        lambda rules, head: (rules.reached(head), head.work, -int(head.id, 16)),
+    ],
+    ids=["longest, not heaviest", "no tie-break", "rollbacks do not count"],
+)
+def test_broken_fork_choice_is_caught(monkeypatch, merit):
+    monkeypatch.setattr(Rules, "merit", merit)
+    failure = first_failure()
+    assert any(words in failure for words in ("worse head", "not the best", "no agreement", "no progress"))
+
+
+def test_counting_a_candidate_twice_is_caught(monkeypatch):
+    sound = Context.obstacle
+
+    def forgetful(context, candidate):
+        return None if sound(context, candidate) == "counted_twice" else sound(context, candidate)
+
+    monkeypatch.setattr(Context, "obstacle", forgetful)
+    assert "counted twice" in first_failure()
