@@ -74,7 +74,7 @@ def read_entry(path: Any, fields: Any) -> Entry:
         raise Refusal("malformed", f"{shown} has no valid shape.", FETCH_AGAIN)
     dtype, shape = fields.get("dtype"), tuple(fields["shape"])
     if not isinstance(dtype, str) or dtype not in DTYPES:
-        name = printable(dtype, 40) if isinstance(dtype, str) else "none"
+        name = f"`{printable(dtype, 40)}`" if isinstance(dtype, str) else "none"
         raise Refusal(
             "unsupported_dtype", f"{shown} has the element type {name}.", f"p2pd reads {', '.join(DTYPES)}."
         )

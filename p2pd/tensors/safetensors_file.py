@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -40,7 +40,11 @@ def read_header(data: memoryview, role: Role = "base") -> Header:
     if data[8] != ord("{"):
         raise Refusal("wrong_format", "This is not a safetensors file.", "Check its name, or copy it again.")
     length = int.from_bytes(data[:8], "little")
-    table = json_object(header_bytes(data, 8, length), "The header")
+    try:
+        text = header_bytes(data, 8, length).decode()  # given bytes, `json` would take UTF-16 too
+    except UnicodeDecodeError:
+        raise Refusal("malformed", "The header is not UTF-8.", FETCH_AGAIN) from None
+    table = json_object(text, "The header")
     written = table.pop(_METADATA, None)
     ties, metadata = unpack_notes(written)
     metadata = {key: text for key, text in metadata.items() if (key, text) not in _FRAMEWORK.items()}
@@ -51,7 +55,18 @@ def read_header(data: memoryview, role: Role = "base") -> Header:
     header = read_table(table, Notes(ties, metadata), 8 + length, len(data), role)
     if spare := len(data) - header.data_start - sum(part.length for part in header.components.values()):
         raise Refusal("bad_layout", f"{spare:,} bytes of the file belong to no tensor.", FETCH_AGAIN)
+    _require_standard(table, header)
     return header
+
+
+def _require_standard(table: dict[str, Any], header: Header) -> None:
+    """Other readers open a node's files too, so take nothing that the safetensors library would refuse."""
+    seams = {0, *(part.end for part in header.components.values())}
+    for path, fields in table.items():
+        if unknown := sorted(fields.keys() - {"dtype", "shape", "data_offsets"}):
+            raise Refusal("malformed", f"{path} has the unknown field {unknown[0][:40]!a}.", FETCH_AGAIN)
+        if fields["data_offsets"][0] not in seams:
+            raise Refusal("bad_layout", f"The empty tensor {path} lies inside another.", FETCH_AGAIN)
 
 
 def read(data: memoryview) -> Tensors:
