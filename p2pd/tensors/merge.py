@@ -1,7 +1,7 @@
 """The weighted merge of whole models, and the root EMA. The daemon's rounds use the same kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cmp_to_key, partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from p2pd.tensors.container import about
 from p2pd.tensors.dtypes import BLOCK, Array, Progress, kind_of
 from p2pd.tensors.inventory import Inventory, require_same
 from p2pd.tensors.kernel import Job, Part, Rule, run_merge, source_of
+from p2pd.tensors.quantized import packed_paths
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Tensors
 
@@ -24,7 +25,9 @@ Weighted = tuple[Tensors, float]
 def require_weight(weight: float) -> None:
     if not (math.isfinite(weight) and 0 <= weight < MAX_WEIGHT):
         raise UsageError(
-            "bad_weight", f"A candidate has the weight {weight}.", "Give a finite one, 0 or more."
+            "bad_weight",
+            f"A candidate has the weight {weight}.",
+            f"Give one of 0 or more, and below {MAX_WEIGHT:g}.",
         )
 
 
@@ -42,6 +45,20 @@ def require_fit(base: Tensors, candidate: Tensors) -> None:
                 f"{alias} is tied to {path} in the base, but they differ here.",
                 "Tie them in every model, or in none.",
             )
+    # Mean scales under the base's packed values would be a model that nobody trained.
+    for path in packed_paths(base):
+        if byte_order(base[path], candidate[path]):
+            raise P2pdError(
+                "quantized_weight",
+                f"{path} is part of a quantised weight, and differs from the base's.",
+                "Merge the dense models or their adapters, and quantise the result.",
+            )
+
+
+def _without_origin(metadata: Mapping[str, str]) -> dict[str, str]:
+    """`p2pd export` notes which head a file holds, and a merge no longer holds that one."""
+    origin = ("head", "round") if {"head", "round"} <= metadata.keys() else ()
+    return {key: text for key, text in metadata.items() if key not in origin}
 
 
 def _canonical(paths: Sequence[str], first: Weighted, second: Weighted) -> int:
@@ -65,6 +82,7 @@ class Merge:
         self._floats = [entry.path for entry in base.entries if kind_of(entry.dtype) == "float"]
         counted = [(candidate, float(weight)) for candidate, weight in candidates if weight and root_ema]
         self._candidates = sorted(counted, key=cmp_to_key(partial(_canonical, self._floats)))
+        self._metadata = _without_origin(base.metadata) if counted else base.metadata
 
     def to_memory(self, *, threads: int | None = None, block: int = BLOCK) -> Tensors:
         result = {path: np.empty_like(array) for path, array in self._base.stored.items()}
@@ -73,11 +91,11 @@ class Merge:
             result[path].reshape(-1)[start : start + values.size] = values
 
         self._run(put, threads, block, None)
-        return Tensors(result, self._base.ties, self._base.metadata)
+        return Tensors(result, self._base.ties, self._metadata)
 
     def to_file(self, path: Path, *, threads: int | None = None, progress: Progress | None = None) -> None:
         """Write safetensors, with bounded private memory."""
-        with Writer(path, self._base.entries, self._base.ties, self._base.metadata) as writer:
+        with Writer(path, self._base.entries, self._base.ties, self._metadata) as writer:
             self._run(writer.put, threads, BLOCK, progress)
 
     def _run(

@@ -10,7 +10,10 @@ from p2pd.tensors.metadata import json_object
 from p2pd.tensors.state import Tensors
 from p2pd.tensors.storage import Binding, Contract, Piece, checking
 
-_NF4_STATE = ".quant_state.bitsandbytes__nf4"
+_AWQ_PARTS = ("qweight", "qzeros", "scales")
+_NF4_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_BITSANDBYTES_STATE = ".quant_state.bitsandbytes__"
+_NF4_STATE = _BITSANDBYTES_STATE + "nf4"
 _NF4_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 _MAX_STATE_BYTES = 4096
 
@@ -21,7 +24,7 @@ def _invalid(path: str, problem: str) -> Refusal:
 
 def _awq(header: Header, layer: str) -> Binding:
     """The GEMM layout: eight 4-bit values to a word, along the output dimension."""
-    path, parts = f"{layer}.weight", {id_: f"{layer}.{id_}" for id_ in ("qweight", "qzeros", "scales")}
+    path, parts = f"{layer}.weight", {id_: f"{layer}.{id_}" for id_ in _AWQ_PARTS}
     for part in parts.values():
         if part not in header.entries or len(header.entries[part].shape) != 2:
             raise _invalid(path, f"lacks the matrix {part}")
@@ -72,7 +75,7 @@ def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
         contract = Contract(
             shape=tuple(state["shape"]), dtype=_NF4_DTYPES[state["dtype"]], pieces=tuple(pieces)
         )
-    parts = {id_: f"{path}.{id_}" for id_ in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")}
+    parts = {id_: f"{path}.{id_}" for id_ in _NF4_PARTS}
     return header.bind(path, "base", contract, parts | {"values": path})
 
 
@@ -85,3 +88,15 @@ def quantized_weights(header: Header, data: memoryview) -> list[Binding]:
         elif path.endswith(_NF4_STATE):
             found.append(_nf4(header, tensors, path.removesuffix(_NF4_STATE)))
     return found
+
+
+def packed_paths(tensors: Tensors) -> list[str]:
+    """The components of quantised weights, by name alone. GPTQ and FP4 share these names."""
+    found = set()
+    for path in tensors:
+        if path.endswith(".qweight"):
+            found |= {path.removesuffix("qweight") + id_ for id_ in _AWQ_PARTS}
+        elif _BITSANDBYTES_STATE in path:
+            weight = path.partition(_BITSANDBYTES_STATE)[0]
+            found |= {weight, path, *(f"{weight}.{id_}" for id_ in _NF4_PARTS)}
+    return sorted(found.intersection(tensors))

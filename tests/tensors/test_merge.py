@@ -104,6 +104,12 @@ def test_a_constant_mask_of_infinities_survives():
     assert contents(weights.merge(base, [(candidate, 1)])) == contents(candidate)
 
 
+def test_a_merge_keeps_the_bases_metadata_but_not_its_claim_to_be_a_head():
+    base = weights.Tensors({"w": f32(0)}, None, {"head": "a" * 64, "round": "3", "by": "me"})
+    assert weights.merge(base, [({"w": f32(2)}, 1)]).metadata == {"by": "me"}
+    assert weights.merge(base, [({"w": f32(2)}, 0)]).metadata == base.metadata
+
+
 def test_ties_are_kept_and_a_broken_one_is_refused():
     shared = f32(0)
     assert weights.merge({"a": shared, "b": shared}, [({"a": f32(2), "b": f32(2)}, 1)]).ties == {"b": "a"}

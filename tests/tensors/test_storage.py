@@ -149,3 +149,14 @@ def test_half_precision_leaves_an_nf4_weight_whole():
     half = weights.load(weights.to_bytes(nf4() | {"norm": f32(1)}, precision="half"))
     assert contents(half) == contents(nf4() | {"norm": np.ones(1, np.float16)})
     assert half.precision == "half"
+
+
+@pytest.mark.parametrize(
+    ("model", "path"),
+    [(nf4, "l.weight"), (nf4, "l.weight.absmax"), (awq, f"{LAYER}.qweight"), (awq, f"{LAYER}.scales")],
+)
+def test_a_merge_moves_the_dense_tensors_of_a_quantised_model_and_no_component(model, path):
+    base, trained = (model() | {"norm": f32(value)} for value in (0, 2))
+    assert contents(weights.merge(base, [(trained, 1)])) == contents(trained)
+    with refused("quantized_weight", path):
+        weights.merge(base, [(trained | {path: base[path] + 1}, 1)])
