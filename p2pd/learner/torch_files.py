@@ -6,8 +6,8 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +27,7 @@ from p2pd.tensors.state import Tensors
 _NOTES_KEY = "p2pd-torch"  # in the state dict's `_metadata`, where `load_state_dict` passes over it
 _NOT_THE_MODEL = re.compile("optim|sched|scaler|rng|callback|loops", re.IGNORECASE)
 _MAX_DEPTH = 3
+_TOP = "."  # the key of the outermost dict
 
 
 def _is_mappable(file: Path | io.BytesIO, limit: int) -> bool:
@@ -70,22 +71,38 @@ def _unpickle(source: Path | memoryview, limit: int) -> Any:
         ) from None
 
 
-def _state_dicts(value: Any, where: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _state_dicts(content: Any) -> dict[str, Mapping[str, Any]]:
     """Every dict that holds tensors by name, under its dotted key."""
-    if not isinstance(value, Mapping) or len(where) > _MAX_DEPTH:
-        return
-    if any(isinstance(item, Tensor) and isinstance(name, str) for name, item in value.items()):
-        yield ".".join(where), value
-    for name, item in value.items():
-        if isinstance(name, str):
-            yield from _state_dicts(item, (*where, name))
+    found = {}
+    waiting = deque[tuple[tuple[str, ...], Any]]([((), content)] if isinstance(content, Mapping) else [])
+    seen = {id(content)}  # a pickle may hold one dict many times, even inside itself
+    while waiting:
+        where, value = waiting.popleft()
+        for name, item in value.items():
+            if isinstance(name, str) and isinstance(item, Tensor):
+                found[".".join(where) or _TOP] = value
+            elif isinstance(name, str) and isinstance(item, Mapping) and len(where) < _MAX_DEPTH:
+                if id(item) not in seen:
+                    waiting.append(((*where, name), item))
+                seen.add(id(item))
+    return found
+
+
+def _may_be_the_model(where: str, state: Mapping[str, Any]) -> bool:
+    if where != _TOP:
+        return not _NOT_THE_MODEL.search(where)
+    # Beside a wrapped state dict there is often a loss, or the state of a random generator.
+    return any(
+        isinstance(item, Tensor) and item.numel() > 1 and not _NOT_THE_MODEL.search(str(name))
+        for name, item in state.items()
+    )
 
 
 def _unwrap(content: Any, key: str | None) -> Mapping[str, Any]:
     """The model's state dict, which a training checkpoint keeps beside its optimizer and its epoch."""
     if isinstance(content, Mapping) and all(isinstance(item, Tensor) for item in content.values()):
         return content
-    found = dict(_state_dicts(content))
+    found = _state_dicts(content)
     if not found:
         raise Refusal(
             "no_tensors",
@@ -94,7 +111,7 @@ def _unwrap(content: Any, key: str | None) -> Mapping[str, Any]:
         )
     if key in found:
         return found[key]
-    likely = [name for name in found if name and not _NOT_THE_MODEL.search(name)] or list(found)[:1]
+    likely = [name for name, state in found.items() if _may_be_the_model(name, state)] or list(found)[:1]
     if key is None and len(likely) == 1 and not _NOT_THE_MODEL.search(likely[0]):
         return found[likely[0]]
     raise UsageError(

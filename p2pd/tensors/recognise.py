@@ -29,6 +29,8 @@ _IN_A_FOLDER = (
     "pytorch_model.bin" + INDEX_SUFFIX,
     "adapter_model.bin",
 )
+# What `p2pd export` writes in the other formats.
+_EXPORTED = tuple(stem + ends[0] for stem in ("model", "adapter_model") for ends in EXTENSIONS.values())
 _BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xff\xfe"
 
 
@@ -72,7 +74,7 @@ def output_path(path: Path, format: str | None = None) -> tuple[Path, Format]:
 def input_path(path: Path, format: Format | None = None) -> Path:
     """The file that a user means, who may leave out its extension or name a model's folder."""
     if path.is_dir():
-        for name in _IN_A_FOLDER:
+        for name in (*_IN_A_FOLDER, *_EXPORTED):
             if (path / name).exists():
                 return path / name
         raise UsageError(

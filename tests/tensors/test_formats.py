@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import struct
 
 import cbor2
@@ -17,9 +18,10 @@ from p2pd.tensors import safetensors_file
 from p2pd.tensors.dtypes import DTYPES
 from p2pd.tensors.recognise import EXTENSIONS
 from p2pd.tensors.state import Entry
-from tests.tensors.support import FORMATS, ROOT, contents, f32, refused, seeded
+from tests.tensors.support import FORMATS, contents, f32, refused, seeded
 
-MNIST = ROOT.parent / "shared/fixtures/burn-mnist.bpk"
+# examples/mnist-inference-web/model.bpk in Burn's repository
+MNIST = os.environ.get("P2PD_BURN_MNIST")
 
 
 def any_bits(rng, dtype, shape, format):
@@ -132,6 +134,7 @@ def test_a_training_checkpoint_gives_its_state_dict(tmp_path, wrapper, zipped):
     content = {
         "epoch": 3,
         "loss": torch.tensor(1.0),
+        "rng_state": torch.get_rng_state(),
         wrapper: model.state_dict(),
         "opt": optimizer.state_dict(),
     }
@@ -145,6 +148,26 @@ def test_two_state_dicts_need_a_key(tmp_path):
         with refused("ambiguous_checkpoint", "`model`, `ema`", "--key"):
             weights.load(tmp_path / "two.pt", key=key)
     assert weights.load(tmp_path / "two.pt", key="ema")["w"] == 1
+
+
+def test_weights_beside_a_nested_dict_are_not_dropped_in_silence(tmp_path):
+    torch.save({"w": torch.zeros(2), "head": {"b": torch.ones(2)}}, tmp_path / "mixed.pt")
+    with refused("ambiguous_checkpoint", "`.`, `head`"):
+        weights.load(tmp_path / "mixed.pt")
+    assert list(weights.load(tmp_path / "mixed.pt", key=".")) == ["w"]
+
+
+def test_a_checkpoint_that_holds_itself_is_searched_once(tmp_path):
+    content = {"model": {"w": torch.ones(1)}}
+    content |= {str(number): content for number in range(1000)}
+    torch.save(content, tmp_path / "loop.pt")
+    assert list(weights.load(tmp_path / "loop.pt")) == ["w"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_folder_gives_its_model_in_any_format(tmp_path, format):
+    weights.save({"w": f32(1)}, tmp_path / "adapter_model", format)
+    assert contents(weights.load(tmp_path)) == contents({"w": f32(1)})
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
@@ -202,7 +225,7 @@ def test_burnpack_follows_burns_layout_and_keeps_its_ids_and_scalars():
     assert data == b"\1".ljust(256, b"\0") + f32(1, 2).tobytes()
 
 
-@pytest.mark.skipif(not MNIST.exists(), reason="Burn's own MNIST model is not part of this repository")
+@pytest.mark.skipif(not MNIST, reason="set P2PD_BURN_MNIST to the path of Burn's own MNIST model")
 def test_a_file_written_by_burn_survives_every_format():
     model = original = weights.load(MNIST)
     assert (len(model), model.size, model["fc1.weight"].shape) == (18, 260_810, (1600, 128))
