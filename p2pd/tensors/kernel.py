@@ -108,12 +108,20 @@ def map_blocks(
             raise
 
 
+def _scratch(rows: int, block: int) -> Array:
+    """Rows that start on a cache line, which numpy does not promise, and apart in the cache's sets."""
+    stride = block + 136
+    spare = np.empty(rows * stride + 8)
+    first = -spare.ctypes.data % 64 // 8
+    return spare[first : first + rows * stride].reshape(rows, stride)
+
+
 class _Merger:
     """One thread's scratch space."""
 
     def __init__(self, rule: Rule, block: int) -> None:
         self._rule = rule
-        self._scratch = np.empty((4, block))
+        self._scratch = _scratch(4, block)
 
     def __call__(self, job: Job, start: int, stop: int) -> None:
         parent, mean, term, spare = self._scratch[:, : stop - start]
@@ -129,7 +137,8 @@ class _Merger:
             for index, part in enumerate(job.parts):
                 target = term if index else mean
                 _load(job, part, start, parent, target, spare)
-                target *= part.weight
+                if part.weight != 1:
+                    target *= part.weight
                 if index:
                     mean += term
             mean /= math.fsum(part.weight for part in job.parts)
