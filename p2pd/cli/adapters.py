@@ -67,5 +67,5 @@ def _row(record: dict[str, Any]) -> tuple[object, ...]:
         size_text(record["size_bytes"]),
         f"{record['size_bytes'] / record['model_size_bytes']:.2%}",
         "yes" if record["held"] else "no",
-        ",".join(map(short, record["contributors"])) or None,
+        ",".join(sorted(map(short, record["contributors"]))) or None,
     )

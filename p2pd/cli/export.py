@@ -1,6 +1,5 @@
 """Commands that take a trained model out of a home."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +12,7 @@ from p2pd.core.errors import UsageError
 commands = typer.Typer()
 
 
-@commands.command()
+@commands.command(rich_help_panel="Inspect")
 def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
     head: Annotated[str, typer.Option(metavar="ROUND|ID", help="Which head. Default: the tip.")] = "tip",
@@ -32,6 +31,7 @@ def export(
     from p2pd.core.home import Home
     from p2pd.core.text import short
     from p2pd.learner.export import Export, output_folder, require_free
+    from p2pd.learner.libraries import tame_libraries
     from p2pd.store.store import Store
     from p2pd.tensors.recognise import format_named
 
@@ -50,7 +50,7 @@ def export(
         if adapter is None:
             job.whole(folder)
         elif merged:
-            os.environ["HF_HUB_OFFLINE"] = "1"  # the home holds all that is needed
+            tame_libraries()
             from p2pd.learner.merged import export_merged
 
             if quantized := sorted({name[:3].upper() for name in adapter.layers} & {"AWQ", "NF4"}):
@@ -64,4 +64,4 @@ def export(
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
 
 
-commands.command()(adapters)
+commands.command(rich_help_panel="Inspect")(adapters)

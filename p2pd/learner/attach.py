@@ -1,5 +1,6 @@
 """`p2pd.attach`: the one door through which a training loop joins a run."""
 
+import logging
 import os
 import secrets
 
@@ -9,11 +10,14 @@ from torch.optim import Optimizer
 from p2pd.control.learner_messages import Attach
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
+from p2pd.learner.adapters.names import is_leaf
 from p2pd.learner.founding import found, require_compatible
 from p2pd.learner.link import Link
 from p2pd.learner.model_state import unwrap
 from p2pd.learner.replica import Replica
 from p2pd.learner.swarm import Swarm
+
+log = logging.getLogger("p2pd")
 
 
 def attach(
@@ -42,6 +46,9 @@ def attach(
         while (genesis := link.describe().genesis) is None:
             found(link, model, base_id)
         require_compatible(genesis, model, base_id, link.ranks)
+        if genesis.adapter and not genesis.adapter.only_adapters and link.ranks.leads:
+            other = next(spec.path for spec in genesis.exchanged if not is_leaf(spec.path))
+            log.warning("`%s` is no adapter, so each round exchanges all trainable tensors.", other)
         orders = link.attach(
             Attach(
                 attach_id=secrets.token_hex(8),

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
-from p2pd.learner.builtin.models import load_tokenizer, run_model
 from p2pd.learner.builtin.placement import place
+from p2pd.learner.libraries import tame_libraries
 from p2pd.learner.model_state import named_tensors
 from p2pd.learner.ranks import local
 from p2pd.store.store import HeadFiles, Store
@@ -16,6 +16,8 @@ from p2pd.store.store import HeadFiles, Store
 
 def head_model(files: HeadFiles) -> Any:
     """The built-in learner's model at that head, in float32 on the CPU."""
+    from p2pd.learner.builtin.models import run_model
+
     if "config.json" not in files.base:
         raise UsageError(
             "no_base",
@@ -32,6 +34,9 @@ def head_model(files: HeadFiles) -> Any:
 
 def sample_text(home: Home, prompt: str, tokens: int) -> str:
     """`prompt` and up to `tokens` more tokens, drawn from the tip. One tip always gives one text."""
+    tame_libraries()
+    from p2pd.learner.builtin.models import load_tokenizer
+
     with Store(home) as store:
         files = store.head_files()
     model, tokenizer = head_model(files), load_tokenizer(files.base)

@@ -128,6 +128,19 @@ class Swarm:
             self._obey(fresh=orders is not None)
             self._show_life()
 
+    def reset(self) -> None:
+        """Drop the work since the last cut, go back to `head` and clear the optimizer's state.
+
+        For a loop that sees its loss turn inf or NaN. Weights that do so are caught at the next cut anyway.
+        """
+        self._require_open()
+        if self._ranks.leads:
+            log.warning(
+                "Training met inf or NaN. The model goes back to the tip, with a fresh optimizer state."
+            )
+        self._report(Reset(work=self._work))
+        self._restart()
+
     def evaluate(self, measure: Callable[[], SupportsFloat]) -> float:
         """Call `measure` with the model exactly at `head`, and record the result as its held-out loss.
 
@@ -156,7 +169,7 @@ class Swarm:
         elif self._replica.is_finite():
             self._replica.adopt(self._weights)
         else:
-            self._recover()
+            self.reset()
         self._tip, self._cuts_served = orders.tip, orders.cuts
 
     def _open(self, orders: Orders) -> bool:
@@ -171,7 +184,7 @@ class Swarm:
 
     def _cut(self) -> None:
         if not self._replica.is_finite():
-            self._recover()
+            self.reset()
             return
         delta = self._replica.delta()
         try:
@@ -184,12 +197,6 @@ class Swarm:
         self._replica.mark()
         self._sequence += 1
         self._work = 0
-
-    def _recover(self) -> None:
-        if self._ranks.leads:
-            log.warning("The model holds inf or NaN. It goes back to the tip, with a fresh optimizer state.")
-        self._report(Reset(work=self._work))
-        self._restart()
 
     def _restart(self) -> None:
         self._replica.load(self._weights)

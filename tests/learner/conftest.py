@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+from p2pd.learner.libraries import tame_libraries
 from tests.learner.scripted import ScriptedDaemon
+
+tame_libraries()
 
 DEVICES = [
     "cpu",

@@ -1,16 +1,15 @@
-"""Tiny random models, real text, and learner processes."""
+"""Tiny random models and real text."""
 
 import json
 import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from bitsandbytes.functional import quantize_4bit
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from p2pd.core.config import check_settings
 from p2pd.core.manifest import RunSettings
@@ -24,6 +23,7 @@ from tests.learner import architectures
 
 ROOT = Path(__file__).parents[2]
 AWQ_TINY = ROOT / "tests/fixtures/awq-tiny"
+NEEDS_TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 TRAIN = {"learning_rate": 3e-3, "sequence_length": 32, "batch_size": 4, "warmup_steps": 2}
 
 
@@ -76,16 +76,12 @@ def bits(model) -> dict[str, bytes]:
     }
 
 
-@contextmanager
-def learner_process(home):
-    """The built-in learner, started as the daemon starts it."""
-    command = [sys.executable, "-m", "p2pd.learner", "--home", str(home.path)]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, start_new_session=True, cwd=ROOT, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def edit(folder, change):
+    file = Path(folder) / "model.safetensors"
+    tensors = {path: value.clone() for path, value in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file)
+    return str(folder)
 
 
 def random_awq(outputs: int, inputs: int, group_size: int):

@@ -108,6 +108,20 @@ def test_a_non_finite_model_publishes_nothing_and_is_reset(daemon, then):
         assert (only(model.weight), swarm.resets, dict(optimizer.state)) == (10, 1, {})
 
 
+def test_a_loop_may_reset_by_itself(daemon):
+    model = filled(10)
+    with p2pd.attach(model, daemon.home.path) as swarm:
+        move(model, 1e30)
+        swarm.step(work=4)
+        swarm.reset()
+        assert daemon.next_report("cut", "reset") == {"op": "reset", "work": 4}
+        move(model, 1)
+        daemon.order_cut()
+        swarm.step(work=1)
+    cut = daemon.next_report("cut")
+    assert (only(cut["tensors"]["weight"]), cut["work"], swarm.resets) == (1, 1, 1)
+
+
 def test_a_new_epoch_and_the_end_load_the_tip_exactly(daemon):
     model = filled(10)
     with p2pd.attach(model, daemon.home.path) as swarm:

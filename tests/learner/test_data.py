@@ -67,7 +67,7 @@ def test_a_broken_record_is_named_by_file_and_line(tmp_path, encoding, record, c
         ("latin.txt", b"fine\ncaf\xe9\n", "line 2, is not UTF-8"),
         ("program", b"ELF and more\n\x01\x00\x02", "line 2, holds binary"),
         ("table.CSV", b"text\nhello\n", r"a \.CSV file"),
-        ("array.json", b'[\n {"text": "a"}\n]', "line 1, is not one whole JSON record"),
+        ("array.json", b'[\n {"text": "a"}\n]', "a JSON array, not JSON Lines.*jq"),
     ],
 )
 def test_unusable_files(tmp_path, name, content, message):

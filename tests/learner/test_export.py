@@ -124,6 +124,12 @@ def test_the_ledgers_record_restores_into_a_model(trained):
         AdapterRecord.of_head(trained(adapter={"dora": True}))
 
 
+def test_a_run_that_trains_more_than_adapters_exchanges_it_all_and_says_so(trained, caplog):
+    files = trained(adapter={"modules_to_save": ["norm"]})
+    assert any("modules_to_save" in path for path in load_file(files.weights))
+    assert "is no adapter, so each round exchanges all trainable tensors" in caplog.text
+
+
 def test_every_format_starts_another_run(trained, tmp_path):
     files = trained()
     for format in EXTENSIONS:

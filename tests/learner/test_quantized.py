@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from p2pd.core.errors import UsageError
@@ -14,21 +14,13 @@ from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.learner.quantized.nf4 import Nf4Linear
 from tests.learner import architectures
-from tests.learner.support import AWQ_TINY, awq_folder, first_model, random_awq, saved, tokens
+from tests.learner.support import AWQ_TINY, awq_folder, edit, first_model, random_awq, saved, tokens
 
 LAYER = "model.layers.0.self_attn.q_proj"
 
 
 def layers_of(model, kind):
     return {path: layer for path, layer in model.named_modules() if isinstance(layer, kind)}
-
-
-def edit(folder, change):
-    file = Path(folder) / "model.safetensors"
-    tensors = {path: value.clone() for path, value in load_file(file).items()}
-    change(tensors)
-    save_file(tensors, file)
-    return str(folder)
 
 
 def stock_nf4(tmp_path, **settings):

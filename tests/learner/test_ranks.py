@@ -10,10 +10,9 @@ import torch
 from p2pd.learner.adapters.records import capture, reshard
 from tests.harness import ROOT, environment
 from tests.learner.rank_scenarios import TRAININGS, training
-from tests.learner.support import mixed_model, randomize_adapters
+from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters
 
 pytestmark = pytest.mark.slow
-NEEDS_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 
 
 class Group:
@@ -47,7 +46,7 @@ class Group:
 
 
 @pytest.fixture(
-    scope="module", params=[(2, "cpu"), (3, "cpu"), pytest.param((2, "cuda"), marks=NEEDS_GPUS)], ids=str
+    scope="module", params=[(2, "cpu"), (3, "cpu"), pytest.param((2, "cuda"), marks=NEEDS_TWO_GPUS)], ids=str
 )
 def group(request, tmp_path_factory):
     return Group(tmp_path_factory.mktemp("ranks"), *request.param)

@@ -56,6 +56,12 @@ class Corpus:
         self.blocks = -(-(self._size - self._start) // self._block_bytes)
         opening = self._read(self._start, _READ_BYTES).decode(self._encoding, "ignore").lstrip()
         self.has_records = path.suffix.lower() in _RECORD_SUFFIXES or bool(re.match(r'\{\s*"', opening))
+        if self.has_records and opening.startswith("["):
+            raise UsageError(
+                "bad_data",
+                f"{path} is a JSON array, not JSON Lines.",
+                "Put one record on each line, as `jq -c '.[]'` does.",
+            )
         # A fault near the start shows now, and one further on when training gets there.
         checked = range(min(self.blocks, _CHECKED_AT_ONCE_BYTES // self._block_bytes + 1))
         if not sum(len(text.strip()) for block in checked for text in self.texts(block)):

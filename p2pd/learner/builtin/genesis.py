@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -21,10 +22,13 @@ from p2pd.learner.link import Link
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
 
+_CPU = torch.device("cpu")
 _FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
 
 
-def make_genesis(link: Link, settings: RunSettings, node: NodeSettings, folder: Path) -> None:
+def make_genesis(
+    link: Link, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device = _CPU
+) -> None:
     if node.model_source is None:
         raise UsageError(
             "no_source", "The run has no genesis yet, and no model to make it from.", CHANGE_SOURCE
@@ -32,7 +36,7 @@ def make_genesis(link: Link, settings: RunSettings, node: NodeSettings, folder: 
     source = Source(node.model_source)
     checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
     try:
-        model = founding_model(source, checkpoint, settings, folder)
+        model = founding_model(source, checkpoint, settings, folder, device)
         files = {name: folder / name for name in get_args(BaseFileName) if (folder / name).exists()}
         if settings.adapter is None:
             del files["model.safetensors"]  # round 0 holds the weights
@@ -41,8 +45,17 @@ def make_genesis(link: Link, settings: RunSettings, node: NodeSettings, folder: 
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def founding_model(source: Source, checkpoint: Checkpoint | None, settings: RunSettings, folder: Path) -> Any:
-    """Write the base to `folder` as a stock checkpoint, and build the model of round 0 from those files."""
+def founding_model(
+    source: Source,
+    checkpoint: Checkpoint | None,
+    settings: RunSettings,
+    folder: Path,
+    device: torch.device = _CPU,
+) -> Any:
+    """Write the base to `folder` as a stock checkpoint, and build the model of round 0 from those files.
+
+    `device` quantises, one layer at a time. The model stays on the CPU.
+    """
     config = source.settings()
     scheme = read_scheme(config)
     wanted = settings.model.quantization if settings.model else "none"
@@ -55,7 +68,7 @@ def founding_model(source: Source, checkpoint: Checkpoint | None, settings: RunS
         config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
         tensors = _stored(dense)
         if wanted == "nf4":
-            config["quantization_config"] = quantize_nf4(dense, tensors)
+            config["quantization_config"] = quantize_nf4(dense, tensors, device)
     elif checkpoint and not checkpoint.is_adapter:
         raise UsageError(
             "bad_checkpoint",

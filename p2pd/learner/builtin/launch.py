@@ -3,6 +3,7 @@
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,11 @@ import torch.distributed as dist
 from p2pd.control.wire import read_result
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
+from p2pd.learner.builtin.batches import open_corpus
+from p2pd.learner.builtin.process import LOST_RANK
 from p2pd.learner.link import Link
+
+_VERDICT_S = 5.0
 
 
 def run_learner(home: Home) -> None:
@@ -35,12 +40,15 @@ def run_learner(home: Home) -> None:
                 "This run has no [model] table, so the built-in learner has nothing to train.",
                 "Remove `data` from node.toml, and attach your own script.",
             )
+        # Before the model, which may take an hour to download.
+        for path, setting in ((node.data, "data"), (node.eval_data, "eval_data")):
+            if path and devices:
+                open_corpus(path, description.settings.train.sequence_length, setting)
         if description.genesis is None:
             from p2pd.learner.builtin.genesis import make_genesis
 
-            make_genesis(link, description.settings, node, scratch / "base")
-    # From here on everything comes from the base. Merely importing bitsandbytes can ask the hub for code.
-    os.environ["HF_HUB_OFFLINE"] = "1"
+            device = (devices or choose_devices(node.devices))[0]
+            make_genesis(link, description.settings, node, scratch / "base", device)
     if len(devices) == 1:
         _train(home, devices[0])
     elif devices:
@@ -86,9 +94,8 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
         raise _bad_devices(f"The devices {', '.join(names)} mix the CPU with GPUs.")
     indexes = [int(name.partition(":")[2] or 0) for name in names]
     if max(indexes) >= gpus:
-        raise _bad_devices(
-            f"There is no cuda:{max(indexes)}: PyTorch {torch.__version__} sees {gpus} GPUs here."
-        )
+        seen = "1 GPU" if gpus == 1 else f"{gpus or 'no'} GPUs"
+        raise _bad_devices(f"There is no cuda:{max(indexes)}: PyTorch {torch.__version__} sees {seen} here.")
     if len(set(indexes)) < len(indexes):
         raise _bad_devices(f"The devices {', '.join(names)} name one GPU twice.")
     return [torch.device("cuda", index) for index in indexes]
@@ -122,13 +129,31 @@ def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:
             stack.callback(process.kill)
             assert process.stdout is not None
             running[process.stdout] = rank, process
+        lost = None
         while running:
-            for output in select.select(list(running), [], [])[0]:
+            # A rank that has lost another knows no cause, so that one has a moment to give it.
+            ended = select.select(list(running), [], [], _VERDICT_S if lost else None)[0]
+            if not ended:
+                break
+            for output in ended:
                 rank, process = running.pop(output)
-                if line := output.readline():
-                    read_result(line)  # raises the rank's error as our own
-                if code := process.wait():
-                    how = f"was killed by signal {-code}" if code < 0 else f"failed with exit code {code}"
-                    raise P2pdError(
-                        "rank_died", f"Rank {rank} of {count} {how}.", "All ranks start again from the tip."
-                    )
+                if error := _failure_of(process, f"Rank {rank} of {count}"):
+                    if error.reason != LOST_RANK:
+                        raise error
+                    lost = error
+        if lost:
+            raise lost
+
+
+def _failure_of(process: subprocess.Popen[bytes], name: str) -> P2pdError | None:
+    assert process.stdout is not None
+    try:
+        if line := process.stdout.readline():
+            read_result(line)
+    except P2pdError as error:
+        return error
+    if not (code := process.wait()):
+        return None
+    how = f"was killed by signal {-code}" if code < 0 else f"failed with exit code {code}"
+    hint = " If the kernel ran out of memory, lower `batch_size`." if code == -signal.SIGKILL else ""
+    return P2pdError("rank_died", f"{name} {how}.", f"All ranks start again from the tip.{hint}")

@@ -4,13 +4,13 @@ The files come from a peer, so nothing in them may choose code to run or to down
 """
 
 import json
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import (
@@ -26,25 +26,22 @@ from p2pd.core.text import printable
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import install_quantized, read_scheme
 
-# bitsandbytes warns, on some CPUs, about an inference kernel that training does not use.
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-
 BaseFiles = Mapping[str, Path]
 
 _CHOOSES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 # What [adapter] sets, and what PEFT derives from it for fused experts.
 _ADAPTER_SETTINGS = (
-    *(
-        "r",
-        "lora_alpha",
-        "lora_dropout",
-        "target_modules",
-        "use_rslora",
-        "use_dora",
-        "bias",
-        "modules_to_save",
-    ),
-    *("target_parameters", "rank_pattern", "alpha_pattern"),
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "target_modules",
+    "use_rslora",
+    "use_dora",
+    "bias",
+    "modules_to_save",
+    "target_parameters",
+    "rank_pattern",
+    "alpha_pattern",
 )
 CHANGE_SOURCE = "Name another `model_source` in node.toml."
 
@@ -83,9 +80,15 @@ def empty_model(settings: dict[str, Any]) -> Any:
             f"The model type `{printable(str(kind), 80)}` is no causal language model in transformers.",
             "Upgrade transformers, or train it from your own script: p2pd never runs a model's own code.",
         )
-    config = CONFIG_MAPPING[kind].from_dict(_inert(settings))
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    try:
+        config = CONFIG_MAPPING[kind].from_dict(_inert(settings))
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except (StrictDataclassError, ArithmeticError, ImportError, LookupError, TypeError, ValueError) as error:
+        cause = printable(" ".join(str(error).split()), 300).rstrip(".")
+        raise UsageError(
+            "bad_model", f"transformers cannot build the model of this config.json: {cause}.", CHANGE_SOURCE
+        ) from None
     model.tie_weights()
     return model
 

@@ -12,20 +12,16 @@ import stat
 import sys
 import threading
 import traceback
-import warnings
 from pathlib import Path
 from typing import NoReturn
 
 from p2pd.control.wire import error_line
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
+from p2pd.learner.libraries import tame_libraries
 
-_QUIET = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_VERBOSITY": "error",
-    "TOKENIZERS_PARALLELISM": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
+LOST_RANK = "rank_lost"
+_LOST_RANK_SIGNS = ("closed by peer", "reset by peer", "broken pipe")
 
 
 def main() -> NoReturn:
@@ -37,8 +33,7 @@ def main() -> NoReturn:
     _die_with_parent()
     verdict = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints belongs in the log
-    os.environ.update(_QUIET | os.environ)
-    warnings.simplefilter("ignore")
+    tame_libraries()
     try:
         from p2pd.learner.builtin import launch
 
@@ -88,7 +83,11 @@ def _expected(error: Exception) -> P2pdError | None:
         return P2pdError(
             "out_of_memory",
             "The learner ran out of memory.",
-            "Lower `batch_size` in node.toml, or give it more `devices`.",
+            "Lower `batch_size` in node.toml, or give it more `devices`. The next restart reads them.",
+        )
+    if isinstance(error, RuntimeError) and "gloo" in text and any(sign in text for sign in _LOST_RANK_SIGNS):
+        return P2pdError(
+            LOST_RANK, "A rank lost touch with the others.", "All ranks start again from the tip."
         )
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""

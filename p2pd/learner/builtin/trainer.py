@@ -1,5 +1,6 @@
 """One rank's model and optimizer, and a training step on them."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from p2pd.learner.ranks import is_sharded
 
 _MAX_SKIPPED_STEPS = 20
 
+log = logging.getLogger("p2pd")
+
 
 class Trainer:
     """With several ranks, making it and every method are collective."""
@@ -22,12 +25,14 @@ class Trainer:
     def __init__(self, model: Any, settings: TrainSettings, device: torch.device) -> None:
         self.model = model
         self.warm_steps = 0  # since the optimizer's state was empty
+        self.skipped = 0  # steps in a row whose gradient was not finite
         self._settings = settings
         self._device = device
         self._bf16 = uses_bf16(settings.precision, device)
-        self._skipped = 0
         if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        elif settings.gradient_checkpointing:
+            log.warning("This architecture has no `gradient_checkpointing`, so it trains without.")
         place(model, device, bf16=self._bf16)
         model.train()
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -45,11 +50,11 @@ class Trainer:
         if finite:
             self._update()
         self.optimizer.zero_grad()
-        self._skipped = 0 if finite else self._skipped + 1
-        if self._skipped >= _MAX_SKIPPED_STEPS:
+        self.skipped = 0 if finite else self.skipped + 1
+        if self.skipped >= _MAX_SKIPPED_STEPS:
             raise P2pdError(
                 "not_finite",
-                f"{self._skipped} steps in a row had a gradient with inf or NaN.",
+                f"{self.skipped} steps in a row had a gradient with inf or NaN.",
                 "If it happens again from the tip, the run's learning rate is too high.",
             )
         return float(total) if finite else None

@@ -15,6 +15,9 @@ from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.link import Link
 from p2pd.learner.ranks import Ranks, topology
 
+# One bad gradient may be the batch's fault. More in a row mean that the weights are spoilt, even if finite.
+_SKIPS_BEFORE_RESET = 3
+
 
 def train(home: Home, device: torch.device) -> None:
     """Train until the run is finished. With several ranks, each calls this."""
@@ -51,5 +54,7 @@ def train(home: Home, device: torch.device) -> None:
             if swarm.finished:
                 return
             step = [batches.take(rows, length) for _ in range(settings.gradient_accumulation)]
-            loss = trainer.step(step)
-            swarm.step(work=0 if loss is None else len(step) * rows * length, loss=loss)
+            if (loss := trainer.step(step)) is not None:
+                swarm.step(work=len(step) * rows * length, loss=loss)
+            elif trainer.skipped == _SKIPS_BEFORE_RESET:
+                swarm.reset()

@@ -159,14 +159,13 @@ def _nf4_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None) ->
     raise _damaged(f"`{path}{_COMPONENTS['nf4'][0]}` is no NF4 state that bitsandbytes can use.")
 
 
-def quantize_nf4(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def quantize_nf4(model: Any, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
     """Replace the linear weights of a transformers model in `tensors` with NF4, as bitsandbytes saves it.
 
     The output head and tied weights stay dense. Returns the `quantization_config` that says so.
     """
     from bitsandbytes.functional import quantize_4bit
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     sensitive = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     skipped = []

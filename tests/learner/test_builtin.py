@@ -1,0 +1,208 @@
+"""The built-in learner's parts, in one process."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.learner.builtin.batches import Batches, Position, open_corpus
+from p2pd.learner.builtin.launch import choose_devices
+from p2pd.learner.builtin.resume import MAX_ROUNDS_BEHIND, Bookmark
+from p2pd.learner.builtin.tiny import tiny_model, tiny_tokenizer
+from p2pd.learner.ranks import Ranks
+from tests.learner import architectures
+from tests.learner.rank_scenarios import gathered, new_trainer
+from tests.learner.support import TRAIN, bits, edit, first_model, mixed_model, saved, tokens, write_text
+from tests.learner.watched import plain_environment
+
+CPU = torch.device("cpu")
+NORM = "model.norm.weight"
+
+
+def first_moments(trainer):
+    """After one step, a tenth of the gradient that AdamW was given."""
+    return torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+
+
+def gradient(device, batches, **settings):
+    trainer = new_trainer(mixed_model(), device, **{"max_grad_norm": 0.0} | settings)
+    trainer.step(batches)
+    return 10 * first_moments(trainer)
+
+
+def test_accumulation_checkpointing_and_bf16_keep_the_gradient(device):
+    batch = tokens(4)
+    plain = gradient(device, [batch])
+    assert torch.allclose(gradient(device, batch.split(2)), plain, atol=1e-6)
+    assert torch.allclose(gradient(device, [batch], gradient_checkpointing=True), plain, atol=1e-6)
+    rounded = gradient(device, [batch], precision="bf16")
+    assert rounded.dtype == torch.float32
+    assert 1e-4 < (rounded - plain).norm() / plain.norm() < 0.05
+
+
+def test_checkpointing_keeps_fewer_activations(device):
+    def kept_bytes(**settings):
+        trainer, sizes = new_trainer(mixed_model(), device, **settings), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            trainer.step([tokens(4, 64)])
+        return sum(sizes)
+
+    assert kept_bytes(gradient_checkpointing=True) < kept_bytes() / 2
+
+
+def test_clipping_bounds_the_norm(device):
+    assert gradient(device, [tokens()]).norm() > 0.02
+    assert float(gradient(device, [tokens()], max_grad_norm=0.01).norm()) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_the_rate_warms_up_again_after_a_reset():
+    trainer, rates = new_trainer(tiny_model(), CPU, warmup_steps=2, learning_rate=0.01), []
+    for step in range(5):
+        if step == 3:
+            trainer.optimizer.state.clear()
+        trainer.step([tokens()])
+        rates.append(trainer.optimizer.param_groups[0]["lr"])
+    assert rates == [0.005, 0.01, 0.01, 0.005, 0.01]
+
+
+def test_a_non_finite_gradient_is_skipped_but_not_for_ever(device):
+    trainer = new_trainer(tiny_model(), device)
+    before = bits(trainer.model)
+    trainer.model.get_parameter(NORM).register_hook(lambda gradient: gradient * torch.inf)
+    assert [trainer.step([tokens()]) for _ in range(19)] == [None] * 19
+    assert (bits(trainer.model), dict(trainer.optimizer.state)) == (before, {})
+    with pytest.raises(P2pdError, match="20 steps in a row"):
+        trainer.step([tokens()])
+
+
+def test_a_restart_keeps_only_what_is_still_valid(tmp_path):
+    data = write_text(tmp_path / "a.txt")
+
+    def start(ranks, genesis="0", **settings):
+        trainer, corpus = new_trainer(tiny_model(), CPU, **settings), open_corpus(data, 16, "data")
+        batches = Batches(corpus, tiny_tokenizer(), "seed")
+        return trainer, batches, Bookmark(tmp_path, genesis * 64, ranks, trainer, batches, corpus.path, CPU)
+
+    def kept(ranks, epoch=0, round_=1, **changes):
+        trainer, batches, bookmark = start(ranks, **changes)
+        bookmark.restore(epoch, round_)
+        return bool(trainer.optimizer.state), batches.position != Position()
+
+    with closing(Ranks()) as ranks:
+        assert kept(ranks) == (False, False)
+        trainer, batches, bookmark = start(ranks)
+        trainer.step([batches.take(2, 16)])
+        bookmark.save(epoch=0, round_=1)
+        assert kept(ranks) == (True, True)
+        assert kept(ranks, epoch=1) == (False, True)
+        assert kept(ranks, round_=2 + MAX_ROUNDS_BEHIND) == (False, True)
+        assert kept(ranks, optimizer="muon") == (False, True)
+        assert kept(ranks, genesis="1") == (False, False)
+        write_text(tmp_path / "a.txt", 1)
+        assert kept(ranks) == (True, False)
+        file = tmp_path / "rank-0.pt"
+        for content in (file.read_bytes()[:1000], b"", b"not a record"):
+            file.write_bytes(content)
+            assert kept(ranks) == (False, False)
+
+
+def test_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [str(device) for device in choose_devices([])] == ["cuda:0", "cuda:1"]
+    assert choose_devices(["cpu"] * 3) == [CPU] * 3
+    for names, message in (
+        (["cuda:0", "cuda:1", "cuda:2"], "no cuda:2: .* sees 2 GPUs"),
+        (["cuda", "cuda:0"], "twice"),
+        (["cpu", "cuda:0"], "mix"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            choose_devices(names)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert choose_devices([]) == [CPU]
+
+
+def configure(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:5000])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no folder with a config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "Cannot read the configuration"),
+        (lambda folder: configure(folder, model_type="t5"), "`t5` is no causal language model"),
+        (lambda folder: configure(folder, model_type="own"), "never runs a model's own code"),
+        (lambda folder: configure(folder, hidden_size="wide"), "hidden_size"),
+        (lambda folder: configure(folder, max_position_embeddings=8), "past the model's 8 positions"),
+        (
+            lambda folder: configure(folder, intermediate_size=96),
+            r"\[64, 128\], but the model needs \[64, 96\]",
+        ),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "Cannot read the weights"),
+        (lambda folder: cut_short(folder / "model.safetensors"), "Cannot read the weights"),
+        (lambda folder: edit(folder, lambda tensors: tensors.pop(NORM)), f"has no `{NORM}`"),
+    ],
+)
+def test_a_source_that_cannot_be_trained(tmp_path, spoil, message):
+    spoil(Path(saved(architectures.llama(), tmp_path / "source")))
+    with pytest.raises(UsageError, match=message):
+        first_model(str(tmp_path / "source"), tmp_path / "base")
+
+
+def test_a_mistyped_target_is_refused_with_the_layers_there_are(tmp_path):
+    for number, adapter in enumerate(({"targets": ["q_proj", "vproj"]}, {"modules_to_save": ["vproj"]})):
+        with pytest.raises(UsageError, match=r"`vproj`, but the layers are: .*v_proj"):
+            first_model("tiny", tmp_path / str(number), adapter=adapter)
+
+
+def test_full_training_of_a_base_quantised_here_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"NF4 cannot be trained.*\[adapter\]"):
+        first_model("tiny", tmp_path / "base", model={"quantization": "nf4"}, train=TRAIN)
+
+
+def test_a_checkpoint_that_is_not_the_runs(tmp_path):
+    weights = {path: value for path, value in gathered(tiny_model()).items() if path != "lm_head.weight"}
+    save_file(weights | {NORM: torch.ones(3)}, tmp_path / "narrow.safetensors")
+    save_file({NORM: weights[NORM]}, tmp_path / "part.safetensors")
+    adapted = get_peft_model(tiny_model(), LoraConfig(lora_alpha=32, target_modules="all-linear"))
+    adapted.save_pretrained(tmp_path / "adapter")
+    for number, (name, run, message) in enumerate(
+        (
+            ("missing", {}, "missing"),
+            ("narrow.safetensors", {}, r"\[3\] in .* but \[64\] in the model"),
+            ("part.safetensors", {}, "has no `model.embed_tokens.weight`"),
+            ("adapter", {}, r"no \[adapter\] table"),
+            ("adapter", {"adapter": {}}, "`lora_alpha` = 32, but the run's .* gives 16"),
+        )
+    ):
+        with pytest.raises(UsageError, match=message):
+            first_model("tiny", tmp_path / str(number), tmp_path / name, **run)
+
+
+def test_loading_a_model_opens_no_connection_and_prints_nothing(tmp_path):
+    script = (
+        "import os, sys\n"
+        "network = ('socket.connect', 'socket.getaddrinfo')\n"
+        "sys.addaudithook(lambda event, _: event in network and os._exit(9))\n"
+        "from p2pd.learner.libraries import tame_libraries\n"
+        "tame_libraries()\n"
+        "from pathlib import Path\n"
+        "from tests.learner.support import first_model, tokens\n"
+        "first_model(sys.argv[1], Path(sys.argv[2]), adapter={}, model={'quantization': 'nf4'})(tokens())"
+    )
+    command = [sys.executable, "-c", script, saved(architectures.llama(), tmp_path / "a"), tmp_path / "base"]
+    done = subprocess.run(command, capture_output=True, text=True, env=plain_environment())
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
