@@ -19,7 +19,7 @@ MIN_RATE_BYTES = 32_000
 
 _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]*)")
 _HOST_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:/\[\]]+))(?::([^:/]*))?")
-_PEER_ID = re.compile(r"12D3Koo[1-9A-HJ-NP-Za-km-z]{45}")
+PEER_ID = re.compile(r"12D3Koo[1-9A-HJ-NP-Za-km-z]{45}")
 _LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
 _BITS = {"bit": 1, "kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _RATES = (
@@ -44,7 +44,7 @@ class Address:
         if len(text) > MAX_ADDRESS_CHARS:
             raise ValueError("it is too long")
         place, marker, peer_id = text.strip().rstrip("/").partition("/p2p/")
-        if marker and not _PEER_ID.fullmatch(peer_id):
+        if marker and not PEER_ID.fullmatch(peer_id):
             raise ValueError("what follows /p2p/ is not a whole peer id")
         if match := _MULTIADDR.fullmatch(place):
             family, host, port = match.groups()
@@ -102,6 +102,10 @@ def _canonical_host(family: str, host: str) -> str:
         raise ValueError(f"the host is not an IPv{family[-1]} address") from None
 
 
+def looks_like_token(text: str) -> bool:
+    return re.search(r"p2pd[0-9]+_[0-9A-Za-z]{20}", text) is not None
+
+
 def parse_address(text: str, *, peer: bool) -> str:
     """The canonical multiaddr. With `peer` it must name one, and without, a peer id is dropped."""
     try:
@@ -113,7 +117,7 @@ def parse_address(text: str, *, peer: bool) -> str:
     except ValueError as error:
         tail = "/p2p/12D3KooW..." if peer else ""
         # A token pasted in the wrong place must not end up in a log.
-        shown = "a token" if text.strip().startswith("p2pd1") else f"`{printable(text, 120)}`"
+        shown = "a token" if looks_like_token(text) else f"`{printable(text, 120)}`"
         raise UsageError(
             "bad_address",
             f"Cannot use {shown} as an address: {error}.",

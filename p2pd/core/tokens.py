@@ -123,8 +123,10 @@ class Token:
                 for place in places:
                     if isinstance(place, bytes):
                         peer_id = base58.b58encode(place).decode()
-                    else:
+                    elif isinstance(place, str):
                         bootstrap.append(parse_address(f"{place}/p2p/{peer_id}", peer=True))
+                    else:
+                        raise ValueError("not an address")
                 grant = Grant(run=run.hex(), invite=Key(seed).public, name=name, expires_at=expires_at)
                 return cls(owner, grant, tuple(bootstrap), signature.hex(), seed)
         raise ValueError("not the fields of a token")

@@ -1,9 +1,31 @@
 """Answers to the control requests that concern the network."""
 
-from p2pd.control.server import Handler
+from functools import partial
+from statistics import median
+
+from p2pd.control.net_messages import GetLinks, LinkReport, LinksReport, PingPeer, PingReport
+from p2pd.control.server import Connection, Handler
 from p2pd.core.canonical import Record
 from p2pd.daemon.node import Node
 
 
 def handlers(node: Node) -> dict[type[Record], Handler]:
-    return {}
+    return {GetLinks: partial(_links, node), PingPeer: partial(_ping, node)}
+
+
+async def _links(node: Node, _request: GetLinks, _connection: Connection) -> LinksReport:
+    neighbours = node.swarm.neighbours()
+    return LinksReport(
+        links=tuple(LinkReport(peer_id=n.peer_id, address=n.address, inbound=n.inbound) for n in neighbours)
+    )
+
+
+async def _ping(node: Node, request: PingPeer, _connection: Connection) -> PingReport:
+    measured = await node.swarm.measure(request.peer_id, request.count)
+    return PingReport(
+        peer_id=request.peer_id,
+        rtt_s=median(rtt_s for rtt_s in measured.rtts_s if rtt_s is not None),
+        rtts_s=measured.rtts_s,
+        upload_bytes_per_s=measured.upload_bytes_per_s,
+        download_bytes_per_s=measured.download_bytes_per_s,
+    )

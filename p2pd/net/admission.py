@@ -88,7 +88,7 @@ def read_greeting(data: bytes) -> Greeting:
     """Check the version before the rest, whose form may differ between versions."""
     fields = unpack(data)
     if isinstance(fields, dict) and isinstance(version := fields.get("version"), int) and version != VERSION:
-        release = printable(str(fields.get("release"))[:40], 40)
+        release = printable(text, 40) if isinstance(text := fields.get("release"), str) else "(unknown)"
         raise Refusal(
             "other_version",
             f"p2pd {release} speaks protocol {version}, "

@@ -4,42 +4,21 @@ import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Literal
 
 import trio
-from pydantic import Field
 
-from p2pd.core.canonical import Record
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
-from p2pd.core.network import Address, DialableAddress
+from p2pd.core.network import Address
 from p2pd.net.frames import MAX_RECORDS_PER_NOTE, PeerRecord, Peers
+from p2pd.net.known import BOOK_FACT, MAX_KNOWN, Known, SavedBook, saved_book
 from p2pd.net.link import Link
 from p2pd.net.pacing import Allowance, Bell
 from p2pd.store.ledger import Ledger
 
-BOOK_FACT = "net.peers"
-MAX_KNOWN = 1024
-
 _SHARE_INTERVAL_S = 0.1
 _SAVE_INTERVAL_S = 1.0
-
-
-class Known(Record):
-    record: PeerRecord
-    met: bool = False  # this node has admitted it
-    reached_at: DialableAddress | None = None  # may be missing from the record, as a forwarded port is
-
-
-class SavedBook(Record):
-    version: Literal[1] = 1
-    sequence: int = 0  # of this node's own record
-    known: Annotated[tuple[Known, ...], Field(max_length=MAX_KNOWN)] = ()
-
-
-def saved_book(ledger: Ledger) -> SavedBook:
-    return ledger.fact(BOOK_FACT, SavedBook) or SavedBook()
 
 
 class Book:
@@ -57,6 +36,7 @@ class Book:
         self._links: dict[str, Link] = {}
         self._unshared: dict[Link, set[str]] = {}
         self._overtaken = 0
+        self._behind = False
         self._reissues: Allowance | None = None
         self._share_bell = Bell()
         self._save_bell = Bell()
@@ -77,9 +57,7 @@ class Book:
         return self._revoked.cover(known.record.credential) if known else peer_id in self._revoked.peers
 
     def addresses(self, peer_id: str) -> list[Address]:
-        known = self._known.get(peer_id)
-        texts = filter(None, (known.reached_at, *known.record.addresses)) if known else ()
-        return [Address.parse(text).of(peer_id) for text in texts]
+        return self._known[peer_id].addresses if peer_id in self._known else []
 
     def sample(self) -> tuple[PeerRecord, ...]:
         dialable = [
@@ -94,6 +72,7 @@ class Book:
         texts = tuple(map(str, addresses))
         if self._own is None or self._own.addresses != texts:
             self._issue(instance, texts)
+        self._go_past()
 
     def attach(self, link: Link) -> None:
         self._links[link.peer_id] = link
@@ -114,20 +93,14 @@ class Book:
             # A node's own word beats any sequence, which goes back if its home is restored from a backup.
             direct = source is not None and source.peer_id == peer_id
             if self._revoked.cover(record.credential) or (
-                known and not direct and record.sequence <= known.record.sequence
+                known and not direct and record.rank <= known.record.rank
             ):
                 continue
             record.verify(self._identity.run, self._identity.owner)
             if peer_id == self._identity.peer_id:
                 self._meet_own(record)
                 continue
-            if (
-                source
-                and direct
-                and known
-                and known.record.sequence >= record.sequence
-                and known.record != record
-            ):
+            if source and direct and known and known.record != record and known.record.rank >= record.rank:
                 source.post(Peers(records=(known.record,)))  # so that it can go past the old one
             self._keep(record, source, direct)
 
@@ -168,13 +141,18 @@ class Book:
         self._overtaken += 1
         if self._overtaken > 2:
             self.on_copy(record)
-        self._reissues = self._reissues or Allowance(per_s=0.1, burst=6)
-        if self._reissues.take():
-            self._sequence = record.sequence
-            self._issue(own.instance, own.addresses)
+        self._sequence, self._behind = max(self._sequence, record.sequence), True
+        self._go_past()
+
+    def _go_past(self) -> None:
+        """Two running copies do this in turn for as long as they both run, so it is rationed."""
+        if self._own and self._behind:
+            self._reissues = self._reissues or Allowance(per_s=1 / 60, burst=6)
+            if self._reissues.take():
+                self._issue(self._own.instance, self._own.addresses)
 
     def _issue(self, instance: str, addresses: tuple[str, ...]) -> None:
-        self._sequence = min(self._sequence + 1, (1 << 62) - 1)
+        self._sequence, self._behind = min(self._sequence + 1, (1 << 62) - 1), False
         self._own = PeerRecord.sign(self._key, self._identity.credential, instance, self._sequence, addresses)
         for link in self._links.values():
             link.post(Peers(records=(self._own,)))

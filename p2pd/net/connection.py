@@ -39,6 +39,10 @@ _WINDOW_POLL_S = 0.005
 _NEXT_ADDRESS_AFTER_S = 0.25
 
 
+def too_many_streams() -> Refusal:
+    return Refusal("too_many_streams", f"More than {MAX_STREAMS} streams are open.")
+
+
 class _Negotiation(MultiselectCommunicator):
     """libp2p's own reader accepts a protocol name of any length."""
 
@@ -62,14 +66,14 @@ class Stream:
         self._connection = connection
         self._stream = stream
         self._unread = bytearray()
-        self._window_bytes = DEFAULT_WINDOW_SIZE
+        self.window_bytes = DEFAULT_WINDOW_SIZE
         self._unreturned_bytes = 0
 
     async def widen(self, window_bytes: int) -> None:
         """Let the peer send this far ahead, so that a long round trip does not limit the rate."""
         with self._connection.using():
-            await self._stream.send_window_update(window_bytes - self._window_bytes)
-        self._window_bytes = window_bytes
+            await self._stream.send_window_update(window_bytes - self.window_bytes)
+        self.window_bytes = window_bytes
 
     async def read(self, n: int) -> bytes:
         while len(self._unread) < n:
@@ -78,7 +82,7 @@ class Stream:
                 data = await self._stream.conn.read_stream(self._stream.stream_id)
                 self._unread += data
                 self._unreturned_bytes += len(data)
-                if self._unreturned_bytes >= self._window_bytes // 4:
+                if self._unreturned_bytes >= self.window_bytes // 4:
                     returned, self._unreturned_bytes = self._unreturned_bytes, 0
                     await self._stream.send_window_update(returned)
         data = bytes(memoryview(self._unread)[:n])
@@ -101,6 +105,9 @@ class Stream:
         await self.write(b"".join(part for frame in frames for part in (encode_uvarint(len(frame)), frame)))
 
     async def receive(self, limit_bytes: int) -> bytes:
+        return await self.read(await self.next_size(limit_bytes))
+
+    async def next_size(self, limit_bytes: int) -> int:
         size = 0
         for shift in range(0, 35, 7):
             (byte,) = await self.read(1)
@@ -108,7 +115,7 @@ class Stream:
             if size > limit_bytes:
                 break
             if byte < 0x80:
-                return await self.read(size)
+                return size
         raise Refusal("too_large", f"A frame is past the limit of {limit_bytes} bytes.")
 
     async def reset(self) -> None:
@@ -132,7 +139,7 @@ class Connection:
         def inspect() -> None:
             buffers = self._muxer.stream_buffers
             if len(buffers) > MAX_STREAMS:
-                raise Refusal("too_many_streams", f"More than {MAX_STREAMS} streams are open.")
+                raise too_many_streams()
             if any(len(buffer) > window_bytes for buffer in buffers.values()):
                 raise Refusal("too_large", "A stream was written past its window.")
 

@@ -70,6 +70,11 @@ class PeerRecord(Record):
     def peer_id(self) -> str:
         return self.credential.peer_id
 
+    @property
+    def rank(self) -> tuple[int, str]:
+        """Copies of a home start at one sequence. Breaking the tie lets each hear of the other."""
+        return self.sequence, self.instance
+
     def verify(self, run: str, owner: str) -> None:
         self.credential.check(run, owner)
         signed = digest("peer", [self.credential.grant.id, self.instance, self.sequence, self.addresses])
@@ -161,13 +166,20 @@ class Have(Record):
     chunks: Annotated[tuple[Index, ...], Field(max_length=MAX_INDEXES_PER_NOTE)] = ()
 
 
+class Coming(Record):
+    """The sender has nothing more to offer yet, but a holder is sending to it."""
+
+    kind: Literal["coming"] = "coming"
+    artifact: Id
+
+
 class Get(Record):
     kind: Literal["get"] = "get"
     artifact: Id
     chunk: Index | None = None  # None asks for the descriptor
 
 
-NoteBody = Ping | Pong | Peers | Notice | Want | Unwant | Have | Get
+NoteBody = Ping | Pong | Peers | Notice | Want | Unwant | Have | Coming | Get
 
 
 class Note(Record):

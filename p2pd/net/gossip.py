@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+import structlog
 import trio
 from google.protobuf.message import DecodeError
 from libp2p.crypto import ed25519
@@ -24,6 +25,7 @@ from libp2p.pubsub.validators import PUBSUB_SIGNING_PREFIX, signature_validator
 
 from p2pd.core.errors import Refusal
 from p2pd.core.keys import Key
+from p2pd.core.text import short
 from p2pd.net.connection import Stream
 from p2pd.net.frames import GOSSIP
 from p2pd.net.link import CONTROL_WINDOW_BYTES, Link
@@ -37,6 +39,8 @@ MAX_QUEUED_RPCS = 1024
 MAX_SEEN = 1 << 15
 
 _ID_BYTES = 38 + 8  # a peer id and a sequence number
+
+log = structlog.get_logger()
 
 
 class Gossip:
@@ -98,19 +102,25 @@ class Gossip:
             with suppress(trio.WouldBlock):
                 self._publish.send_nowait(payload)
 
+    def signed(self, payload: bytes) -> Message:
+        self._sequence += 1
+        message = Message(
+            from_id=self._id.to_bytes(),
+            seqno=self._sequence.to_bytes(8, "big"),
+            topicIDs=[self._topic],
+            data=payload,
+        )
+        message.signature = self._pair.private_key.sign(
+            PUBSUB_SIGNING_PREFIX.encode() + message.SerializeToString()
+        )
+        return message
+
     async def run(self) -> None:
         pacer = Pacer(PUBLISHED_PER_S)
         async for payload in self._unpublished:
-            self._sequence += 1
-            message = Message(
-                from_id=self._id.to_bytes(),
-                seqno=self._sequence.to_bytes(8, "big"),
-                topicIDs=[self._topic],
-                data=payload,
-            )
-            signed = PUBSUB_SIGNING_PREFIX.encode() + message.SerializeToString()
-            message.signature = self._pair.private_key.sign(signed)
+            message = self.signed(payload)
             self._remember(message)
+            log.debug("gossip sent", number=message.seqno.hex())
             await self._route(self._id, message)
             await pacer.spend(1)
 
@@ -147,7 +157,9 @@ class Gossip:
             link.refuse(Refusal("bad_signature", "Gossip with a wrong signature, topic or size."))
             return
         self._remember(message)
-        if self._validate(link.peer_id, ID(message.from_id).to_base58(), message.data):
+        author = ID(message.from_id).to_base58()
+        log.debug("gossip heard", number=message.seqno.hex(), author=short(author), via=short(link.peer_id))
+        if self._validate(link.peer_id, author, message.data):
             await self._route(peer, message)
 
     def _is_sound(self, message: Message) -> bool:

@@ -16,7 +16,7 @@ from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import short
 from p2pd.net.admission import LINGER_S
-from p2pd.net.connection import Connection, Stream
+from p2pd.net.connection import MAX_STREAMS, Connection, Stream, too_many_streams
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import (
     MAX_NOTE_BYTES,
@@ -220,7 +220,7 @@ class Link:
 
     async def _serve(self, connection: Connection, handlers: dict[str, Handler]) -> None:
         serving: set[str] = set()
-        slots = trio.Semaphore(2 * len(handlers) + 2)
+        accepted: set[Stream] = set()
 
         async def handle(stream: Stream) -> None:
             protocol = await connection.agree(stream, handlers)
@@ -229,11 +229,13 @@ class Link:
                 await handlers[protocol](stream)
                 serving.remove(protocol)
             await stream.reset()
-            slots.release()
+            accepted.remove(stream)
 
-        while True:
-            await slots.acquire()
-            self._nursery.start_soon(self._contained, handle, await connection.accept())
+        # Never stop accepting: yamux would stop reading the whole connection.
+        while len(accepted) <= MAX_STREAMS:
+            accepted.add(stream := await connection.accept())
+            self._nursery.start_soon(self._contained, handle, stream)
+        raise too_many_streams()
 
     async def _send_notes(self) -> None:
         await self._notes.deliver(self.control, NOTES)

@@ -2,20 +2,21 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import trio
 
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.net.frames import CHUNKS, MAX_GETS, MAX_INDEXES_PER_NOTE, MAX_WANTS, Get, Have, Unwant, Want
+from p2pd.net.fetcher import Fetcher
+from p2pd.net.frames import CHUNKS, MAX_GETS, MAX_INDEXES_PER_NOTE, MAX_WANTS, Coming, Get, Have, Unwant, Want
 from p2pd.net.link import Link
 from p2pd.net.pacing import Bell
 from p2pd.store.artifacts import Artifacts
 
 # A merge or a cut puts an artifact in the store without passing through here.
 STORE_POLL_S = 0.04
+COMING_INTERVAL_S = 1.0
 
 
 @dataclass
@@ -24,6 +25,7 @@ class _Told:
 
     arrived: list[int] | None = None
     count: int = 0
+    at: float = field(default_factory=trio.current_time)
 
 
 @dataclass
@@ -34,11 +36,10 @@ class _Taker:
 
 
 class Seeder:
-    def __init__(self, artifacts: Artifacts, arrived: Callable[[str], list[int] | None]) -> None:
-        """`arrived(id)` is the growing list of chunks in a download in progress."""
+    def __init__(self, artifacts: Artifacts, fetcher: Fetcher) -> None:
         self.changed = Bell()
         self._artifacts = artifacts
-        self._arrived = arrived
+        self._fetcher = fetcher
         self._takers: dict[Link, _Taker] = {}
 
     def attach(self, link: Link) -> None:
@@ -60,18 +61,20 @@ class Seeder:
                     if artifact in whole:
                         link.post(Have(artifact=artifact, whole=True))
                         del taker.waiting[artifact]
-                    elif (arrived := self._arrived(artifact)) is not None:
-                        self._tell(link, artifact, arrived, told)
+                    else:
+                        self._tell(link, artifact, told)
             await self.changed.wait(STORE_POLL_S if wanted - whole else math.inf)
 
-    def _tell(self, link: Link, artifact: str, arrived: list[int], told: _Told) -> None:
-        if told.arrived is not arrived:
-            told.arrived, told.count = arrived, 0
-        elif told.count == len(arrived):
-            return
-        news = tuple(arrived[told.count : told.count + MAX_INDEXES_PER_NOTE])
-        told.count += len(news)
-        link.post(Have(artifact=artifact, whole=False, chunks=news))
+    def _tell(self, link: Link, artifact: str, told: _Told) -> None:
+        arrived = self._fetcher.arrived(artifact)
+        if arrived is not None and (told.arrived is not arrived or told.count < len(arrived)):
+            start = told.count if told.arrived is arrived else 0
+            news = tuple(arrived[start : start + MAX_INDEXES_PER_NOTE])
+            told.arrived, told.count = arrived, start + len(news)
+            link.post(Have(artifact=artifact, whole=False, chunks=news))
+        elif (bytes_at := self._fetcher.bytes_at(artifact)) > told.at + COMING_INTERVAL_S:
+            told.at = bytes_at
+            link.post(Coming(artifact=artifact))
 
     def _on_want(self, taker: _Taker, want: Want) -> None:
         taker.waiting[want.artifact] = _Told()

@@ -9,9 +9,10 @@ from p2pd.net.errors import LinkError
 from p2pd.net.frames import SPEED
 from p2pd.net.link import BULK_WINDOW_BYTES, Link
 
-SEND_S = 1.5
+SEND_S = 2.0
 TIMEOUT_S = 60.0
 
+_QUICK_S = 1.0
 _FILLER = bytes(32 << 10)
 
 
@@ -25,16 +26,21 @@ async def _flood(stream: Stream) -> int:
 
 
 async def _drain(stream: Stream) -> int:
-    received_bytes = 0
+    """The window grows only while it is used up quickly, or a thin line would take minutes to empty it."""
+    received_bytes = marked_bytes = 0
+    marked_at = trio.current_time()
     while frame := await stream.receive(len(_FILLER)):
         received_bytes += len(frame)
+        if received_bytes - marked_bytes >= stream.window_bytes // 2:
+            if trio.current_time() - marked_at < _QUICK_S and stream.window_bytes < BULK_WINDOW_BYTES:
+                await stream.widen(min(4 * stream.window_bytes, BULK_WINDOW_BYTES))
+            marked_bytes, marked_at = received_bytes, trio.current_time()
         await trio.lowlevel.checkpoint()
     return received_bytes
 
 
 async def serve(stream: Stream) -> None:
     with trio.move_on_after(TIMEOUT_S), suppress(LinkError):  # the asker may leave early
-        await stream.widen(BULK_WINDOW_BYTES)
         await _drain(stream)
         await stream.send(b"")
         await _flood(stream)
@@ -46,7 +52,6 @@ async def measure(link: Link) -> tuple[float, float]:
     with trio.move_on_after(TIMEOUT_S):
         stream = await (await link.bulk()).open(SPEED)
         try:
-            await stream.widen(BULK_WINDOW_BYTES)
             started_at = trio.current_time()
             sent_bytes = await _flood(stream)
             await stream.receive(0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import structlog
 import trio
@@ -69,6 +69,7 @@ class Neighbour:
     rtt_s: float | None
     sent_bytes: int
     received_bytes: int
+    inbound: bool  # the peer dialled this node
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Swarm:
         self._admission = Admission(key, identity, store.ledger, self._book.has_met)
         self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
-        self._seeder = Seeder(store.artifacts, self._fetcher.arrived)
+        self._seeder = Seeder(store.artifacts, self._fetcher)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)
         # A fleet may share one node.toml, whose bootstrap list then names this node too.
         others = (a for a in map(Address.parse, settings.bootstrap) if a.peer_id != identity.peer_id)
@@ -117,6 +118,7 @@ class Swarm:
                 link.hello.credential.grant.id,
                 link.rtt_s,
                 *link.traffic,
+                inbound=not link.control.outbound,
             )
             for link in self._links.values()
         ]
@@ -163,7 +165,7 @@ class Swarm:
                 raise LinkError("no_answer", f"Peer {short(peer_id)} does not answer.", "Look at its log.")
             return Measurement(rtts_s, *await speed.measure(link))
 
-    async def run(self, task_status: Any = trio.TASK_STATUS_IGNORED) -> None:
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Started once it listens, which may raise `UsageError`. After that only cancellation ends it."""
         settings = self._settings
         with ExitStack() as stack:
@@ -207,7 +209,7 @@ class Swarm:
         failure = await self._switchboard.dial(peer_id, addresses)
         unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
         if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
-            if peer_id in self._dialer.bootstrap:
+            if peer_id in self._dialer.bootstrap and not self._links:
                 text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure}"
                 self._troubles.report(peer_id, failure.reason, text, lasting=True)
             else:
@@ -222,6 +224,7 @@ class Swarm:
         for service in self._services:
             service.attach(link)
         self._troubles.clear(link.peer_id)
+        self._troubles.clear_lasting()  # bootstrap peers are only a way in
         self._nursery.start_soon(self._run_link, link)
         return link
 

@@ -37,6 +37,9 @@ class Troubles:
     def clear(self, subject: str) -> None:
         self._current.pop(subject, None)
 
+    def clear_lasting(self) -> None:
+        self._current = {name: entry for name, entry in self._current.items() if entry[2] != math.inf}
+
     def texts(self) -> list[str]:
         now = trio.current_time()
         return [text for _, text, until in self._current.values() if until > now]

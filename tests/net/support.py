@@ -146,10 +146,10 @@ class Run:
     def __init__(self, folder: Path, nursery: trio.Nursery, stores: list[Store]) -> None:
         self.owner = Key.generate()
         self.manifest = Manifest(owner=self.owner.public, settings=RunSettings(name="test"))
-        self._folder, self._nursery, self._stores = folder, nursery, stores
+        self._folder, self.nursery, self._stores = folder, nursery, stores
 
     def another(self) -> "Run":
-        return Run(self._folder, self._nursery, self._stores)
+        return Run(self._folder, self.nursery, self._stores)
 
     def token(self, expires_at: int | None = None) -> Token:
         return Token.issue(self.owner, self.manifest.id, expires_at=expires_at)
@@ -166,7 +166,7 @@ class Run:
             Identity(owner=self.owner.public, credential=credential),
             home,
             self._stores[-1],
-            self._nursery,
+            self.nursery,
         )
 
     def member(self, token: Token | None = None, key: Key | None = None) -> Node:

@@ -6,7 +6,8 @@ import math
 import pytest
 import trio
 
-from p2pd.net import fetcher
+from p2pd.net import fetcher, plans
+from p2pd.net.frames import Coming
 from p2pd.store.artifacts import Download
 from tests.net.support import PATIENCE_S, describe, noise, until
 
@@ -125,6 +126,39 @@ async def test_a_slow_donor_does_not_hold_up_the_end(run):
 async def test_a_chunk_that_takes_longer_than_the_patience_is_still_progress(run):
     (_,), taker, descriptor = await donors_and_taker(run, noise(250_000), {"upload_limit": 50_000})
     assert await fetch(taker, descriptor, patience_s=3)
+
+
+async def test_so_is_a_chunk_that_a_hub_is_still_receiving(run, nursery):
+    hub = await run.member().start()
+    author = await run.node().start(hub, listen=(), upload_limit=SLOW)
+    taker = await run.node().start(hub, listen=())
+    await hub.linked(author, taker)
+    descriptor = author.hold(noise(8 * SLOW))
+    nursery.start_soon(fetch, hub, descriptor)
+    assert await fetch(taker, descriptor, patience_s=5)
+
+
+async def test_promises_alone_do_not_keep_a_fetch_waiting(run, monkeypatch, nursery):
+    monkeypatch.setattr(plans, "MAX_PROMISED_S", 0.5)
+    a, b = await run.pair()
+    descriptor = describe(b"nobody's", MIB)
+
+    async def promise():
+        while True:
+            a.swarm._links[b.id].post(Coming(artifact=descriptor.id))
+            await trio.sleep(0.02)
+
+    nursery.start_soon(promise)
+    with trio.fail_after(PATIENCE_S):
+        assert not await fetch(b, descriptor, patience_s=0.5)
+
+
+async def test_a_chunk_longer_than_its_descriptor_says_ends_the_link(run, monkeypatch, nursery):
+    (liar,), taker, descriptor = await donors_and_taker(run, noise(1000), {})
+    monkeypatch.setattr(liar.store.artifacts, "read_chunk", lambda *_: bytes(1001))
+    nursery.start_soon(fetch, taker, descriptor)
+    await until(lambda: ("disconnected", liar.id) in taker.events)
+    assert taker.refusals[0] == (liar.id, "too_large")
 
 
 async def test_a_donor_that_never_answers_is_dropped(run, monkeypatch, nursery):

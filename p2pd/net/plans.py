@@ -1,0 +1,130 @@
+"""What a download knows: who offers which chunks, what was asked of whom, and how fast each answers."""
+
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from itertools import chain
+
+import trio
+
+from p2pd.core.descriptor import ArtifactRef, Descriptor
+from p2pd.net.frames import MAX_GETS
+from p2pd.net.link import BULK_WINDOW_BYTES, Link
+
+MIN_AHEAD_BYTES = 2 << 20
+MAX_PROMISED_S = 300.0  # how long neighbours' word can stand in for bytes
+
+_AHEAD_S = 0.25  # of a donor's rate, beyond its round trip
+_OVERDUE_S = 1.0
+_UNTRIED_OVERDUE_S = 3.0
+_DESCRIPTOR_GUESS_BYTES = 4096
+
+Part = int | None  # a chunk's index, or None for the descriptor
+
+
+@dataclass(eq=False)
+class Request:
+    job: "Job"
+    part: Part
+    size_bytes: int
+    asked_at: float
+
+
+@dataclass(eq=False)
+class Donor:
+    link: Link
+    requests: deque[Request] = field(default_factory=deque)
+    ahead_bytes: int = 0
+    bytes_per_s: float | None = None
+    answered_at: float = -math.inf
+    progress_at: float = -math.inf
+    progress_bytes: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        needed = (self.bytes_per_s or 0) * (2 * (self.link.rtt_s or 0) + _AHEAD_S)
+        limit = min(BULK_WINDOW_BYTES, max(MIN_AHEAD_BYTES, needed))
+        return self.ahead_bytes < limit and len(self.requests) < MAX_GETS
+
+    def patience_s(self, size_bytes: int) -> float:
+        """How long a request may wait on another donor before this one, if idle, is asked as well."""
+        return _OVERDUE_S + 3 * size_bytes / self.bytes_per_s if self.bytes_per_s else _UNTRIED_OVERDUE_S
+
+    def answered(self, size_bytes: int) -> Request:
+        request, now = self.requests.popleft(), trio.current_time()
+        self.ahead_bytes -= request.size_bytes
+        if size_bytes and request.part is not None:
+            took_s = max(now - max(request.asked_at, self.answered_at), 1e-6)
+            # Average the time and not the rate, or one answer that was already waiting would count for much.
+            s_per_byte = took_s / size_bytes
+            self.bytes_per_s = 1 / (
+                0.7 / self.bytes_per_s + 0.3 * s_per_byte if self.bytes_per_s else s_per_byte
+            )
+        self.answered_at = now
+        return request
+
+
+@dataclass
+class Offer:
+    whole: bool = False
+    chunks: set[int] = field(default_factory=set)
+
+    def covers(self, part: Part) -> bool:
+        return self.whole or part is None or part in self.chunks
+
+
+class Job:
+    def __init__(self, ref: ArtifactRef, prefer: str | None) -> None:
+        self.ref = ref
+        self.prefer = prefer
+        self.descriptor: Descriptor | None = None
+        self.arrived: list[int] | None = None
+        self.unasked: OrderedDict[Part, None] = OrderedDict.fromkeys([None])
+        self.asked: dict[Part, float] = {}  # when last
+        self.offers: dict[Donor, Offer] = {}
+        self.want_again_at: dict[Donor, float] = {}  # infinity for a donor that sent wrong bytes
+        self.deliver, self.deliveries = trio.open_memory_channel[tuple[Donor, Part, bytes]](2)
+        self.progress_at = trio.current_time()
+        self.promised_at = -math.inf
+        self.waiters = 0
+        self.scope = trio.CancelScope()
+        self.done = trio.Event()
+        self.error: Exception | None = None
+
+    def size_bytes(self, part: Part) -> int:
+        return (
+            self.descriptor.chunks[part].length
+            if self.descriptor and part is not None
+            else _DESCRIPTOR_GUESS_BYTES
+        )
+
+    def next_parts(self, donor: Donor, now: float) -> list[Part]:
+        """The part to ask this donor for, if any. A list, because None is a part."""
+        if (offer := self.offers.get(donor)) is None:
+            return []
+        offered = self.unasked if offer.whole else chain([None], offer.chunks)
+        for part in offered:
+            if part in self.unasked:
+                return [part]
+        if not donor.requests:
+            for part, asked_at in self.asked.items():
+                if offer.covers(part) and now - asked_at > donor.patience_s(self.size_bytes(part)):
+                    return [part]
+        return []
+
+    def take_back(self, part: Part) -> None:
+        if self.asked.pop(part, None) is not None:
+            self.unasked[part] = None
+            self.unasked.move_to_end(part, last=False)
+
+    def bytes_at(self) -> float:
+        """Waiting in line at a donor that is busy sending counts, or a slow link would never finish."""
+        useful = (donor for donor, offer in self.offers.items() if offer.whole or offer.chunks)
+        return max((donor.progress_at for donor in useful), default=-math.inf)
+
+    def last_progress_at(self) -> float:
+        if not self.unasked and not self.asked:
+            return trio.current_time()  # only this node's disk is left to wait for
+        own_at = max(self.progress_at, self.bytes_at())
+        # A hub can pass a chunk on only when it has all of it, and meanwhile says that it is coming.
+        return max(own_at, min(self.promised_at, own_at + MAX_PROMISED_S))
