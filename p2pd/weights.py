@@ -214,7 +214,7 @@ def merge(
     root_ema: float = 1.0,
     threads: int | None = None,
 ) -> Tensors | None:
-    """`base + root_ema * sum(w * (candidate - base)) / sum(w)` over float tensors; None without candidates."""
+    """`base + root_ema * sum(w * (candidate - base)) / sum(w)` over floats; None without candidates."""
     plan = _plan(base, candidates, root_ema)
     return plan.to_memory(threads=threads) if plan else None
 

@@ -22,7 +22,7 @@ LimitOption = Annotated[
 _LIMIT = "1GiB"
 
 
-@commands.command()
+@commands.command(rich_help_panel="Tensor files")
 def inspect(
     first: Annotated[
         str,
@@ -49,7 +49,7 @@ def inspect(
         inspection.compare(subject, inspection.find(second, source, home), as_json)
 
 
-@commands.command()
+@commands.command(rich_help_panel="Tensor files")
 def convert(
     source: Annotated[
         Path, typer.Argument(metavar="IN", help="A tensor file, an index of shards, or a model's folder.")
@@ -93,7 +93,7 @@ def _weighted(argument: str) -> tuple[Path, float]:
         ) from None
 
 
-@commands.command()
+@commands.command(rich_help_panel="Tensor files")
 def merge(
     candidates: Annotated[
         list[str],

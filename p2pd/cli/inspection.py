@@ -12,12 +12,14 @@ from p2pd.core.descriptor import Descriptor
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.text import printable, size_text
+from p2pd.learner.adapters.names import saved_name
 from p2pd.store.store import Store
 from p2pd.tensors import compare as comparing
 from p2pd.tensors.chunking import describe_model
 from p2pd.tensors.dtypes import dtype_name
 from p2pd.tensors.formats import Loaded, Reader
 from p2pd.tensors.inventory import Inventory, differences
+from p2pd.tensors.state import Tensors
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,12 @@ def find(name: str, reader: Reader, home: Path | None) -> Subject:
         descriptor = store.artifacts.descriptor(head.weights.id)
         assert descriptor is not None, "head_files has just re-hashed it"
         held = Held(head.round, head.id, genesis.schema_hash, genesis.layout_hash, descriptor)
-        return Subject(f"round {head.round}", reader.file(files.weights), held)
+        stored, formats = reader.file(files.weights)
+        # A head's file holds each tensor once, and the genesis knows its other names.
+        ties = {
+            spec.path: spec.tied_to for spec in genesis.tensors if spec.tied_to and spec.tied_to in stored
+        }
+        return Subject(f"round {head.round}", Loaded(Tensors(stored, ties), formats), held)
 
 
 def _descriptors(subject: Subject) -> dict[Path, Descriptor]:
@@ -123,7 +130,7 @@ def show(subject: Subject, chunks: bool, as_json: bool) -> None:
     say(f"schema     {report['schema_hash']}")
     say(f"layout     {report['layout_hash']}")
     for key, text in report["metadata"].items():
-        say(f"metadata   {printable(key, 60)} = {printable(text, 60)}")
+        say(f"metadata   {printable(key, 60)} = {printable(text, 64)}")
     for artifact in report["artifacts"]:
         count = len(artifact["chunks"])
         say(f"file       {artifact['file']} ({artifact['format']}, {size_text(artifact['length'])})")
@@ -138,8 +145,17 @@ def _for_json(change: comparing.Change) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in fields}
 
 
+def _named_like(subject: Subject, other: Subject) -> Tensors:
+    """A head names an adapter's tensors as the live model does, and PEFT's files another way."""
+    tensors, theirs = subject.loaded.tensors, other.loaded.tensors
+    if not subject.held or any(path in theirs for path in tensors):
+        return tensors
+    saved = {saved_name(path): array for path, array in tensors.items()}
+    return Tensors.of(saved) if any(path in theirs for path in saved) else tensors
+
+
 def compare(first: Subject, second: Subject, as_json: bool) -> None:
-    left, right = first.loaded.tensors, second.loaded.tensors
+    left, right = _named_like(first, second), _named_like(second, first)
     structure = differences(Inventory.of(left).specs, Inventory.of(right).specs, roles=False)
     for path in structure:
         if (path in left) != (path in right):
@@ -182,6 +198,9 @@ def compare(first: Subject, second: Subject, as_json: bool) -> None:
         say(f"All {len(shared):,} tensors are identical.")
         return
     norm = math.hypot(*(change.norm for change in changes))
+    if not shared:
+        say("They have no tensor of the same name and shape.")
+        return
     say(
         f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g}); "
         f"name, shape or dtype in {len(structure):,}."

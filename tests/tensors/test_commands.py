@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from p2pd.core.membership import Credential, Grant
 from p2pd.core.records import Head, SignedGenesis, SignedHead
 from p2pd.store.store import Store
 from p2pd.tensors.exchange import describe
+from p2pd.tensors.inventory import exchanged
 from tests.tensors.support import ROOT, contents, f32
 
 
@@ -90,7 +92,9 @@ def found_a_run(home, source):
     home.path.mkdir()
     home.identity_file.write_text(Identity(owner=key.public, credential=credential).model_dump_json())
     with Store(home) as store, store.artifacts.draft() as draft:
-        draft.write_bytes(weights.to_bytes({"w": weights.load(source)["w"]}))
+        draft.write_bytes(
+            weights.to_bytes({s.path: weights.load(source)[s.path] for s in exchanged(found.specs)})
+        )
         descriptor = describe(draft, kind="full_head", schema_hash=found.schema_hash)
         store.artifacts.add(draft, descriptor)
         genesis = Genesis(
@@ -115,6 +119,15 @@ def test_inspect_reads_a_head_from_the_store(p2pd):
         assert report["schema_hash"] == weights.inventory("base").schema_hash
     assert json.loads(p2pd("inspect tip a.bpk --json"))["changes"][0]["largest"] == 2
     assert "no round or head" in p2pd("inspect 5", 2)
+
+
+def test_a_head_compares_with_its_tied_names_and_under_the_names_of_peft(p2pd):
+    live = dict.fromkeys(("base_model.model.k.lora_A.default.weight", "q.lora_A.default.weight"), f32(1))
+    found_a_run(Home.locate(), weights.save(live, "live"))
+    weights.save({f"base_model.model.{layer}.lora_A.weight": f32(1) for layer in "kq"}, "saved")
+    for line in ("inspect tip live", "inspect tip saved", "inspect saved tip"):
+        assert p2pd(line) == "All 2 tensors are identical.\n"
+    assert "no tensor of the same name and shape" in p2pd("inspect tip base")
 
 
 def test_convert_goes_by_extension_and_overwrites_only_with_force(p2pd):
@@ -168,3 +181,11 @@ def test_a_terminal_gets_a_progress_bar(p2pd):
     os.close(ours)
     assert b"Merging" in shown
     assert b"100%" in shown
+
+
+def test_the_examples_in_the_manual_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tensors.md").read_text(), re.DOTALL))
+    exec(blocks["python"], {})
+    assert list(weights.load("merged.bpk")) == ["bias", "weight"]
+    assert weights.load(blocks["json"].encode())["w"].tolist() == [[1.5, -2], [0, math.inf]]
