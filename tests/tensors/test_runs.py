@@ -34,3 +34,18 @@ def test_a_head_is_inspected_and_exported_as_a_serving_head(cluster, tmp_path):
 
     [change] = json.loads(node.cli("inspect", "1", file, "--json").stdout)["changes"]
     assert change["largest"] == np.abs(full - full.astype(np.float16).astype(float)).max()
+
+
+def test_a_run_starts_from_an_adapter_in_another_format(cluster, tmp_path):
+    rng = np.random.default_rng(0)
+    adapter = {
+        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{leaf}.weight": rng.random(shape, "f4")
+        for layer in range(2)
+        for leaf, shape in (("A", (2, 64)), ("B", (64, 2)))
+    }
+    file = weights.save(adapter, tmp_path / "adapter.bpk")
+    node = cluster.found(
+        model={"source": "tiny", "checkpoint": file.name}, adapter={"rank": 2, "targets": ["q_proj"]}
+    )
+    node.start().wait_round(0)
+    assert node.cli("inspect", "0", file).stdout == "All 4 tensors are identical.\n"
