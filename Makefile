@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= 3
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-learning bench-faults lock
+.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults lock
 
 install: $(INSTALLED)
 
@@ -39,8 +39,8 @@ simulate: install
 bench-tensors: install
 	$(BIN)/python -m benchmarks.tensors
 
-bench-learning: install
-	$(BIN)/python -m benchmarks.learning
+bench-network: install test-tools
+	$(BIN)/python -m benchmarks.network
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

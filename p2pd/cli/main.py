@@ -1,5 +1,6 @@
 """The `p2pd` command: its list of verbs, and how failures become messages and exit codes."""
 
+import io
 import os
 import sys
 
@@ -19,6 +20,8 @@ for group in (demo, setup, members, reports, keep, diagnose, amend, export, file
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
         app(prog_name="p2pd")
     except P2pdError as error:
