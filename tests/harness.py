@@ -70,6 +70,9 @@ class Node:
     def peer_id(self):
         return Home(self.home).identity().peer_id
 
+    def artifact_file(self, artifact_id):
+        return self.home / "store/artifacts" / artifact_id
+
     def cli(self, verb, *args, **options):
         return p2pd(verb, *args, "--home", self.home, prefix=self.prefix, **options)
 

@@ -1,5 +1,6 @@
 """Canonical msgpack, the ids made from it, and the base class of every record."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
@@ -12,6 +13,7 @@ from p2pd.core.text import printable
 
 MAX_RECORD_BYTES = 32 << 20
 MAX_ITEMS = 1 << 20
+_UNION_MEMBER = re.compile(r"^constrained-|\[")
 
 Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
@@ -49,7 +51,8 @@ def digest(domain: str, value: Any) -> str:
 
 def first_problem(error: ValidationError) -> str:
     problem = error.errors(include_input=False, include_url=False)[0]
-    where = ".".join(str(part) for part in problem["loc"])
+    # pydantic also lists which member of a union it tried, as in "constrained-str".
+    where = ".".join(str(part) for part in problem["loc"] if not _UNION_MEMBER.search(str(part)))
     text = problem["msg"].removeprefix("Value error, ")
     return printable(f"{where}: {text}" if where else text, 300)
 

@@ -2,11 +2,12 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, Field, StringConstraints, ValidationError
 
 from p2pd.core.canonical import Name, Record, first_problem
 from p2pd.core.errors import UsageError
@@ -18,7 +19,14 @@ from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
 
-Device = Annotated[str, StringConstraints(pattern=r"^(cpu|cuda(:\d+)?)$")]
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name):
+        raise ValueError(f"`{name}` is no device; write cpu, or cuda:0, cuda:1 and so on")
+    return name
+
+
+Device = Annotated[str, AfterValidator(_device)]
 Source = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 SettingsT = TypeVar("SettingsT", bound=Record)
 

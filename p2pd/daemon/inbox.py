@@ -8,7 +8,7 @@ import trio
 
 from p2pd.core.errors import Refusal
 from p2pd.core.manifest import Manifest
-from p2pd.core.records import MAX_HEAD_CANDIDATES, SignedGenesis, SignedHead
+from p2pd.core.records import MAX_HEAD_CANDIDATES, SignedAmendment, SignedGenesis, SignedHead
 from p2pd.core.text import short
 from p2pd.daemon.node import Node
 from p2pd.rounds.messages import MAX_AMENDMENTS, MAX_PAGE, Message, Records, Status, Want
@@ -39,21 +39,27 @@ class Inbox:
         self._ledger = node.store.ledger
         self._manifest: Manifest | None = None
         self._ask_at = float("-inf")
-        self._commits, self._to_commit = trio.open_memory_channel[
-            tuple[str, SignedGenesis | tuple[SignedHead, ...]]
-        ](1)
+        self._commits, self._to_commit = trio.open_memory_channel[tuple[str, Records]](1)
 
     async def run(self) -> None:
         node = self._node
         async for peer_id, found in self._to_commit:
             try:
-                if isinstance(found, SignedGenesis):
-                    await trio.to_thread.run_sync(self._ledger.set_fact, "genesis", found)
+                if found.genesis and node.run is None:
+                    await trio.to_thread.run_sync(self._begin, found.genesis, found.amendments)
+                    node.apply_revocations()
                     node.open_run()
-                elif await trio.to_thread.run_sync(self._ledger.extend_history, found):
+                elif await trio.to_thread.run_sync(self._ledger.extend_history, found.heads):
                     self._ask_for_history(peer_id)
             except OSError as error:
                 node.disk.failed(error)
+
+    def _begin(self, genesis: SignedGenesis, amendments: tuple[SignedAmendment, ...]) -> None:
+        """Revocations come first, so that a joiner never serves a revoked peer."""
+        for signed in amendments:
+            if signed.amendment.number == len(self._ledger.amendments()) + 1:
+                self._ledger.add_amendment(signed)
+        self._ledger.set_fact("genesis", genesis)
 
     def connected(self, peer_id: str) -> None:
         if run := self._node.run:
@@ -91,7 +97,7 @@ class Inbox:
         if message.history:
             for signed in message.history:
                 signed.verify(self._known_manifest())
-            self._commit(peer_id, message.history)
+            self._commit(peer_id, Records(heads=message.history))
 
     def _hear(self, peer_id: str, status: Status) -> None:
         now, run = trio.current_time(), self._node.run
@@ -103,7 +109,7 @@ class Inbox:
             return
         if run is None:
             self._note_asking()
-            self._send(peer_id, Message(want=Want(genesis=True)))
+            self._send(peer_id, Message(want=Want(genesis=True, amendments_after=0)))
         else:
             self._ask_for_history(peer_id)
 
@@ -132,7 +138,7 @@ class Inbox:
                 layout_hash(genesis.tensors),
             ):
                 raise Refusal("schema_hash", "The genesis's hashes are not those of its tensors.")
-            self._commit(peer_id, records.genesis)
+            self._commit(peer_id, Records(genesis=records.genesis, amendments=records.amendments))
 
     def _supply(self, want: Want) -> Records:
         ledger = self._ledger
@@ -144,7 +150,7 @@ class Inbox:
             candidates=tuple(signed for id_ in want.candidates if (signed := ledger.candidate(id_))),
         )
 
-    def _commit(self, peer_id: str, found: SignedGenesis | tuple[SignedHead, ...]) -> None:
+    def _commit(self, peer_id: str, found: Records) -> None:
         try:
             self._commits.send_nowait((peer_id, found))
         except trio.WouldBlock:

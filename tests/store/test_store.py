@@ -1,0 +1,143 @@
+"""Artifact files, the ledger and the pruning policy, on a real disk."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+from blake3 import blake3
+
+from p2pd.core.descriptor import Chunk, Descriptor
+from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.home import Home
+from p2pd.core.records import Head
+from p2pd.rounds.weighing import Context, weigh
+from p2pd.store.pruning import milestones
+from p2pd.store.store import Store
+from tests.simulation import records
+
+ME, OTHER = records.credential(0), records.credential(1)
+FIRST = records.sign(ME, Head.first(records.found("store")[1]))
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(Home(tmp_path), ME.peer_id) as opened:
+        yield opened
+
+
+def described(*chunks):
+    return Descriptor(
+        kind="base",
+        format="raw",
+        precision="full",
+        length=sum(map(len, chunks)),
+        chunks=tuple(Chunk(hash=blake3(chunk).hexdigest(), length=len(chunk)) for chunk in chunks),
+    )
+
+
+def put(store, *chunks):
+    with store.artifacts.draft() as draft:
+        draft.write_bytes(b"".join(chunks))
+        store.artifacts.add(draft, described(*chunks))
+    return described(*chunks)
+
+
+def branch(parent, author, length):
+    line = []
+    for _ in range(length):
+        cut = records.candidate(author, parent.head, sequence=parent.head.round)
+        parent = records.child(author, parent.head, weigh(Context([parent]), [cut.candidate]), [cut])
+        line.append(parent)
+    return line
+
+
+def test_a_download_reuses_held_chunks_verifies_the_rest_and_resumes(store):
+    put(store, b"shared", b"old")
+    wanted = described(b"new", b"shared", b"newer")
+    with closing(store.artifacts.download(wanted)) as download:
+        assert download.missing() == [0, 2]
+        with pytest.raises(Refusal, match="wrong hash"):
+            download.write(0, b"bad")
+        download.write(0, b"new")
+        assert [store.artifacts.read_chunk(wanted.id, at) for at in range(3)] == [b"new", b"shared", None]
+    assert not store.artifacts.has(wanted.id)
+
+    store.artifacts.recover()
+    with closing(store.artifacts.download(wanted)) as download:
+        assert download.missing() == [2]
+        download.write(2, b"newer")
+        download.finish()
+    path = store.artifacts.path(wanted.id)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"newsharednewer", 0o444)
+
+
+def test_a_damaged_chunk_is_never_read_and_only_it_is_fetched_again(store):
+    descriptor = put(store, b"one", b"two", b"six")
+    path = store.artifacts.path(descriptor.id)
+    path.chmod(0o644)
+    path.write_bytes(b"onetWosix")
+
+    assert store.artifacts.read_chunk(descriptor.id, 1) is None
+    assert (store.artifacts.has(descriptor.id), store.artifacts.take_damaged()) == (False, [descriptor.ref])
+    with closing(store.artifacts.download(descriptor)) as download:
+        assert download.missing() == [1]
+
+
+def test_recovery_notices_a_file_that_is_gone(store):
+    descriptor = put(store, b"bytes")
+    store.artifacts.path(descriptor.id).unlink()
+    store.artifacts.recover()
+    assert store.artifacts.lengths() == {}
+
+
+def test_a_reorg_rewrites_the_chain_and_keeps_the_displaced_heads(store):
+    ours, ledger = branch(FIRST, ME, 4), store.ledger
+    theirs = branch(ours[0], OTHER, 2)
+    for signed in (FIRST, *ours):
+        ledger.adopt(signed)
+    assert ledger.own_work()[1] == 400
+
+    ledger.adopt(theirs[1], (theirs[0],))
+
+    assert [entry.signed for entry in ledger.chain()] == [FIRST, ours[0], *theirs]
+    assert ledger.own_work()[1] == 100
+    assert store.find_head(ours[3].head.id[:8]) == ours[3]
+    assert store.find_head("2") == theirs[0]
+    with pytest.raises(P2pdError, match="its tip is round 3"):
+        store.find_head("4")
+
+
+def test_a_joiners_history_grows_backwards_only_where_ids_link(store):
+    line, ledger = [FIRST, *branch(FIRST, OTHER, 300)], store.ledger
+    ledger.adopt(line[-1])
+
+    assert not ledger.extend_history(tuple(line[:100]))
+    assert ledger.extend_history(tuple(line[100:-1]))
+    assert ledger.oldest().signed == line[100]
+    assert ledger.extend_history(tuple(line[:100]))
+    assert [entry.signed.head.round for entry in ledger.chain()] == list(range(301))
+    assert [entry.signed.head.round for entry in ledger.chain(2, before_round=7)] == [5, 6]
+
+
+def test_milestones_are_few_and_a_dropped_one_is_never_wanted_again():
+    dropped = set()
+    for tip in range(8, 3000):
+        dropped |= set(milestones(tip - 1)) - set(milestones(tip))
+        assert not dropped & set(milestones(tip))
+    assert milestones(1000) == [1000, 996, 992, 976, 960, 896, 768, 512, 0]
+
+
+def test_a_ledger_from_a_newer_release_is_refused_untouched(tmp_path):
+    home = Home(tmp_path)
+    with closing(sqlite3.connect(home.ledger_file)) as database:
+        database.execute("PRAGMA user_version = 99")
+    before = home.ledger_file.read_bytes()
+    with pytest.raises(P2pdError, match="Upgrade p2pd"):
+        Store(home, ME.peer_id)
+    assert home.ledger_file.read_bytes() == before
+
+
+def test_a_file_that_is_no_ledger(tmp_path):
+    Home(tmp_path).ledger_file.write_bytes(b"not a database" * 100)
+    with pytest.raises(P2pdError, match="damaged"):
+        Store(Home(tmp_path), ME.peer_id)

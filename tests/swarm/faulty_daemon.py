@@ -1,0 +1,81 @@
+"""Starts the real command line with one fault put in.
+
+python -m tests.swarm.faulty_daemon crash:INDEX run --home DIR    SIGKILL at that step of `commit_steps`
+python -m tests.swarm.faulty_daemon nan run --home DIR            publish a NaN, past its own screening
+"""
+
+import ast
+import inspect
+import os
+import signal
+import sys
+import textwrap
+import threading
+
+import numpy as np
+
+from p2pd.store.artifacts import Artifacts, Download
+from p2pd.store.ledger import Ledger
+
+WRITERS = (
+    Artifacts.add,
+    Artifacts._forget,
+    Artifacts._unlink,
+    Download.write,
+    Ledger.add_candidate,
+    Ledger._adopt,
+    Ledger.adopt,
+)
+
+
+def commit_steps():
+    """Every line of the store's writing code that a round runs, and each function's return (line None)."""
+    return [(writer.__code__, line) for writer in WRITERS for line in (*_statements(writer), None)]
+
+
+def _statements(function):
+    """The first line of each statement, without branches that a healthy round never takes."""
+    lines, first = inspect.getsourcelines(function)
+    (definition,) = ast.parse(textwrap.dedent("".join(lines))).body
+    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+    statements = (node for top in body for node in ast.walk(top) if isinstance(node, ast.stmt))
+    rare = ("raise ", "self._insert_head(db, ancestor)")
+    return sorted(
+        first + node.lineno - 1 for node in statements if not lines[node.lineno - 1].strip().startswith(rare)
+    )
+
+
+def crash_at(index):
+    code, line = commit_steps()[index]
+
+    def watch(frame, event, _argument):
+        if (event, frame.f_lineno) == ("line", line) or (event, line) == ("return", None):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return watch
+
+    # The store is written from worker threads only.
+    threading.settrace(lambda frame, _event, _argument: watch if frame.f_code is code else None)
+
+
+def send_nan():
+    """For the fp32 codec, whose file ends with the last value."""
+    from p2pd.daemon import learner_link
+
+    sound = learner_link.encode_delta
+
+    def spoilt(source, out, *arguments, **options):
+        norm = sound(source, out, *arguments, **options)
+        with out.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(np.float32("nan").tobytes())
+        return norm
+
+    learner_link.encode_delta = spoilt
+
+
+if __name__ == "__main__":
+    from p2pd.cli.main import main
+
+    fault, _, argument = sys.argv.pop(1).partition(":")
+    crash_at(int(argument)) if fault == "crash" else send_nan()
+    main()
