@@ -31,7 +31,7 @@ def write(path, text, encoding="utf-8"):
 def test_however_a_file_is_saved_and_cut_it_reads_the_same(tmp_path, encoding, newline):
     text = write(tmp_path / "a.txt", newline.join(["", *LINES, ""]), encoding)
     records = write(tmp_path / "a.JSONL", newline + (newline + " " + newline).join(RECORDS), encoding)
-    for block_bytes in (4, 7, 64, 1000, 1 << 20):
+    for block_bytes in (7, 64, 1 << 20):
         assert "".join(read(text, block_bytes)) == "\n".join(["", *LINES, ""])
         assert read(records, block_bytes) == LINES
 

@@ -38,7 +38,7 @@ def first_step_after(node, pid, rank=0):
 
 
 def inflict(node, fault, rank=0):
-    """`memory`, or a number that every trainable value becomes."""
+    """`kill`, `memory`, or a number that every trainable value becomes."""
     draft = node.home.with_suffix(".draft")
     draft.write_text(fault)
     draft.rename(node.home.with_suffix(f".fault-{rank}"))

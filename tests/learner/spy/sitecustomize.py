@@ -5,8 +5,12 @@ Each rank notes every step in `HOME.journal`, and suffers the fault named in `HO
 
 import json
 import os
+import signal
 import sys
+import time
 from pathlib import Path
+
+_REST_S = 0.1  # a tiny model would else keep a core busy, and starve the processes that are starting
 
 
 def watch(home: Path) -> None:
@@ -49,7 +53,11 @@ def watch(home: Path) -> None:
         if (order := home.with_suffix(f".fault-{rank}")).exists():
             fault = order.read_text()
             order.unlink()
+            if fault == "kill":
+                real_step(trainer, batches)  # collective, so no rank is still saving its state
+                os.kill(os.getpid(), signal.SIGKILL)
             suffer(fault, trainer.model)
+        time.sleep(_REST_S)
         return real_step(trainer, batches)
 
     Trainer.step = step
