@@ -25,7 +25,8 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH":
 
 
 def environment():
-    return {name: value for name, value in os.environ.items() if name != "P2PD_HOME"} | ENVIRONMENT
+    unwanted = ("P2PD_HOME", "PYTHONDONTWRITEBYTECODE")  # hundreds of processes would each compile p2pd
+    return {name: value for name, value in os.environ.items() if name not in unwanted} | ENVIRONMENT
 
 
 def p2pd(*args, check=True, prefix=(), **options):

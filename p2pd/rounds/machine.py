@@ -315,7 +315,7 @@ class Machine:
             if not paused:
                 cutter.tick(now, self.rules.window_s)
                 self.wake_at = cutter.next_at
-            if not self._propose(now) or (self.rules.min_peers > 1 and not self.neighbours):
+            if (not self._propose(now) or not self.neighbours) and self.rules.min_peers > 1:
                 state = "waiting_for_peers"
         direction = actions.Direct(cutter.cuts, tip, paused, state == "finished", self.rules.count)
         if cutter.attached and direction != self._direction:

@@ -42,7 +42,7 @@ def until_all_contribute(nodes):
 
 
 def check_nothing_lost(node):
-    """With the daemon dead: every head that it ever reported as adopted is on record, and the tip is whole."""
+    """With the daemon dead: every head that it logged as adopted is on record, and the tip is whole."""
     home, adopted = Home(node.home), node.events("adopted")
     with Store(home) as store:
         assert audit(store, home.identity()).problems == []
