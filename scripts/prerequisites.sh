@@ -40,6 +40,11 @@ check_test() {
     PATH=$PATH:/usr/sbin:/sbin
     command -v ip >/dev/null || lacks "ip" "iproute2" "iproute"
     command -v nft >/dev/null || lacks "nft" "nftables" "nftables"
+    command -v tc >/dev/null || lacks "tc" "iproute2" "iproute-tc"
+    command -v vde_switch >/dev/null || lacks "vde_switch" "vde-switch" "vde2"
+    command -v wirefilter >/dev/null || lacks "wirefilter" "vde-wirefilter" "vde2"
+    find /usr/lib /usr/lib64 /usr/local/lib -maxdepth 3 -name libfaketime.so.1 2>/dev/null | grep -q . ||
+        lacks "libfaketime" "libfaketime" "libfaketime"
 }
 
 check() {

@@ -45,11 +45,13 @@ def _narrowness(address: Address) -> tuple[bool, bool]:
     return address.is_loopback, not is_public(address)
 
 
+def own_hosts() -> list[str]:
+    """Every IP address that this machine has now."""
+    entries = (entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips)
+    return [str(ipaddress.ip_address(ip if isinstance(ip, str) else ip[0])) for ip in entries]
+
+
 def _interface_hosts(family: str) -> list[str]:
-    every = [
-        ipaddress.ip_address(entry.ip if isinstance(entry.ip, str) else entry.ip[0])
-        for adapter in ifaddr.get_adapters()
-        for entry in adapter.ips
-    ]
+    every = map(ipaddress.ip_address, own_hosts())
     usable = [host for host in every if f"ip{host.version}" == family and not host.is_link_local]
     return [str(host) for host in [host for host in usable if not host.is_loopback] or usable]

@@ -45,6 +45,7 @@ class Pipe:
 
     def __init__(self, sock: trio.socket.SocketType, remote: Address) -> None:
         self.remote = remote
+        self.local = _address_of(sock.getsockname())
         self.caps = Caps()
         self.inspect: Callable[[], None] = lambda: None  # runs before each read from the socket
         self.sent_bytes = self.received_bytes = 0

@@ -18,7 +18,7 @@ from p2pd.core.membership import Revocations
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
 from p2pd.net import speed
-from p2pd.net.addresses import LISTENING_FACT, Listening, dialable
+from p2pd.net.addresses import LISTENING_FACT, Listening, dialable, own_hosts
 from p2pd.net.admission import REMEDIES, Admission, rejection
 from p2pd.net.book import Book
 from p2pd.net.connection import Connection, Stream, Transport
@@ -89,6 +89,7 @@ class Swarm:
         self._store = store
         self._listener = listener
         self._addresses: list[Address] = []
+        self._hosts: set[str] = set()
         self._links: dict[str, Link] = {}
         self._troubles = Troubles()
         self._measuring = trio.Lock()
@@ -202,6 +203,10 @@ class Swarm:
                         self._find_addresses(listening)
 
     def _find_addresses(self, listening: Listening) -> None:
+        before, self._hosts = self._hosts, set(own_hosts())
+        for link in self._links.values():
+            if link.control.pipe.local.host in before - self._hosts:  # sooner than its silence would tell
+                link.close(LinkError("moved", "This machine's address changed."))
         self._addresses = dialable(self._settings, listening.bound)
         self._book.set_own(self._admission.instance, self._addresses)
 

@@ -1,0 +1,74 @@
+"""One reachable node is enough."""
+
+import pytest
+
+from tests.harness import finish, until
+from tests.namespaces.internet import PORT
+from tests.namespaces.support import (
+    address_of,
+    authors,
+    doctor,
+    found,
+    invite,
+    join,
+    neighbours,
+    start,
+    wait_linked,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner(internet, cluster):
+    cloud, homes = internet.host(), [internet.behind_nat(), internet.behind_nat()]
+    owner = found(cluster, homes[0], count=5, min_peers=2)
+    hub = join(cluster, cloud, invite(owner))
+    owner.configure(bootstrap=[address_of(hub, cloud)])
+    friend = join(cluster, homes[1], invite(owner))
+    start(hub, owner, friend)
+    for trainer in (owner, friend):
+        trainer.learn("--size", 1_500_000, "--step-s", 0.3)  # a delta of several chunks
+
+    last = finish([owner, friend, hub])
+
+    assert last["round"] == 5
+    assert (
+        len({(node.home / "store/artifacts" / last["artifact"]).read_bytes() for node in cluster.nodes}) == 1
+    )
+    assert authors(hub) == {owner.peer_id, friend.peer_id}
+    assert neighbours(owner) == neighbours(friend) == {hub.peer_id}
+    assert {peer["address"].split("/")[2] for peer in hub.peers()} == {home.outside for home in homes}
+    assert friend.status()["warnings"] == []
+    dial_back = doctor(friend)["dial back"]
+    assert (dial_back["outcome"], dial_back["reason"]) == ("warn", "no_answer")
+    assert f"{homes[1].outside}:{PORT}" in dial_back["message"]
+    assert "fine while one peer is reachable" in dial_back["remedy"]
+
+
+def test_in_a_star_of_16_every_announcement_reaches_every_node(internet, cluster):
+    hub = found(cluster, internet.host(), window="3s", count=2, min_peers=15)
+    spokes = []
+    for _ in range(15):
+        host = internet.host()
+        host.drop_incoming()
+        spokes.append(join(cluster, host))
+    for node in cluster.nodes:
+        node.configure(log_level="debug")  # which names each piece of gossip
+    start(hub, *spokes)
+    wait_linked(hub, *spokes)
+    for node in cluster.nodes:
+        node.learn("--step-s", 0.5)
+
+    finish(cluster.nodes)
+
+    def numbers(node, event):
+        return [line["number"] for line in node.events(event)]
+
+    sent = {node: numbers(node, "gossip sent") for node in cluster.nodes}
+    assert sum(map(len, sent.values())) >= 2 * 15 + 2  # each round's candidates, and its head
+    for node in cluster.nodes:
+        expected = {number for other in cluster.nodes if other is not node for number in sent[other]}
+        until(lambda node=node, expected=expected: expected <= set(numbers(node, "gossip heard")), "gossip")
+        heard = numbers(node, "gossip heard")
+        assert len(heard) == len(set(heard))
+    assert all(neighbours(spoke) == {hub.peer_id} for spoke in spokes)
