@@ -13,9 +13,9 @@ LLAMA = COMMON | {
 }
 
 
-def llama():
+def llama(**changes):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**LLAMA, attention_bias=True, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(**LLAMA | changes, attention_bias=True, tie_word_embeddings=True)
     return transformers.LlamaForCausalLM(config)
 
 

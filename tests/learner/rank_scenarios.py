@@ -8,11 +8,14 @@ import traceback
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_model
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import p2pd
 from p2pd.core.errors import DaemonDownError, P2pdError
@@ -20,14 +23,23 @@ from p2pd.core.learning import TrainSettings
 from p2pd.learner.adapters.leaves import cast_adapters
 from p2pd.learner.adapters.records import capture, reshard, restore
 from p2pd.learner.builtin.batches import Batches, open_corpus
+from p2pd.learner.builtin.models import base_model, files_in, with_adapter
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.builtin.trainer import Trainer
-from p2pd.learner.model_state import fingerprint, named_tensors
+from p2pd.learner.model_state import fingerprint, named_tensors, size_bytes
 from p2pd.learner.ranks import Ranks, local, topology, whole
+from tests.learner import architectures
 from tests.learner.scripted import ScriptedDaemon
-from tests.learner.support import awq_folder, first_model, mixed_model, randomize_adapters, tokens, write_text
+from tests.learner.support import (
+    awq_folder,
+    first_model,
+    mixed_model,
+    randomize_adapters,
+    tokens,
+    write_text,
+)
 
 ADAPTER = {"rank": 2}  # two rows over three ranks leave one shard empty
 MODELS = {
@@ -41,11 +53,17 @@ MODELS = {
         first_model(awq_folder(folder / "awq"), folder / "b", adapter=ADAPTER)
     ),
     "mixed": lambda folder: mixed_model(),
+    "experts": lambda folder: randomize_adapters(
+        with_adapter(
+            architectures.experts(), {"r": 2, "target_modules": "all-linear", "modules_to_save": ["lm_head"]}
+        )
+    ),
 }
 TRAININGS = {name: (name, {}) for name in MODELS} | {
     "muon": ("lora", {"optimizer": "muon"}),
     "checkpointed": ("mixed", {"gradient_checkpointing": True}),
     "bf16": ("mixed", {"precision": "bf16"}),
+    "awq-bf16": ("awq", {"precision": "bf16"}),  # its dense tensors are stored as float16
 }
 
 
@@ -80,6 +98,22 @@ def training(name, folder, device):
         "held": {path: local(tensor).untyped_storage().nbytes() for path, tensor in tensors.items()},
         "fingerprint": fingerprint(trainer.model),
     }
+
+
+def loading(folder, device):
+    """The most bytes that building and sharding a deep model allocate on the device, and its whole size."""
+    stored = architectures.llama(num_hidden_layers=12).bfloat16()
+    stored.config.to_json_file(folder / "config.json")
+    save_model(stored, folder / "model.safetensors")  # `save_pretrained` writes on rank 0 only
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    model = base_model(files_in(folder))
+    with profile(activities=activities, profile_memory=True) as profiled:
+        place(model, device)
+    events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [
+        e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type
+    ]
+    return max(accumulate(changes)), size_bytes(model.parameters())
 
 
 def refusal(action):
@@ -172,7 +206,7 @@ SCENARIOS = (
     {name: partial(training, name) for name in TRAININGS}
     | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
     | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
-    | {"records": records}
+    | {"records": records, "loading": loading}
 )
 
 

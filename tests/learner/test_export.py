@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import p2pd
 from p2pd.core.errors import P2pdError, UsageError
@@ -161,6 +161,39 @@ def test_an_attached_peft_model_pins_no_file_and_exports_an_adapter(daemon, tmp_
     assert daemon.head_files().base == {}
     assert json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == "org/tiny"
     assert torch.equal(logits(PeftModel.from_pretrained(tiny_model(), out)), logits(model))
+
+
+def test_a_script_on_stock_bitsandbytes_founds_joins_and_exports(daemon, tmp_path):
+    source = saved(architectures.llama(), tmp_path / "source")
+
+    def base(**settings):
+        settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True} | settings
+        config = BitsAndBytesConfig(load_in_4bit=True, **settings)
+        return AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu")
+
+    first, second, other = (
+        get_peft_model(each, LoraConfig(target_modules=["q_proj"]))
+        for each in (base(), base(), base(bnb_4bit_quant_type="fp4"))
+    )
+    p2pd.attach(randomize_adapters(first), daemon.home.path).close()
+    second.train()(input_ids=tokens(), labels=tokens()).loss.backward()
+    p2pd.attach(second, daemon.home.path).close()
+    with pytest.raises(P2pdError, match="bitsandbytes__"):
+        p2pd.attach(other, daemon.home.path)
+    assert daemon.genesis.adapter.layers == {"nf4+lora": 2, "nf4": 12, "dense": 1}
+    out = written(tmp_path / "out", Export(daemon.head_files()).adapter)
+    assert torch.equal(logits(second), logits(first))
+    assert torch.equal(logits(PeftModel.from_pretrained(base(), out)), logits(first))
+
+
+def test_a_script_joins_a_run_of_the_built_in_learner(new_daemon, tmp_path):
+    source = saved(architectures.llama().bfloat16(), tmp_path / "source")
+    daemon = new_daemon({"model": {}, "train": TRAIN, "adapter": {}}, model_source=source)
+    with Link(daemon.home) as link:
+        make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch")
+    model = get_peft_model(stock(source), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    p2pd.attach(model, daemon.home.path).close()
+    assert all(torch.equal(model.get_parameter(path), value) for path, value in daemon.tip().items())
 
 
 def test_another_adapter_or_base_is_refused_by_name(daemon, new_daemon):

@@ -62,17 +62,29 @@ def test_sharded_training_matches_one_rank(group, tmp_path, name):
     trainable = alone["trainable"]
     frozen = alone["before"].keys() - trainable
     # bfloat16 rounds each rank's gradient before they are added. On CUDA, Muon orthogonalises in it too.
-    looser = {"bf16": 7e-3} | ({} if group.device.type == "cpu" else {"muon": 1e-3})
-    tolerance = looser.get(name, 1e-5 if group.device.type == "cpu" else 1e-4)
+    rounded = "bf16" in name or (name, group.device.type) == ("muon", "cuda")
+    tolerance = 2e-3 if rounded else 1e-5 if group.device.type == "cpu" else 1e-4
     assert distance(alone["before"], alone["after"], trainable) > 1e-3
     for rank in ranks:
-        assert distance(rank["after"], alone["after"], trainable) < tolerance
+        if rounded:  # a gradient near zero may change its sign, and AdamW then takes a whole step
+            error, moved = (
+                sum((each[path] - alone["after"][path]).abs().sum() for path in trainable)
+                for each in (rank["after"], alone["before"])
+            )
+            assert error < 0.05 * moved
+        else:
+            assert distance(rank["after"], alone["after"], trainable) < tolerance
         assert rank["loss"] == pytest.approx(alone["loss"], abs=tolerance)
         assert all(torch.equal(rank["after"][path], alone["before"][path]) for path in frozen)
         assert rank["fingerprint"] == alone["fingerprint"]
         assert sum(rank["held"].values()) < 1.1 * sum(alone["held"].values()) / group.size
         for path, value in alone["before"].items():
             assert rank["held"][path] <= -(-len(value) // group.size) * value[0].nbytes
+
+
+def test_no_rank_holds_the_whole_model_while_loading(group):
+    for peak_bytes, whole_bytes in group["loading"]:
+        assert 0.9 / group.size < peak_bytes / whole_bytes < 1 / group.size + 0.2
 
 
 def test_records_are_rank_local_and_restore_on_all_ranks_or_none(group):
