@@ -7,7 +7,7 @@ WORKERS ?= 3
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.lock
+$(INSTALLED): pyproject.toml requirements.lock setup.py p2pd/tensors/_native.c
 	python=$$(scripts/prerequisites.sh build) && "$$python" -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[dev]'
 	# libp2p brings along outdated stubs for trio, which would hide trio's own types from mypy.

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from p2pd.core.manifest import Codec as CodecName
-from p2pd.tensors.dtypes import DTYPES, Array
+from p2pd.tensors import native
+from p2pd.tensors.dtypes import DTYPES, Array, dtype_name, not_finite, require_finite
 from p2pd.tensors.state import Entry
 
 ALIGNMENT = 256  # a block starts at a multiple of this, and so of every group size
@@ -33,6 +35,10 @@ class Codec(ABC):
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
         """Fill the float64 block `out` with the values from `start` on."""
 
+    @abstractmethod
+    def block(self, components: Mapping[str, Array], start: int, stop: int) -> native.Block:
+        """The values from `start` to `stop`, still encoded, for the C kernel."""
+
 
 class Floats(Codec):
     composite = False
@@ -52,6 +58,9 @@ class Floats(Codec):
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
         out[...] = components["values"][start : start + out.size]
 
+    def block(self, components: Mapping[str, Array], start: int, stop: int) -> native.Block:
+        return native.floats(components["values"][start:stop])
+
 
 class Integers(Codec):
     """Signed steps of `bits` bits, with one float32 scale for each `group` values."""
@@ -59,6 +68,7 @@ class Integers(Codec):
     composite = True
 
     def __init__(self, bits: int, group: int) -> None:
+        self._format = f"int{bits}"
         self._group = group
         self._per_byte = 8 // bits
         self._largest = (1 << bits - 1) - 1
@@ -92,18 +102,26 @@ class Integers(Codec):
         return {"scales": scales, "values": (pairs | pairs >> 4).astype(np.uint8)}
 
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
-        stop = start + out.size
-        steps = components["values"][start // self._per_byte : -(-stop // self._per_byte)]
+        steps, scales = self._slices(components, start, start + out.size)
         if self._per_byte == 2:
             pairs = steps.astype("<u2")
             steps = ((pairs | pairs << 4) & 0x0F0F).view(np.int8)[: out.size] - np.int8(8)
         out[...] = steps
-        scales = components["scales"][start // self._group : -(-stop // self._group)].astype(np.float64)
+        scales = scales.astype(np.float64)
         whole = out.size // self._group
         groups = out[: whole * self._group].reshape(whole, self._group)
         groups *= scales[:whole, None]
         if whole < scales.size:
             out[whole * self._group :] *= scales[whole]
+
+    def block(self, components: Mapping[str, Array], start: int, stop: int) -> native.Block:
+        return self._format, *self._slices(components, start, stop)
+
+    def _slices(self, components: Mapping[str, Array], start: int, stop: int) -> tuple[Array, Array]:
+        return (
+            components["values"][start // self._per_byte : -(-stop // self._per_byte)],
+            components["scales"][start // self._group : -(-stop // self._group)],
+        )
 
 
 CODECS: dict[CodecName, Codec] = {
@@ -112,3 +130,56 @@ CODECS: dict[CodecName, Codec] = {
     "int8": Integers(bits=8, group=256),
     "int4": Integers(bits=4, group=64),
 }
+
+
+@dataclass(frozen=True)
+class Source:
+    """One flat tensor as it is stored."""
+
+    codec: Codec
+    components: Mapping[str, Array]
+
+    def block(self, start: int, stop: int) -> native.Block:
+        return self.codec.block(self.components, start, stop)
+
+    def fill(self, start: int, out: Array) -> None:
+        """Fill the contiguous float64 block `out` with the values from `start` on."""
+        if native.kernel:
+            native.kernel.decode(out.size, self.block(start, start + out.size), ("F64", out, None))
+        else:
+            self.codec.decode(self.components, start, out)
+
+    def squares(self, start: int, stop: int) -> float:
+        """The sum of the squared values, added up in lanes so that C and numpy round alike."""
+        if native.kernel:
+            lanes = np.empty(native.LANES)
+            native.kernel.squares(stop - start, self.block(start, stop), ("F64", lanes, None))
+        else:
+            rows = np.zeros((-((start - stop) // native.LANES), native.LANES))
+            self.fill(start, rows.reshape(-1)[: stop - start])
+            lanes = np.square(rows, out=rows).sum(axis=0)  # row by row: only the last axis is summed in pairs
+        return float(lanes.sum())
+
+
+def source_of(flat: Array) -> Source:
+    return Source(Floats(dtype_name(flat)), {"values": flat})
+
+
+def encode_lossy(
+    codec: Codec, path: str, cut: Array, carried: Array | None
+) -> tuple[dict[str, Array], Array]:
+    """Encode the sum of two float32 blocks. Gives the components, and what the codec rounded away."""
+    if native.kernel:
+        entries = codec.components(path, cut.shape)
+        components = {id_: np.empty(entry.shape, DTYPES[entry.dtype]) for id_, entry in entries.items()}
+        rest = np.empty(cut.size, np.float32)
+        inputs = native.floats(cut), None if carried is None else native.floats(carried)
+        outputs = codec.block(components, 0, cut.size), native.floats(rest)
+        if not native.kernel.encode(cut.size, *inputs, *outputs):
+            raise not_finite(path)
+        return components, rest
+    values, decoded = cut if carried is None else cut + carried, np.empty(cut.size)
+    require_finite(values, path)
+    components = codec.encode(values)
+    codec.decode(components, 0, decoded)
+    return components, np.subtract(values, decoded, out=decoded).astype(np.float32)

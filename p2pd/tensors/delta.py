@@ -1,7 +1,6 @@
 """A candidate's file: encoded deltas of the trainable tensors, and plain values of the buffers."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from p2pd.core.errors import Refusal
@@ -9,10 +8,9 @@ from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec as CodecName
 from p2pd.core.text import printable, short
 from p2pd.tensors import safetensors_file
-from p2pd.tensors.codecs import CODECS, Codec
+from p2pd.tensors.codecs import CODECS, Codec, Source
 from p2pd.tensors.container import Header, mapped, read_entry
 from p2pd.tensors.inventory import differences, layout_hash, summary
-from p2pd.tensors.kernel import Source
 from p2pd.tensors.metadata import compact_json, json_object
 from p2pd.tensors.state import Entry
 from p2pd.tensors.storage import Contract, Piece, Role
@@ -88,5 +86,5 @@ def open_delta(path: Path, specs: Sequence[TensorSpec], codec: CodecName) -> dic
     for spec in specs:
         own = codec_for(spec, codec)
         components = own.components(spec.path, spec.shape).items()
-        sources[spec.path] = partial(own.decode, {id_: views[e.path].reshape(-1) for id_, e in components})
+        sources[spec.path] = Source(own, {id_: views[e.path].reshape(-1) for id_, e in components})
     return sources

@@ -14,6 +14,7 @@ Kind = Literal["float", "int", "bool"]
 Progress = Callable[[int], None]  # told how many more values are done, from any thread
 
 BLOCK = 1 << 15  # values; three float64 blocks fit a core's own cache
+WIDE_BLOCK = 4 * BLOCK  # for the C kernel, which needs no such scratch, and gains from fewer calls and writes
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype("<f8"),
@@ -52,11 +53,15 @@ def raw(values: Array) -> memoryview:
     return values.reshape(-1).view(np.uint8).data
 
 
+def not_finite(path: str) -> Refusal:
+    return Refusal("non_finite", f"{path} holds a NaN or an infinite value.")
+
+
 def require_finite(values: Array, path: str) -> None:
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(values).all()
     if not finite:
-        raise Refusal("non_finite", f"{path} holds a NaN or an infinite value.")
+        raise not_finite(path)
 
 
 def cast(values: Array, dtype: str, path: str) -> Array:

@@ -6,7 +6,7 @@ writes: making them durable is the store's job.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +19,19 @@ from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
 from p2pd.tensors import safetensors_file
 from p2pd.tensors.chunking import describe
+from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
 from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
-from p2pd.tensors.dtypes import BLOCK, Array, dtype_name, kind_of, require_finite, spans
+from p2pd.tensors.dtypes import (
+    BLOCK,
+    WIDE_BLOCK,
+    Array,
+    dtype_name,
+    kind_of,
+    not_finite,
+    require_finite,
+    spans,
+)
 from p2pd.tensors.kernel import Job, Part, Rule, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
@@ -91,12 +101,17 @@ def _require_size(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> None
         raise Refusal("too_large", f"The file has {size:,} bytes, and this run's have {limit:,} at most.")
 
 
-def _squares(values: Array, spec: TensorSpec) -> float:
+def _squares(source: Source, spec: TensorSpec, start: int, stop: int) -> float:
     """A block's share of the squared norm. In float64 it is finite exactly when every value is."""
-    total = float(np.einsum("i,i", values, values))  # `dot` would wake BLAS's own threads
+    total = source.squares(start, stop)
     if not math.isfinite(total):
-        raise Refusal("non_finite", f"{spec.path} holds a NaN or an infinite value.")
+        raise not_finite(spec.path)
     return total if spec.role == "trainable" else 0.0
+
+
+def _norm(squares: Callable[[TensorSpec, int, int], float], specs: Sequence[TensorSpec]) -> float:
+    """Sums round by their blocks, so the author and its peers take the same ones, with or without C."""
+    return math.sqrt(math.fsum(map_blocks(lambda: squares, _sized(specs), block=WIDE_BLOCK)))
 
 
 def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
@@ -159,34 +174,28 @@ def encode_delta(
         writer = stack.enter_context(Writer(out, entries, metadata=metadata))
         errors = stack.enter_context(Writer(residual_out, _float32(_trainable(specs)))) if lossy else None
 
-        def encode(scratch: Array, spec: TensorSpec, start: int, stop: int) -> float:
-            own, decoded = codec_for(spec, codec), scratch[: stop - start]
+        def encode(spec: TensorSpec, start: int, stop: int) -> float:
+            own = codec_for(spec, codec)
             values = arrays[spec.path][start:stop].astype(np.float32, copy=False)
-            if spec.path in carried:
-                values = values + carried[spec.path][start:stop]
-            require_finite(values, spec.path)
-            components = own.encode(values)
-            own.decode(components, 0, decoded)
-            squares = _squares(decoded, spec)
+            if errors and spec.role == "trainable":
+                earlier = carried[spec.path][start:stop] if carried else None
+                components, rest = encode_lossy(own, spec.path, values, earlier)
+                errors.put(spec.path, rest, start)
+            else:
+                components = own.encode(values)
+            squares = _squares(Source(own, components), spec, 0, stop - start)
             for id_, encoded in components.items():
                 writer.put(stored[spec.path][id_].path, encoded, own.index(id_, start))
-            if errors and spec.role == "trainable":
-                errors.put(spec.path, np.subtract(values, decoded, out=decoded).astype(np.float32), start)
             return squares
 
-        return math.sqrt(math.fsum(map_blocks(lambda: partial(encode, np.empty(BLOCK)), _sized(specs))))
+        return _norm(encode, specs)
 
 
 def screen_delta(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> float:
     """Check a peer's delta, and return the norm of its trainable tensors."""
     _require_size(path, specs, codec)
     sources = open_delta(path, specs, codec)
-
-    def measure(scratch: Array, spec: TensorSpec, start: int, stop: int) -> float:
-        sources[spec.path](start, scratch[: stop - start])
-        return _squares(scratch[: stop - start], spec)
-
-    return math.sqrt(math.fsum(map_blocks(lambda: partial(measure, np.empty(BLOCK)), _sized(specs))))
+    return _norm(lambda spec, start, stop: _squares(sources[spec.path], spec, start, stop), specs)
 
 
 def _require_terms(terms: Sequence[Term]) -> None:
@@ -207,7 +216,7 @@ def outer_step(
     weights_out: Path,
     momentum_out: Path,
     threads: int | None = None,
-    block: int = BLOCK,
+    block: int | None = None,
 ) -> None:
     """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum."""
     _require_terms(terms)

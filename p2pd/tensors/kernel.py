@@ -2,7 +2,8 @@
 
 Each value of the result depends only on the same position of the inputs, through single IEEE operations
 in a fixed order. So no block size, thread count or instruction set can change a byte. Keep it so: `sum`,
-`dot` and anything that fuses a multiply with an add would break it.
+`dot` and anything that fuses a multiply with an add would break it. The numpy code here is the
+reference for `_native.c`, and the two change together.
 """
 
 import math
@@ -10,15 +11,16 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar
 
 import numpy as np
 
 from p2pd.core.errors import Refusal, UsageError
-from p2pd.tensors.codecs import ALIGNMENT
-from p2pd.tensors.dtypes import BLOCK, Array, Progress, spans
+from p2pd.tensors import native
+from p2pd.tensors.codecs import ALIGNMENT, Source
+from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, spans
 
-Source = Callable[[int, Array], None]  # fills a float64 block with the values from an index on
 Sink = Callable[[Array, int], None]  # takes a finished block and its first index
 
 _BLOCKS_PER_BATCH = 32
@@ -56,20 +58,13 @@ class Rule:
     trim: float = 0.0
 
 
-def source_of(flat: Array) -> Source:
-    def fill(start: int, out: Array) -> None:
-        out[...] = flat[start : start + out.size]
-
-    return fill
-
-
 def _batches(sized: Iterable[tuple[T, int]], block: int) -> Iterator[list[tuple[T, int, int]]]:
     batch, values = [], 0
     for item, size in sized:
         for start, stop in spans(size, block):
             batch.append((item, start, stop))
             values += stop - start
-            if values >= block * _BLOCKS_PER_BATCH:
+            if values >= min(block, BLOCK) * _BLOCKS_PER_BATCH:
                 yield batch
                 batch, values = [], 0
     if batch:
@@ -164,9 +159,9 @@ class _Merger:
 
 
 def _load(job: Job, part: Part, start: int, parent: Array, out: Array, spare: Array) -> None:
-    part.sources[0](start, out)
+    part.sources[0].fill(start, out)
     for source in part.sources[1:]:
-        source(start, spare)
+        source.fill(start, spare)
         out += spare
     pulled = job.holds == "buffers" and part.scale != 1
     if job.holds == "weights" or pulled:
@@ -189,12 +184,40 @@ def _trimmed_mean(rows: Array, dropped: int, out: Array) -> None:
 def _stored(values: Array, job: Job) -> Array:
     result = values.astype(job.parent.dtype)
     if not np.isfinite(result).all():
-        raise Refusal(
-            "non_finite",
-            f"The merge gives {job.path} a NaN or an infinite value.",
-            "Leave out the candidate that diverged.",
-        )
+        raise _diverged(job)
     return result
+
+
+def _diverged(job: Job) -> Refusal:
+    return Refusal(
+        "non_finite",
+        f"The merge gives {job.path} a NaN or an infinite value.",
+        "Leave out the candidate that diverged.",
+    )
+
+
+def _merge_natively(kernel: native.Kernel, rule: Rule, job: Job, start: int, stop: int) -> None:
+    """What `_Merger` does when nothing is trimmed. C rounds to float32, and numpy to any other dtype."""
+    single = job.parent.dtype == np.float32
+    sinks = [job.sink]
+    if rule.momentum and job.velocity_sink and job.holds != "buffers":
+        sinks.append(job.velocity_sink)
+    results = np.empty((len(sinks), stop - start), np.float32 if single else np.float64)
+    finite = kernel.merge(
+        stop - start,
+        job.holds,
+        tuple(source.block(start, stop) for part in job.parts for source in part.sources),
+        tuple((len(part.sources), part.weight, part.scale) for part in job.parts),
+        (math.fsum(part.weight for part in job.parts), rule.root_ema, rule.momentum),
+        native.floats(job.parent[start:stop]),
+        None if job.velocity is None else native.floats(job.velocity[start:stop]),
+        native.floats(results[0]),
+        native.floats(results[1]) if len(sinks) > 1 else None,
+    )
+    if not finite:
+        raise _diverged(job)
+    for sink, values in zip(sinks, results, strict=True):
+        sink(values if single else _stored(values, job), start)
 
 
 def run_merge(
@@ -202,12 +225,20 @@ def run_merge(
     rule: Rule,
     *,
     threads: int | None = None,
-    block: int = BLOCK,
+    block: int | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Every job needs a part or more, with weights above zero."""
-    if rule.trim and jobs:
-        affordable = _TRIM_VALUES // max(len(job.parts) for job in jobs) // ALIGNMENT * ALIGNMENT
-        block = min(block, max(affordable, ALIGNMENT))
+    most = max((len(job.parts) for job in jobs), default=0)
+    trims = math.floor(rule.trim * most) > 0
+    kernel = None if trims else native.kernel
+    if block is None:
+        block = WIDE_BLOCK if kernel else BLOCK
+    if trims:
+        block = min(block, max(_TRIM_VALUES // most // ALIGNMENT * ALIGNMENT, ALIGNMENT))
+
+    def worker() -> Callable[[Job, int, int], None]:
+        return partial(_merge_natively, kernel, rule) if kernel else _Merger(rule, block)
+
     sized = ((job, job.parent.size) for job in jobs)
-    map_blocks(lambda: _Merger(rule, block), sized, threads=threads, block=block, progress=progress)
+    map_blocks(worker, sized, threads=threads, block=block, progress=progress)

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.tensors.codecs import source_of
 from p2pd.tensors.compare import byte_order
 from p2pd.tensors.container import about
-from p2pd.tensors.dtypes import BLOCK, Array, Progress, kind_of
+from p2pd.tensors.dtypes import Array, Progress, kind_of
 from p2pd.tensors.inventory import Inventory, require_same
-from p2pd.tensors.kernel import Job, Part, Rule, run_merge, source_of
+from p2pd.tensors.kernel import Job, Part, Rule, run_merge
 from p2pd.tensors.quantized import packed_paths
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Tensors
@@ -84,7 +85,7 @@ class Merge:
         self._candidates = sorted(counted, key=cmp_to_key(partial(_canonical, self._floats)))
         self._metadata = _without_origin(base.metadata) if counted else base.metadata
 
-    def to_memory(self, *, threads: int | None = None, block: int = BLOCK) -> Tensors:
+    def to_memory(self, *, threads: int | None = None, block: int | None = None) -> Tensors:
         result = {path: np.empty_like(array) for path, array in self._base.stored.items()}
 
         def put(path: str, values: Array, start: int) -> None:
@@ -96,13 +97,13 @@ class Merge:
     def to_file(self, path: Path, *, threads: int | None = None, progress: Progress | None = None) -> None:
         """Write safetensors, with bounded private memory."""
         with Writer(path, self._base.entries, self._base.ties, self._metadata) as writer:
-            self._run(writer.put, threads, BLOCK, progress)
+            self._run(writer.put, threads, None, progress)
 
     def _run(
         self,
         put: Callable[[str, Array, int], None],
         threads: int | None,
-        block: int,
+        block: int | None,
         progress: Progress | None,
     ) -> None:
         jobs, floats = [], set(self._floats)

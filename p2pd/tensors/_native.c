@@ -1,0 +1,357 @@
+/* The hot loops of kernel.py and codecs.py. Their numpy code is the reference: this file does the same
+ * IEEE operations in the same order, on tiles that stay in the first-level cache.
+ *
+ * Buffers come from peers' files. Every length is checked before the GIL is released, and nothing is
+ * assumed to be aligned. native.py describes the functions.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <float.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __FAST_MATH__ || __FINITE_MATH_ONLY__ || __ASSOCIATIVE_MATH__ || __RECIPROCAL_MATH__ \
+    || __NO_SIGNED_ZEROS__ || (FLT_EVAL_METHOD != 0 && FLT_EVAL_METHOD != 16)
+#error "Every operation must round as IEEE 754 says."
+#elif !PY_LITTLE_ENDIAN
+#error "Tensor files are little-endian."
+#endif
+
+/* glibc's loader picks the version for the CPU. -DBASELINE builds only the one for every CPU. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones) && !defined(BASELINE)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, n) for (Py_ssize_t i = 0; i < (n); i++)
+
+enum { TILE = 256, INT8_GROUP = 256, INT4_GROUP = 64 }; /* a tile is whole groups */
+typedef enum { F64, F32, BF16, INT8, INT4, FORMATS } Format;
+static const struct {
+    const char *name;
+    int bits, group;
+} LAYOUT[FORMATS] = {
+    {"F64", 64, 0}, {"F32", 32, 0}, {"BF16", 16, 0}, {"int8", 8, INT8_GROUP}, {"int4", 4, INT4_GROUP},
+};
+
+typedef double __attribute__((aligned(1), may_alias)) f64;
+typedef float __attribute__((aligned(1), may_alias)) f32;
+typedef uint16_t __attribute__((aligned(1), may_alias)) u16;
+typedef union {
+    float value;
+    uint32_t bits;
+} Single;
+enum { MAGNITUDE = 0x7FFFFFFF, INFINITE = 0x7F800000 };
+
+typedef struct {
+    Format format;
+    Py_buffer values, scales; /* `values.obj` is NULL for a block that was given as None */
+} Block;
+
+typedef struct {
+    Py_ssize_t sources;
+    double weight, scale;
+} Part;
+
+typedef struct {
+    Block parent, velocity, out, velocity_out, *sources;
+    Part *parts;
+    Py_ssize_t part_count;
+    bool weights, buffers; /* what the sources hold, if not deltas */
+    double total, root_ema, momentum;
+} Merge;
+
+INLINE char *address(const Block *block, Py_ssize_t at) {
+    return (char *)block->values.buf + at * LAYOUT[block->format].bits / 8;
+}
+
+/* Ask for the tile after next, since the hardware stops at each page. Past the end, this does nothing. */
+INLINE void prefetch(const Block *block, Py_ssize_t at) {
+    const int bytes = TILE / 8 * LAYOUT[block->format].bits;
+    const uintptr_t ahead = (uintptr_t)address(block, at) + 2 * bytes;
+    EACH(line, bytes / 64) __builtin_prefetch((const void *)(ahead + 64 * line), 0, 2);
+}
+
+/* Decode the tile that starts at value `at`. */
+INLINE void load(const Block *block, Py_ssize_t at, Py_ssize_t n, f64 *restrict out) {
+    const char *in = address(block, at);
+    const f32 *scales = block->scales.buf;
+    prefetch(block, at);
+    if (block->format == F64) {
+        EACH(i, n) out[i] = ((const f64 *)in)[i];
+    } else if (block->format == F32) {
+        EACH(i, n) out[i] = ((const f32 *)in)[i];
+    } else if (block->format == BF16) {
+        EACH(i, n) out[i] = (Single){.bits = (uint32_t)((const u16 *)in)[i] << 16}.value;
+    } else if (block->format == INT8) {
+        const double scale = scales[at / INT8_GROUP];
+        EACH(i, n) out[i] = ((const int8_t *)in)[i] * scale;
+    } else {
+        int8_t steps[TILE];
+        EACH(i, (n + 1) / 2) {
+            steps[2 * i] = (in[i] & 15) - 8;
+            steps[2 * i + 1] = ((uint8_t)in[i] >> 4) - 8;
+        }
+        for (Py_ssize_t first = 0; first < n; first += INT4_GROUP) {
+            const double scale = scales[(at + first) / INT4_GROUP];
+            EACH(i, Py_MIN(INT4_GROUP, n - first)) out[first + i] = steps[first + i] * scale;
+        }
+    }
+}
+
+/* The bits of floats without a sign order as the floats do, with infinity and NaN last. */
+INLINE Single peak(const f32 *values, Py_ssize_t n) {
+    int32_t most = 0;
+    EACH(i, n) {
+        const int32_t bits = (Single){.value = values[i]}.bits & MAGNITUDE;
+        most = Py_MAX(most, bits);
+    }
+    return (Single){.bits = most};
+}
+
+/* Store a tile as F32 or F64. Says whether it is finite, but leaves that to the caller for F64. */
+INLINE bool store(const Block *block, Py_ssize_t at, Py_ssize_t n, const double *restrict values) {
+    char *out = address(block, at);
+    if (block->format == F64) {
+        memcpy(out, values, n * sizeof(double));
+        return true;
+    }
+    EACH(i, n) ((f32 *)out)[i] = (float)values[i];
+    return peak((const f32 *)out, n).bits < INFINITE;
+}
+
+/* Encode a tile of finite values as BF16, INT8 or INT4. */
+INLINE void pack(const Block *block, Py_ssize_t at, Py_ssize_t n, const float *restrict values) {
+    char *out = address(block, at);
+    if (block->format == BF16) {
+        EACH(i, n) {
+            const uint32_t bits = (Single){.value = values[i]}.bits;
+            ((u16 *)out)[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; /* to nearest even */
+        }
+        return;
+    }
+    const int group = LAYOUT[block->format].group, largest = block->format == INT8 ? 127 : 7;
+    int8_t steps[TILE] = {0}; /* a spare last nibble is a step of 0 */
+    for (Py_ssize_t first = 0; first < n; first += group) {
+        const Py_ssize_t size = Py_MIN(group, n - first);
+        const float scale = peak(values + first, size).value / largest, divisor = scale == 0 ? 1 : scale;
+        ((f32 *)block->scales.buf)[(at + first) / group] = scale;
+        EACH(i, size) {
+            /* A float this large has no fraction, so this rounds as rintf does, and vectorises anywhere. */
+            const int step = (int)(values[first + i] / divisor + 0x1.8p23f - 0x1.8p23f);
+            steps[first + i] = Py_MAX(-largest, Py_MIN(largest, step));
+        }
+    }
+    if (block->format == INT8)
+        memcpy(out, steps, n);
+    else
+        EACH(i, (n + 1) / 2) out[i] = (steps[2 * i] + 8) | (steps[2 * i + 1] + 8) << 4;
+}
+
+VECTORISED static void decode_tiles(Py_ssize_t count, const Block *source, const Block *out) {
+    for (Py_ssize_t at = 0; at < count; at += TILE)
+        load(source, at, Py_MIN(TILE, count - at), (f64 *)address(out, at));
+}
+
+VECTORISED static void square_tiles(Py_ssize_t count, const Block *source, const Block *lanes) {
+    _Alignas(64) double values[TILE], sums[TILE] = {0};
+    for (Py_ssize_t at = 0; at < count; at += TILE) {
+        const Py_ssize_t n = Py_MIN(TILE, count - at);
+        load(source, at, n, values);
+        EACH(i, n) sums[i] += values[i] * values[i];
+    }
+    store(lanes, 0, TILE, sums);
+}
+
+VECTORISED static bool encode_tiles(
+    Py_ssize_t count, const Block *cut, const Block *carried, const Block *out, const Block *rest
+) {
+    _Alignas(64) float values[TILE];
+    _Alignas(64) double sent[TILE];
+    for (Py_ssize_t at = 0; at < count; at += TILE) {
+        const Py_ssize_t n = Py_MIN(TILE, count - at);
+        const f32 *own = (const f32 *)address(cut, at);
+        const f32 *earlier = carried->values.obj ? (const f32 *)address(carried, at) : NULL;
+        f32 *lost = (f32 *)address(rest, at);
+        prefetch(cut, at);
+        if (earlier) prefetch(carried, at);
+        EACH(i, n) values[i] = earlier ? own[i] + earlier[i] : own[i];
+        if (peak(values, n).bits >= INFINITE) return false;
+        pack(out, at, n, values);
+        load(out, at, n, sent);
+        EACH(i, n) lost[i] = (float)(values[i] - sent[i]);
+    }
+    return true;
+}
+
+VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
+    _Alignas(64) double parent[TILE], mean[TILE], term[TILE], spare[TILE];
+    for (Py_ssize_t at = 0; at < count; at += TILE) {
+        const Py_ssize_t n = Py_MIN(TILE, count - at);
+        const Block *source = m.sources;
+        load(&m.parent, at, n, parent);
+        EACH(i, n) mean[i] = -0.0; /* the one start that leaves every first term as it is */
+        EACH(p, m.part_count) {
+            const Part part = m.parts[p];
+            load(source++, at, n, term);
+            EACH(further, part.sources - 1) {
+                load(source++, at, n, spare);
+                EACH(i, n) term[i] += spare[i];
+            }
+            if (m.weights)
+                EACH(i, n) mean[i] += (term[i] - parent[i]) * part.scale * part.weight;
+            else if (m.buffers && part.scale != 1)
+                EACH(i, n) mean[i] += ((term[i] - parent[i]) * part.scale + parent[i]) * part.weight;
+            else
+                EACH(i, n) mean[i] += term[i] * part.scale * part.weight;
+        }
+        EACH(i, n) mean[i] /= m.total;
+        if (m.velocity_out.values.obj) {
+            if (m.velocity.values.obj)
+                load(&m.velocity, at, n, term);
+            else
+                EACH(i, n) term[i] = 0;
+            EACH(i, n) {
+                term[i] = term[i] * m.momentum + mean[i];
+                mean[i] += term[i] * m.momentum;
+            }
+            if (!store(&m.velocity_out, at, n, term)) return false;
+        }
+        if (!m.buffers) EACH(i, n) mean[i] = m.root_ema == 0 ? parent[i] : mean[i] * m.root_ema + parent[i];
+        if (!store(&m.out, at, n, mean)) return false;
+    }
+    return true;
+}
+
+/* What `take` accepts: a set of formats, and two flags. */
+enum { SINGLE = 1 << F32, DOUBLE = 1 << F64, LOSSY = 1 << BF16 | 1 << INT8 | 1 << INT4 };
+enum { ANY = SINGLE | DOUBLE | LOSSY, WRITABLE = 1 << FORMATS, OR_NONE = 2 << FORMATS };
+
+static bool refuse(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return false;
+}
+
+/* Fill a zeroed block from (format, values, scales) of exactly `count` values. Release it even on failure. */
+static bool take(PyObject *given, Py_ssize_t count, int allowed, Block *block) {
+    const char *name;
+    PyObject *values, *scales;
+    if (count < 0 || count > PY_SSIZE_T_MAX / 128) return refuse("the count is out of range");
+    if (given == Py_None && allowed & OR_NONE) return true;
+    if (!PyTuple_Check(given)) return refuse("a block is a tuple");
+    if (!PyArg_ParseTuple(given, "sOO", &name, &values, &scales)) return false;
+    while (block->format < FORMATS && strcmp(name, LAYOUT[block->format].name)) block->format++;
+    if (!(1 << block->format & allowed & ANY)) return refuse("a block has the wrong format");
+    const int bits = LAYOUT[block->format].bits, group = LAYOUT[block->format].group;
+    const int access = allowed & WRITABLE ? PyBUF_WRITABLE : PyBUF_SIMPLE;
+    if (PyObject_GetBuffer(values, &block->values, access)) return false;
+    if (group && PyObject_GetBuffer(scales, &block->scales, access)) return false;
+    const Py_ssize_t value_bytes = (count * bits + 7) / 8, groups = group ? (count + group - 1) / group : 0;
+    return (block->values.len == value_bytes && block->scales.len == 4 * groups)
+        || refuse("a block has the wrong length");
+}
+
+static void release(Block *blocks, Py_ssize_t n) {
+    EACH(i, n) {
+        PyBuffer_Release(&blocks[i].values);
+        PyBuffer_Release(&blocks[i].scales);
+    }
+}
+
+static bool take_parts(PyObject *given, Py_ssize_t sources, Part *parts) {
+    EACH(p, PyTuple_GET_SIZE(given)) {
+        Part *part = &parts[p];
+        if (!PyArg_Parse(PyTuple_GET_ITEM(given, p), "(ndd)", &part->sources, &part->weight, &part->scale))
+            return false;
+        if (part->sources < 1 || part->sources > sources) return refuse("a part lacks its sources");
+        sources -= part->sources;
+    }
+    return sources == 0 || refuse("a source belongs to no part");
+}
+
+static PyObject *read_block(PyObject *args, bool squared) {
+    Py_ssize_t count;
+    PyObject *source, *out;
+    Block blocks[2] = {0};
+    const bool ok = PyArg_ParseTuple(args, "nOO", &count, &source, &out)
+        && take(source, count, ANY, &blocks[0])
+        && take(out, squared ? TILE : count, DOUBLE | WRITABLE, &blocks[1]);
+    if (ok) {
+        Py_BEGIN_ALLOW_THREADS
+        (squared ? square_tiles : decode_tiles)(count, &blocks[0], &blocks[1]);
+        Py_END_ALLOW_THREADS
+    }
+    release(blocks, 2);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) { return read_block(args, false); }
+static PyObject *squares(PyObject *Py_UNUSED(module), PyObject *args) { return read_block(args, true); }
+
+static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t count;
+    PyObject *cut, *carried, *out, *rest;
+    Block blocks[4] = {0};
+    bool finite = false;
+    const bool ok = PyArg_ParseTuple(args, "nOOOO", &count, &cut, &carried, &out, &rest)
+        && take(cut, count, SINGLE, &blocks[0])
+        && take(carried, count, SINGLE | OR_NONE, &blocks[1])
+        && take(out, count, LOSSY | WRITABLE, &blocks[2])
+        && take(rest, count, SINGLE | WRITABLE, &blocks[3]);
+    if (ok) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = encode_tiles(count, &blocks[0], &blocks[1], &blocks[2], &blocks[3]);
+        Py_END_ALLOW_THREADS
+    }
+    release(blocks, 4);
+    return ok ? PyBool_FromLong(finite) : NULL;
+}
+
+static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t count;
+    const char *holds;
+    PyObject *sources, *parts, *parent, *velocity, *out, *velocity_out;
+    Merge m = {0};
+    if (!PyArg_ParseTuple(
+            args, "nsO!O!(ddd)OOOO", &count, &holds, &PyTuple_Type, &sources, &PyTuple_Type, &parts, &m.total,
+            &m.root_ema, &m.momentum, &parent, &velocity, &out, &velocity_out
+        ))
+        return NULL;
+    const Py_ssize_t source_count = PyTuple_GET_SIZE(sources);
+    m.weights = !strcmp(holds, "weights");
+    m.buffers = !strcmp(holds, "buffers");
+    m.part_count = PyTuple_GET_SIZE(parts);
+    m.parts = PyMem_Calloc(m.part_count, sizeof(Part));
+    m.sources = PyMem_Calloc(source_count, sizeof(Block));
+    bool finite = false;
+    bool ok = ((m.parts && m.sources) || PyErr_NoMemory())
+        && take_parts(parts, source_count, m.parts)
+        && take(parent, count, ANY, &m.parent)
+        && take(velocity, count, ANY | OR_NONE, &m.velocity)
+        && take(out, count, SINGLE | DOUBLE | WRITABLE, &m.out)
+        && take(velocity_out, count, SINGLE | DOUBLE | WRITABLE | OR_NONE, &m.velocity_out);
+    EACH(s, source_count) ok = ok && take(PyTuple_GET_ITEM(sources, s), count, ANY, &m.sources[s]);
+    if (ok) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = merge_tiles(count, m);
+        Py_END_ALLOW_THREADS
+    }
+    release((Block[]){m.parent, m.velocity, m.out, m.velocity_out}, 4);
+    release(m.sources, m.sources ? source_count : 0);
+    PyMem_Free(m.sources);
+    PyMem_Free(m.parts);
+    return ok ? PyBool_FromLong(finite) : NULL;
+}
+
+static PyMethodDef FUNCTIONS[] = {
+    {"decode", decode, METH_VARARGS, NULL},
+    {"squares", squares, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+    {"merge", merge, METH_VARARGS, NULL},
+    {0},
+};
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "p2pd.tensors._native", .m_methods = FUNCTIONS};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&MODULE); }
