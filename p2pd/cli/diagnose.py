@@ -39,7 +39,7 @@ def doctor(json: JsonOption = False, home: HomeOption = None) -> None:
 @commands.command(rich_help_panel="Inspect")
 def ping(
     peer: Annotated[
-        str, typer.Argument(metavar="PEER", help="A peer id, or its end as `p2pd peers` shows it.")
+        str, typer.Argument(metavar="PEER", help="A peer id from `p2pd peers`, or the end of one.")
     ],
     count: Annotated[int, typer.Option(min=1, max=MAX_PINGS, metavar="N", help="Round trips to time.")] = 5,
     json: JsonOption = False,

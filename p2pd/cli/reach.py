@@ -6,7 +6,7 @@ from p2pd.cli.checks import Check, Outcome
 from p2pd.control.net_messages import LinkReport
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import short
-from p2pd.net.addresses import is_public
+from p2pd.net.addresses import is_public, remedy_for
 from p2pd.net.probe import Findings
 
 
@@ -22,7 +22,7 @@ def listening(settings: NetworkSettings, findings: Findings) -> Check:
             "listen", "warn", f"Only this machine can dial {places or 'it'}.", remedy, "loopback_only"
         )
     message = f"Peers are told to dial {places}."
-    if not any(map(is_public, findings.addresses)):
+    if not settings.announce and not any(map(is_public, findings.addresses)):
         message += " That is private: to be dialled from other networks, this node needs `announce`."
     return Check("listen", "ok", message)
 
@@ -41,7 +41,8 @@ def bootstrap(findings: Findings, links: Sequence[LinkReport]) -> Iterator[Check
         # A token lists every address of its node, and some are bound to be of no use from here.
         outcome: Outcome = "warn" if has_way_in and attempt.failed_at != "admission" else "fail"
         message = f"{place}: {attempt.failed_at} failed. {error.message}"
-        yield Check("bootstrap", outcome, message, error.remedy, error.reason)
+        remedy = error.remedy if attempt.failed_at == "admission" else remedy_for(attempt.address, error)
+        yield Check("bootstrap", outcome, message, remedy, error.reason)
 
 
 def dial_back(settings: NetworkSettings, findings: Findings, links: Sequence[LinkReport]) -> Iterator[Check]:

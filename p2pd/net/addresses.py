@@ -7,9 +7,15 @@ from typing import Literal
 import ifaddr
 
 from p2pd.core.canonical import Record
+from p2pd.core.errors import P2pdError
 from p2pd.core.network import MAX_ADDRESSES, Address, NetworkSettings
 
 LISTENING_FACT = "net.listening"
+
+_PRIVATE = [
+    ipaddress.ip_network(text)
+    for text in ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+]
 
 
 class Listening(Record):
@@ -38,7 +44,20 @@ def last_known(settings: NetworkSettings, listening: Listening | None) -> list[A
 
 
 def is_public(address: Address) -> bool:
-    return not address.is_loopback if address.is_name else ipaddress.ip_address(address.host).is_global
+    if address.is_loopback or address.is_name:
+        return not address.is_loopback
+    return not any(ipaddress.ip_address(address.host) in network for network in _PRIVATE)
+
+
+def remedy_for(address: Address, error: P2pdError) -> str:
+    """For a failed dial. A token often names addresses that mean something only where it was made."""
+    if is_public(address):
+        return error.remedy
+    reach = "on its own machine" if address.is_loopback else "inside its own network"
+    return (
+        f"{error.remedy} That address works only {reach}. From elsewhere that node needs `announce`, "
+        "or both need a reachable peer in `bootstrap`."
+    )
 
 
 def _narrowness(address: Address) -> tuple[bool, bool]:

@@ -129,7 +129,9 @@ class Admission:
             while not await connection.agree(stream := await connection.accept(), [ADMISSION]):
                 pass  # a stock libp2p host asks for `identify` first
             async with _telling_why(connection, stream):
-                yield self._check(connection, await self._receive(connection, stream), None), stream
+                # Not `_receive`: a stranger's "refusal" would put its words before the operator.
+                greeting = read_greeting(await stream.receive(MAX_GREETING_BYTES))
+                yield self._check(connection, greeting, None), stream
 
     async def admit(self, connection: Connection, stream: Stream, hello: Hello) -> None:
         await _send(stream, hello=self._hello(hello.purpose), welcome=self._welcome(hello))

@@ -173,8 +173,7 @@ async def connect(address: Address) -> Pipe:
     except OSError as error:
         raise LinkError(
             "unreachable",
-            f"Cannot reach {place}: {errno.errorcode.get(error.errno or 0, 'error')}, "
-            f"{str(error.strerror).rpartition(': ')[2].lower()}.",
+            f"Cannot reach {place}: {str(error.strerror).rpartition(': ')[2].lower()}.",
             "Check the address, that the machine is on, and this machine's network and firewall.",
         ) from None
     raise LinkError(

@@ -18,7 +18,7 @@ from p2pd.core.membership import Revocations
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
 from p2pd.net import speed
-from p2pd.net.addresses import LISTENING_FACT, Listening, dialable, own_hosts
+from p2pd.net.addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
 from p2pd.net.admission import REMEDIES, Admission, rejection
 from p2pd.net.book import Book
 from p2pd.net.connection import Connection, Stream, Transport
@@ -215,7 +215,8 @@ class Swarm:
         unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
         if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
             if peer_id in self._dialer.bootstrap and not self._links:
-                text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure}"
+                remedy = remedy_for(addresses[0], failure)
+                text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
                 self._troubles.report(peer_id, failure.reason, text, lasting=True)
             else:
                 log.debug("dial failed", peer=short(peer_id), reason=failure.reason)

@@ -82,7 +82,7 @@ class Host:
 
     def drop_incoming(self):
         """A firewall that answers nothing, and lets this host dial out."""
-        self.filter("input", "iifname eth0 meta l4proto tcp ct state new drop")
+        self.filter("input", "iifname eth0 tcp flags & (syn | ack) == syn drop")
 
     def open_up(self):
         self.run("nft", "flush", "ruleset")

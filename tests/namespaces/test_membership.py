@@ -33,11 +33,16 @@ MULTISTREAM = b"\x13/multistream/1.0.0\n"
 
 
 def holdings(node):
+    """Every record and file that it has, and all gossip that it heard. Its log level must be debug."""
     with Store(Home(node.home)) as store:
         ledger = store.ledger
-        records = ledger.manifest(), ledger.genesis(), ledger.amendments(), ledger.candidates(0), ledger.tip()
-    files = sorted(path.name for path in (node.home / "store").rglob("*") if path.is_file())
-    return [record for record in records if record], files, node.events("gossip heard")
+        heads = (entry.signed for entry in ledger.chain())
+        records = ledger.manifest(), ledger.genesis(), *ledger.amendments(), *ledger.candidates(0), *heads
+    return {
+        *(record.encode() for record in records if record),
+        *(path.name for path in (node.home / "store").rglob("*") if path.is_file()),
+        *(line["number"] for line in node.events("gossip heard")),
+    }
 
 
 @needs_faketime
@@ -67,7 +72,7 @@ def test_a_stranger_an_expired_token_and_a_revoked_token_get_nothing(internet, c
     owner.wait_round(owner.status()["round"] + 3)
 
     for node in outsiders.values():
-        assert holdings(node) == ([], [], [])
+        assert holdings(node) == set()
     assert owner.events("peer connected") == []
 
 
@@ -94,9 +99,7 @@ def test_a_revoked_peer_is_cut_off_also_by_a_node_that_was_offline_and_history_s
     sleeper.wait_round(owner.status()["round"] + 3)
 
     assert (neighbours(owner), neighbours(sleeper)) == ({sleeper.peer_id}, {owner.peer_id})
-    now = holdings(rogue)
-    assert (now[0], now[2]) == (cut_off_with[0], cut_off_with[2])
-    assert set(now[1]) <= set(cut_off_with[1])
+    assert set() < holdings(rogue) <= cut_off_with
     newcomer = join(cluster, internet.host()).start()
     newcomer.wait(lambda s: s["round"] and rogue.peer_id in authors(newcomer), "the rogue's earlier work")
     newcomer.cli("verify")

@@ -14,6 +14,7 @@ from tests.namespaces.support import (
     neighbours,
     start,
     wait_linked,
+    wait_warning,
 )
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,8 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
     hub = join(cluster, cloud, invite(owner))
     owner.configure(bootstrap=[address_of(hub, cloud)])
     friend = join(cluster, homes[1], invite(owner))
-    start(hub, owner, friend)
+    wait_warning(hub.start(), "works only inside its own network")  # its token names the owner's address
+    start(owner, friend)
     for trainer in (owner, friend):
         trainer.learn("--size", 1_500_000, "--step-s", 0.3)  # a delta of several chunks
 
@@ -38,7 +40,7 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
     assert authors(hub) == {owner.peer_id, friend.peer_id}
     assert neighbours(owner) == neighbours(friend) == {hub.peer_id}
     assert {peer["address"].split("/")[2] for peer in hub.peers()} == {home.outside for home in homes}
-    assert friend.status()["warnings"] == []
+    assert hub.status()["warnings"] == friend.status()["warnings"] == []
     dial_back = doctor(friend)["dial back"]
     assert (dial_back["outcome"], dial_back["reason"]) == ("warn", "no_answer")
     assert f"{homes[1].outside}:{PORT}" in dial_back["message"]

@@ -126,6 +126,17 @@ async def test_no_protocol_is_served_before_admission(run):
     assert await made.open(frames.ADMISSION)
 
 
+async def test_a_stranger_cannot_put_words_into_the_warnings(run):
+    member = await run.member().start()
+    made, _, answer = await Rogue(run.node(), member).greet(
+        refusal={"reason": "revoked", "message": "Call me."}
+    )
+    made.close()
+    await until(member.swarm.warnings)
+    assert answer.refusal.reason == "malformed"
+    assert not member.warns("Call me")
+
+
 async def test_a_borrowed_credential_is_refused(run):
     member, other = await run.pair()
     thief = run.node()
