@@ -47,6 +47,7 @@ class Candidate(Addressed):
     schema_hash: Id
     layout_hash: Id
     delta: ArtifactRef
+    last: Literal[True] | None = None  # its author is stopping or pausing, and is not to be waited for
 
     @property
     def slot(self) -> tuple[str, str, int]:

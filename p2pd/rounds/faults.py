@@ -4,6 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from p2pd.core.errors import Refusal
+from p2pd.rounds.messages import Notice
 
 STRIKES = 3
 _MAX_PEERS = 1024
@@ -15,6 +16,7 @@ class Conduct:
     last_at: float
     counts: Counter[str] = field(default_factory=Counter)
     strikes_at: deque[float] = field(default_factory=lambda: deque(maxlen=STRIKES))
+    recent_until: float = float("-inf")
     quarantined_until: float = float("-inf")
 
 
@@ -30,12 +32,19 @@ class Faults:
         self.by_peer[peer_id] = conduct
         if len(self.by_peer) > _MAX_PEERS:
             del self.by_peer[next(iter(self.by_peer))]
-        conduct.last, conduct.last_at = refusal, now
+        conduct.last, conduct.last_at, conduct.recent_until = refusal, now, now + memory_s
         conduct.counts[refusal.reason] += 1
         conduct.strikes_at.append(now)
         if len(conduct.strikes_at) == STRIKES and now - conduct.strikes_at[0] <= memory_s:
             conduct.quarantined_until = now + memory_s
             conduct.strikes_at.clear()
+
+    def notice(self, now: float, peer_id: str) -> Notice | None:
+        """A peer's latest refusal, while it is recent."""
+        conduct = self.by_peer.get(peer_id)
+        if conduct is None or now > conduct.recent_until:
+            return None
+        return Notice(reason=conduct.last.reason, message=conduct.last.message[:400])
 
     def quarantined(self, now: float, peer_id: str) -> bool:
         conduct = self.by_peer.get(peer_id)

@@ -89,6 +89,8 @@ class Follower:
             # Without its ancestors' records, which a long download may outlive, no child could be judged.
             known.held = known.valid = self.tree.gap(head_id) is None
             self._catching_up |= isinstance(job, Download)
+            if isinstance(job, Download) and (neighbour := self._neighbours.get(job.donor)):
+                neighbour.doubted = False
         elif isinstance(outcome, Refusal):
             known.refusal = outcome.with_traceback(None)
         elif isinstance(job, Recompute):
@@ -96,7 +98,7 @@ class Follower:
         else:
             known.retry_at, known.replayable = now + self._pace.takeover_s, True
             if neighbour := self._neighbours.get(job.donor):
-                neighbour.doubted_until = now + self._pace.memory_s
+                neighbour.doubted, neighbour.failed_at = True, now
         return job.signed
 
     def expects_head(self, now: float) -> bool:
@@ -112,6 +114,17 @@ class Follower:
                 if isinstance(job, Download) or tip.round > self.tip.round + 1:
                     return True
         return False
+
+    def outvoted(self, known: Known, me: str) -> bool:
+        """Whether this head shows that most authors trained from one that this node refused."""
+        parent = self.tree.known.get(known.head.parent)
+        if not (parent and parent.refusal and self.tip):
+            return False
+        candidates = (each.candidate for each in known.signed.candidates)
+        theirs = {each.author for each in candidates if each.start.head == parent.head.id}
+        line = self.tree.context(self.tip.id).line
+        ours = {part.author for signed in line for part in signed.head.contributions}
+        return 2 * len(theirs) > len(theirs | ours | {me})
 
     def just_held(self) -> list[Known]:
         """Held heads that are about to be adopted, or that the next step of a replay starts from."""
@@ -149,7 +162,7 @@ class Follower:
         donors = [id_ for id_, s in self._neighbours.fresh(now) if s.tip and s.tip.id == target.head.id]
         if not donors or now < target.retry_at or target.head.id in self.jobs:
             return None
-        donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].doubted_until)
+        donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].failed_at)
         return Download(target.signed, donor, self._pace.patience_s)
 
     def _promising(self, now: float, job: Recompute | Download) -> bool:
@@ -165,7 +178,7 @@ class Follower:
         """The trusted neighbours whose tips beat ours and descend from this head, with those tips."""
         backing = {}
         for peer_id, status in self._neighbours.fresh(now):
-            if status.tip is None or now < self._neighbours[peer_id].doubted_until:
+            if status.tip is None or self._neighbours[peer_id].doubted:
                 continue
             if self._judge.rules.prefers(status.tip, self.tip):
                 line = self.tree.unheld(status.tip.id)

@@ -27,7 +27,7 @@ from p2pd.rounds.actions import Action, Had, Outcome
 from p2pd.rounds.cutter import NEVER, Cutter
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
-from p2pd.rounds.messages import MAX_OPEN, Notice, Records, Standing, Status, Want
+from p2pd.rounds.messages import MAX_OPEN, Records, Standing, Status, Want
 from p2pd.rounds.neighbours import Neighbour, Neighbours
 from p2pd.rounds.pace import Pace
 from p2pd.rounds.pool import Pool, Stage, within_reach
@@ -50,6 +50,7 @@ class Machine:
         self.neighbours = Neighbours()
         self.follower = Follower(self.judge, self.pace, self.pool, self.neighbours)
         self.suspended = False  # set by the host, as for a full disk
+        self.resting = False
         self.state: State = "syncing"
         self.diverged: Known | None = None  # a refused head that most authors build on
         self.wake_at = -NEVER
@@ -111,6 +112,7 @@ class Machine:
         if status.tip and self.rules.prefers(status.tip, self.tip):
             self._ask_for_ancestors(peer_id, status.tip.id, status.tip.round)
         elif status.tip and self.tip and status.tip.id == self.tip.id:
+            neighbour.doubted = False
             unknown = tuple(id_ for id_ in status.open if id_ not in self.pool.entries)
             if unknown:
                 self._send(peer_id, Want(candidates=unknown))
@@ -154,6 +156,13 @@ class Machine:
 
     def detached(self) -> None:
         self._cutter.attached = False
+
+    def rest(self) -> bool:
+        """Cut the work in hand and pause, until `resting` is cleared. Returns whether a cut is to come."""
+        in_hand = self._cutter.attached and self._direction is not None and not self._direction.paused
+        self._cutter.cuts += in_hand
+        self.resting = True
+        return in_hand
 
     def cut(self, now: float, signed: SignedCandidate | None) -> None:
         """The learner answered an order to cut: with a candidate that is in the ledger, or with a reset."""
@@ -237,7 +246,7 @@ class Machine:
         better = self._adopt_best(now)
         if not self.suspended:
             self._out += self.follower.next_jobs(now, better)
-        self.diverged = next((known for known in better if self._most_build_on(known)), None)
+        self.diverged = next((known for known in better if self.follower.outvoted(known, self._me)), None)
         self.wake_at = NEVER
         self.state = self._play_round(now)
         self._tell_neighbours(now)
@@ -249,6 +258,16 @@ class Machine:
         if self._proposer is None or now < self._cutter.first_at or self.state != "training":
             return set()
         return self._proposer.awaited(now, self._excused(now)) - {self._me}
+
+    def unshared(self, now: float) -> bool:
+        """Whether a candidate of this node's would go offline with it, though a neighbour could take it."""
+        held = [set(status.open) for _, status in self.neighbours.fresh(now)]
+        mine = {candidate.id for candidate in self.pool.held_of(self._me)}
+        return bool(held and mine.difference(*held))
+
+    def until_cut_s(self, now: float) -> float | None:
+        training = self.state in ("training", "waiting_for_peers")
+        return max(0.0, self._cutter.first_at - now) if training else None
 
     def _adopt_best(self, now: float) -> list[Known]:
         def judged() -> list[Known]:
@@ -299,6 +318,8 @@ class Machine:
         paused = True
         if self.diverged:
             state = "diverged"
+        elif self.resting and not self.rules.reached(tip):
+            state = "paused"
         elif self.follower.syncing(now):
             state, paused = "syncing", False
         elif self.rules.reached(tip):
@@ -311,7 +332,7 @@ class Machine:
         elif self.suspended:
             state = "paused"
         elif cutter.attached:
-            paused = self._backlog(tip) >= MAX_BACKLOG
+            paused = sum(c.start.round == tip.round for c in self.pool.held_of(self._me)) >= MAX_BACKLOG
             if not paused:
                 cutter.tick(now, self.rules.window_s)
                 self.wake_at = cutter.next_at
@@ -322,10 +343,6 @@ class Machine:
             self._direction = direction
             self._out.append(direction)
         return state
-
-    def _backlog(self, tip: Head) -> int:
-        mine = (entry.candidate for entry in self.pool.held() if entry.candidate.author == self._me)
-        return sum(candidate.start.round == tip.round for candidate in mine)
 
     def _propose(self, now: float) -> bool:
         """Propose if it is this node's turn. Returns False if the round is overdue for want of authors."""
@@ -351,17 +368,6 @@ class Machine:
             excused.add(self._me)
         return excused | self.rules.revoked_peers
 
-    def _most_build_on(self, known: Known) -> bool:
-        """Whether most authors trained from a head that this node refused."""
-        parent = self.follower.tree.known.get(known.head.parent)
-        if not (parent and parent.refusal and self._proposer):
-            return False
-        theirs = {
-            c.candidate.author for c in known.signed.candidates if c.candidate.start.head == parent.head.id
-        }
-        ours = {part.author for signed in self._proposer.context.line for part in signed.head.contributions}
-        return 2 * len(theirs) > len(theirs | ours | {self._me})
-
     def _tell_neighbours(self, now: float) -> None:
         training = self.state in ("training", "waiting_for_peers") and self._cutter.responsive(
             now, self.pace.grace_s
@@ -377,16 +383,9 @@ class Machine:
                 lease=self.follower.lease(),
             )
             for peer_id in self.neighbours:
-                notice = self.notice(now, peer_id)
+                notice = self.faults.notice(now, peer_id)
                 self._send(peer_id, status.replace(notice=notice) if notice else status)
         self.wake_at = min(self.wake_at, self._status_at)
-
-    def notice(self, now: float, peer_id: str) -> Notice | None:
-        """A peer's latest refusal, while it is recent."""
-        conduct = self.faults.by_peer.get(peer_id)
-        if conduct is None or now > conduct.last_at + self.pace.memory_s:
-            return None
-        return Notice(reason=conduct.last.reason, message=conduct.last.message[:400])
 
     def _meet_head(self, now: float, signed: SignedHead) -> None:
         head = signed.head

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from p2pd.core.canonical import Count, Id, Record
+from p2pd.core.canonical import Count, Id, Name, Record
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 
 MAX_OPEN = 1024
@@ -58,6 +58,7 @@ class Message(Record):
     """The payload on the wire."""
 
     version: Literal[1] = 1
+    name: Name | None = None  # the sender's label for itself, beside a status
     status: Status | None = None
     want: Want | None = None
     records: Records | None = None

@@ -10,7 +10,10 @@ from p2pd.rounds.messages import Status
 class Neighbour:
     status: Status | None = None
     fresh_until: float = float("-inf")
-    doubted_until: float = float("-inf")  # it offered a head and did not deliver
+    # It offered a head and did not deliver. Time cannot clear that, or a node that hears several peers and
+    # reaches none would go from one to the next, and count as syncing for ever.
+    doubted: bool = False
+    failed_at: float = float("-inf")
 
 
 class Neighbours(dict[str, Neighbour]):

@@ -65,6 +65,9 @@ class Pool:
     def held(self) -> list[Entry]:
         return [entry for entry in self.open.values() if entry.stage is Stage.HELD]
 
+    def held_of(self, author: str) -> list[Candidate]:
+        return [entry.candidate for entry in self.held() if entry.candidate.author == author]
+
     def remove(self, candidate_id: str) -> None:
         author = self.entries.pop(candidate_id).candidate.author
         self.open.pop(candidate_id, None)

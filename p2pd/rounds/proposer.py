@@ -37,6 +37,7 @@ class Proposer:
         self._delivered: set[str] = set()
         self._arriving: set[str] = set()
         self._alive: set[str] = set()
+        self._leaving: set[str] = set()
         self._ranking: list[str] = []
         self._weighing: Weighing | None = None
 
@@ -49,7 +50,7 @@ class Proposer:
     def awaited(self, now: float, excused: set[str]) -> set[str]:
         """Those whose candidates for this round are announced or to be expected, and not here yet."""
         self._refresh()
-        expected = self._punctual | self._alive | {self._me}
+        expected = (self._punctual | self._alive) - self._leaving | {self._me}
         for peer_id, status in self._neighbours.fresh(now):
             if not status.training:
                 expected.discard(peer_id)
@@ -83,17 +84,21 @@ class Proposer:
 
     def _rank(self) -> int:
         if not self._ranking:
-            others = set() if self._me in self._punctual else self._authors & self._delivered
-            self._ranking = ranking(self._tip, others | {self._me})
+            others = set() if self._in_front() else (self._authors & self._delivered) - self._leaving
+            self._ranking = ranking(self._tip, others | {self._me}, self._leaving)
         return self._ranking.index(self._me)
+
+    def _in_front(self) -> bool:
+        return self._me in self._punctual and self._me not in self._leaving
 
     def _refresh(self) -> None:
         if self._seen_changes == self._pool.changes:
             return
         self._seen_changes, self._weighing = self._pool.changes, None
         self._authors, self._delivered, self._arriving, self._alive = set(), set(), set(), set()
-        if self._me not in self._punctual:
-            self._ranking = []
+        leaving = {entry.candidate.author for entry in self._pool.open.values() if entry.candidate.last}
+        if leaving != self._leaving or not self._in_front():
+            self._leaving, self._ranking = leaving, []
         for entry in self._pool.open.values():
             author = entry.candidate.author
             if entry.stage is Stage.HELD:

@@ -75,7 +75,8 @@ def check_progress(world):
         if not tips:
             return False
         rules = max((host.machine.rules for host in group), key=lambda each: each.amendments)
-        learners = sum(host.trains and not (host.learner and host.learner.hung) for host in group)
+        idle = [host.machine.resting or (host.learner and host.learner.hung) for host in group]
+        learners = sum(host.trains and not is_idle for host, is_idle in zip(group, idle, strict=True))
         to_beat = max(standing(tip, rules.amendments) for tip in tips)
         now = [host.tip and standing(host.tip, rules.amendments) for host in group]
         if all(each and each[1] for each in now):
@@ -127,11 +128,7 @@ def _mend(host):
         host.after(0, host.detach)
         host.after(0, host.attach)
     host.start()
-    host.after(0, _nothing)
-
-
-def _nothing():
-    """Has a host look at its disk again."""
+    host.resume()
 
 
 def _some(world):
@@ -167,6 +164,12 @@ def _restart(world):
 
 def _freeze(world):
     world.random.choice(world.hosts).freeze()
+
+
+def _pause(world):
+    for host in _some(world):
+        if host.awake:
+            host.pause()
 
 
 def _recover(world):
@@ -223,6 +226,7 @@ FAULTS = (
     _crash,
     _restart,
     _freeze,
+    _pause,
     _recover,
     _recover,
     _bad_proposer,

@@ -113,6 +113,19 @@ class Host:
         self.learner = None
         self.machine.detached()
 
+    def pause(self):
+        self.after(0, lambda: self.machine.rest() or None)
+
+    def resume(self):
+        self.after(0, lambda: setattr(self.machine, "resting", False))
+
+    def stop(self):
+        """As on SIGTERM."""
+        self.pause()
+        self.world.run(2 * self.step_s)
+        self.world.until(lambda: not self.machine.unshared(self.clock()), "hand-over")
+        self.crash()
+
     def corrupt(self, artifact_id):
         self.disk.artifacts.discard(artifact_id)
         self.machine.dropped({artifact_id})

@@ -41,7 +41,7 @@ def found(name, **rounds):
     return manifest, genesis
 
 
-def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0):
+def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, last=None):
     body = Candidate(
         run=start.run,
         author=author.peer_id,
@@ -53,6 +53,7 @@ def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0):
         schema_hash=LAYOUT,
         layout_hash=LAYOUT,
         delta=artifact(author.peer_id, attach, sequence, start.id),
+        last=last,
     )
     return SignedCandidate(candidate=body, credential=author, signature=UNSIGNED)
 

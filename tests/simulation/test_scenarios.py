@@ -75,6 +75,23 @@ def test_a_lost_peer_delays_one_round_by_the_grace_period_and_one_takeover(fault
     assert max(others_s) <= usual_s + 0.5
 
 
+@pytest.mark.parametrize("role", ["proposer", "other"])
+@pytest.mark.parametrize("into_round_s", [1, 6, 9.9])
+def test_a_peer_that_is_stopped_hands_over_its_work_and_delays_nobody(role, into_round_s):
+    world = steady(5)
+    usual_s = max(round_times_s(world.hosts[0], 2, 3))
+    proposer = next_proposer(world)
+    leaver = proposer if role == "proposer" else next(h for h in world.hosts if h is not proposer)
+    witness = next(host for host in world.hosts if host is not leaver)
+    world.run(witness.adoptions[-1][0] + into_round_s - world.now)
+    leaver.stop()
+    world.until_round(8)
+
+    assert leaver.cuts[-1].last
+    assert {cut.id for cut in leaver.cuts} <= merged(witness)
+    assert max(round_times_s(witness, 4, 8)) <= usual_s + 0.5
+
+
 @pytest.mark.parametrize("fault", proposers.FAULTS)
 def test_a_faulty_proposer_stops_nobody(fault):
     world = steady(5)
@@ -176,6 +193,19 @@ def test_a_head_whose_bytes_cannot_be_had_stops_nobody():
     world.until_round(12)
 
     assert authors(heard[0].disk.tip) == {host.peer_id for host in heard}
+
+
+def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
+    world = steady(8)
+    mute, others = world.hosts[0], world.hosts[1:]
+    world.network.cut([mute], others, both_ways=False)
+    world.until_round(30, others)
+    before = mute.tip.round
+    world.run(10 * world.window_s)
+
+    assert mute.tip.round >= before + 7
+    world.network.heal()
+    assert world.until_agreed() < 2 * world.window_s
 
 
 def test_a_node_that_merges_differently_reports_diverged_and_spoils_nothing():
