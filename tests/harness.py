@@ -12,7 +12,6 @@ from pathlib import Path
 
 import tomli_w
 
-from p2pd.cli.reports import read_heads
 from p2pd.control import messages
 from p2pd.control.client import Client
 from p2pd.core.errors import DaemonDownError
@@ -133,7 +132,7 @@ class Node:
         return [peer.model_dump() for peer in self.ask(messages.GetPeers(), messages.PeersReport).peers]
 
     def heads(self, limit=None):
-        found = read_heads(lambda request: self.ask(request, messages.HeadsReport), limit)
+        found = messages.read_heads(lambda request: self.ask(request, messages.HeadsReport), limit)
         return [head.model_dump() for head in found]
 
     def wait(self, condition, what="the condition", timeout_s=PATIENCE_S):

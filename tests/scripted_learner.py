@@ -28,7 +28,9 @@ def held_out_loss(weights_file):
 
 def hand_over(description, values):
     name = f"scripted-{secrets.token_hex(8)}"
-    save_file({"w": values.astype(np.float32)}, Path(description.handover_folder) / name)
+    path = Path(description.handover_folder) / name
+    save_file({"w": values.astype(np.float32)}, path)
+    path.chmod(0o640)  # the daemon may be another user
     return name
 
 
@@ -54,13 +56,14 @@ def join(client, size):
 def train(client, options):
     description, orders = join(client, options.size)
     random = np.random.default_rng(options.seed)
-    tip = local = reference = None
+    tip = local = reference = loss = None
+    started = time.monotonic()
     served, work, sequence, steps = orders.cuts, 0, 0, 0
     while not orders.finished:
         if orders.cuts > served and work and orders.tip.epoch == tip.epoch:
             file = hand_over(description, (local - reference) * options.delta_times)
-            client.send(Cut(file=file, sequence=sequence, start=tip, work=work * options.work_times))
-            client.send(Progress(steps=steps, work=steps * BATCH))
+            claimed = work * options.work_times
+            client.send(Cut(file=file, sequence=sequence, start=tip, work=claimed, loss=loss))
             served, work, sequence, reference = orders.cuts, 0, sequence + 1, local.copy()
         if orders.tip != tip and Path(orders.weights_file).exists():
             head = load_file(orders.weights_file)["w"]
@@ -72,7 +75,13 @@ def train(client, options):
             error = x @ (local[:FEATURES] - TRUTH) - random.standard_normal(BATCH, np.float32)
             local[:FEATURES] -= options.rate * (x.T @ error) / BATCH
             local[FEATURES:] += 1e-4 * random.standard_normal(local.size - FEATURES, np.float32)
-            work, steps = work + BATCH, steps + 1
+            work, steps, loss = (
+                work + BATCH,
+                steps + 1,
+                float(np.mean(np.nan_to_num(error).astype(float) ** 2)),
+            )
+            if steps % 10 == 1:
+                client.send(Progress(steps=steps, work=steps * BATCH, elapsed_s=time.monotonic() - started))
         timeout_s = options.step_s
         while newer := client.receive(Orders, timeout_s):
             orders, timeout_s = newer, 0

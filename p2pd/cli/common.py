@@ -1,7 +1,9 @@
 """Options and output that commands share."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +12,16 @@ import typer
 
 from p2pd.core.text import printable
 
+_LABEL_WIDTH = 15
+_MAX_LINE = 1 << 16
+
 HomeOption = Annotated[
     Path | None,
     typer.Option(
-        "--home", metavar="DIR", help="The node's folder. Default: $P2PD_HOME, else ~/.local/state/p2pd."
+        "--home",
+        metavar="DIR",
+        readable=False,
+        help="The node's folder. Default: $P2PD_HOME, else ~/.local/state/p2pd.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
@@ -25,7 +33,7 @@ OwnerKeyOption = Annotated[
 
 
 def say(line: str = "") -> None:
-    print(printable(line), flush=True)
+    print(printable(line, _MAX_LINE), flush=True)
 
 
 def warn(line: str) -> None:
@@ -36,9 +44,34 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain aligned columns, one line a row, so that `grep` and `awk` work on it."""
+def _terminal_width() -> int | None:
+    """None for a pipe or a file, which get everything uncut."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def print_rows(rows: Iterable[tuple[str, object]]) -> None:
+    """Labels and values, without the values that are None. A terminal gets sentences wrapped."""
+    width = _terminal_width()
+    for label, value in rows:
+        if value is not None:
+            line = f"{label:<{_LABEL_WIDTH - 1}} {printable(str(value))}"
+            if width and width > 2 * _LABEL_WIDTH and " " in str(value):
+                indent = " " * _LABEL_WIDTH
+                line = textwrap.fill(
+                    line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+                )
+            print(line)
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], width: int | None) -> list[str]:
+    """Aligned columns. Those at the right that do not fit `width` are left out."""
     lines = [list(header), *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    while width and len(widths) > 1 and sum(widths) + 2 * (len(widths) - 1) > width:
+        widths.pop()
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """One line a row, so that `grep` and `awk` work on it."""
+    print("\n".join(table_lines(header, rows, _terminal_width())))

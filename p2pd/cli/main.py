@@ -3,20 +3,40 @@
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from p2pd.cli import amend, demo, diagnose, export, files, keep, members, reports, setup
+from p2pd import __version__
+from p2pd.cli import amend, demo, diagnose, export, files, keep, members, reports, setup, steer
 from p2pd.core.errors import P2pdError
 from p2pd.core.text import printable
 
 app = typer.Typer(
     help="Train one model together on a few machines, with no coordinator.",
+    epilog="Found a run: `p2pd init run.toml --data text.txt`, `p2pd run`, `p2pd invite`.\n\n"
+    "Join one: `p2pd join TOKEN --data text.txt`, `p2pd run`.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for group in (demo, setup, members, reports, keep, diagnose, amend, export, files):
+for group in (demo, setup, members, reports, keep, diagnose, steer, amend, export, files):
     app.add_typer(group.commands)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"p2pd {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

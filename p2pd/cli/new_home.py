@@ -1,11 +1,14 @@
 """Writing a new home. Everything is checked first, and a used home is never touched."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from p2pd.cli.common import warn
+from p2pd.cli.ownership import hand_to_owner, unreadable_warnings
 from p2pd.core.config import NodeSettings, check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.files import write_atomically
@@ -15,7 +18,9 @@ from p2pd.core.manifest import Manifest
 from p2pd.core.tokens import Token
 from p2pd.store.store import Store
 
-_HEADER = "# This node's own settings, read when the daemon starts. docs/configuration.md lists them all.\n"
+_HEADER = (
+    "# This node's own settings, listed in docs/configuration.md. SIGHUP makes the daemon reload them.\n"
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # white space and byte order marks, in UTF-8 or UTF-16
 _PEEK_BYTES = 1 << 16
@@ -60,6 +65,10 @@ def create(
         home.ledger_file,
         home.settings_file,
     )
+    if home.path.exists() and not os.access(home.path, os.W_OK | os.X_OK):
+        raise UsageError(
+            "home_unreadable", f"You may not write to {home.path}.", "Use sudo, or name another with --home."
+        )
     if used := next((path for path in files if path.exists()), None):
         raise UsageError(
             "home_in_use",
@@ -78,9 +87,15 @@ def create(
             if founding:
                 founding[0].save(home.owner_key_file)
                 store.ledger.set_fact("manifest", founding[1])
+        home.lock_file.touch(mode=0o660)
         write_atomically(home.identity_file, identity.model_dump_json(indent=2).encode() + b"\n")
+        made = (*files, home.lock_file, home.store_folder, *home.store_folder.iterdir())
+        hand_to_owner(home, [path for path in made if path.exists()])
     except BaseException:
         for path in files:
             path.unlink(missing_ok=True)
         raise
+    named = (settings.data, settings.eval_data, settings.model_source, settings.checkpoint)
+    for warning in unreadable_warnings(home, [path for path in named if path and path.startswith("/")]):
+        warn(warning)
     return key.public

@@ -8,9 +8,10 @@ import typer
 
 from p2pd.cli.common import HomeOption, say
 from p2pd.cli.new_home import create, data_path, source_path
+from p2pd.cli.ownership import refuse_to_run_as_root
 from p2pd.core.config import RunFile, load_settings
 from p2pd.core.errors import UsageError
-from p2pd.core.home import Home
+from p2pd.core.home import SERVICE_HOME, Home
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
@@ -38,25 +39,29 @@ AnnounceOption = Annotated[
 BootstrapOption = Annotated[
     list[str] | None, typer.Option(metavar="ADDRESS", help="A peer to dial, ending in /p2p/ID. Repeatable.")
 ]
+NameOption = Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")]
 
 
 def _node_table(
-    data: Path | None, eval_data: Path | None, devices: str | None, **lists: list[str] | None
+    data: Path | None, eval_data: Path | None, devices: str | None, **others: object
 ) -> dict[str, Any]:
     table = {
         "data": data and data_path(data, "--data"),
         "eval_data": eval_data and data_path(eval_data, "--eval-data"),
         "devices": devices and [device.strip().lower() for device in devices.split(",")],
     }
-    return {name: value for name, value in (table | lists).items() if value}
+    return {name: value for name, value in (table | others).items() if value}
 
 
 def _say_next(home: Home, *verbs: str) -> None:
+    if home.path == SERVICE_HOME:
+        say("Next: `sudo systemctl enable --now p2pd`" + (", then `sudo p2pd invite`." if verbs[1:] else "."))
+        return
     flag = "" if home == Home.locate() else f" --home {home.path}"
     say("Next: " + ", then ".join(f"`p2pd {verb}{flag}`" for verb in verbs) + ".")
 
 
-@commands.command(rich_help_panel="Start")
+@commands.command(rich_help_panel="Start", epilog="Example: p2pd init configs/lora.toml --data corpus.txt")
 def init(
     run_file: Annotated[Path, typer.Argument(metavar="RUN.TOML", help="The run's settings; see configs/.")],
     data: DataOption = None,
@@ -65,11 +70,14 @@ def init(
     listen: ListenOption = None,
     announce: AnnounceOption = None,
     bootstrap: BootstrapOption = None,
+    name: NameOption = None,
     home: HomeOption = None,
 ) -> None:
     """Found a run, with this node as its owner."""
     settings = load_settings(run_file, RunFile)
-    table = _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=bootstrap)
+    table = _node_table(
+        data, eval_data, devices, listen=listen, announce=announce, bootstrap=bootstrap, name=name
+    )
     if settings.model:
         table["model_source"] = source_path(settings.model.source, run_file, hub=True)
         if settings.model.checkpoint:
@@ -87,7 +95,7 @@ def init(
     _say_next(place, "run", "invite")
 
 
-@commands.command(rich_help_panel="Start")
+@commands.command(rich_help_panel="Start", epilog="Example: p2pd join - --data corpus.txt < token.txt")
 def join(
     token: Annotated[
         str, typer.Argument(metavar="TOKEN", help="From `p2pd invite`. With -, it is read from stdin.")
@@ -98,6 +106,7 @@ def join(
     listen: ListenOption = None,
     announce: AnnounceOption = None,
     bootstrap: BootstrapOption = None,
+    name: NameOption = None,
     home: HomeOption = None,
 ) -> None:
     """Join a run with an invite token."""
@@ -109,7 +118,7 @@ def join(
     peer_id = create(
         place,
         invite,
-        _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=peers),
+        _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=peers, name=name),
     )
     say(f"Joined run {short(invite.run)} in {place.path}, as peer {peer_id}.")
     _say_next(place, "run")
@@ -120,6 +129,7 @@ def run(home: HomeOption = None) -> None:
     """Run the daemon, until SIGTERM or Ctrl-C."""
     place = Home.locate(home)
     place.identity()  # fail before the slow imports
+    refuse_to_run_as_root(place)
     from p2pd.daemon.main import run as run_daemon
 
     run_daemon(place)

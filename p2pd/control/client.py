@@ -1,25 +1,30 @@
 """A blocking client for the control socket, used by the command line and by learners."""
 
 import json
+import os
 import select
 import shlex
 import socket
 import time
 from typing import Self, TypeVar
 
-from p2pd.control import wire
+from p2pd.control import messages, wire
+from p2pd.control.net_messages import Connect
 from p2pd.core.canonical import Record
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
-from p2pd.core.home import Home
+from p2pd.core.events import Event
+from p2pd.core.home import SERVICE_HOME, Home
 
 ResultT = TypeVar("ResultT", bound=Record)
+
+_DIAL_S = 120.0
 
 
 class Client:
     """One connection. Every method raises `DaemonDownError` once the daemon is gone."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, home: Home | str | os.PathLike[str] | None = None) -> None:
+        home = self._home = home if isinstance(home, Home) else Home.locate(home)
         self._buffer = bytearray()
         home.identity()  # a missing home is a better message than a missing daemon
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
@@ -44,6 +49,30 @@ class Client:
     def close(self) -> None:
         self._socket.close()
 
+    def status(self) -> messages.StatusReport:
+        return self.call(messages.GetStatus(), messages.StatusReport)
+
+    def peers(self) -> tuple[messages.PeerReport, ...]:
+        return self.call(messages.GetPeers(), messages.PeersReport).peers
+
+    def heads(self, limit: int | None = None) -> list[messages.HeadReport]:
+        """The last `limit` heads, or all, oldest first."""
+        return messages.read_heads(lambda request: self.call(request, messages.HeadsReport), limit)
+
+    def events(self, limit: int = messages.MAX_EVENTS, after: int = 0) -> tuple[Event, ...]:
+        """The last `limit` whose numbers are above `after`, oldest first."""
+        return self.call(messages.GetEvents(limit=limit, after=after), messages.EventsReport).events
+
+    def pause(self) -> None:
+        self.call(messages.Pause(), messages.Done)
+
+    def resume(self) -> None:
+        self.call(messages.Resume(), messages.Done)
+
+    def connect(self, address: str) -> None:
+        """Have the daemon dial a member. Raises why that failed."""
+        self.call(Connect(address=address), messages.Done, _DIAL_S)
+
     def call(self, request: Record, result: type[ResultT], timeout_s: float = 30) -> ResultT:
         self.send(request)
         answer = self.receive(result, timeout_s)
@@ -57,6 +86,8 @@ class Client:
         try:
             self._socket.sendall(wire.request_line(request))
         except OSError:
+            while self.receive(messages.Done, 0):  # it may have said why before it hung up
+                pass
             raise self._down("has stopped") from None
 
     def receive(self, result: type[ResultT], timeout_s: float) -> ResultT | None:
@@ -81,4 +112,6 @@ class Client:
 
     def _down(self, how: str) -> DaemonDownError:
         command = f"p2pd run --home {shlex.quote(str(self._home.path))}"
+        if self._home.path == SERVICE_HOME:
+            command = "sudo systemctl start p2pd"
         return DaemonDownError("daemon_down", f"The daemon {how}.", f"Start it with `{command}`.")

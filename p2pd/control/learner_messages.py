@@ -81,6 +81,10 @@ class Progress(Record):
     steps: Count
     work: Count
     loss: float | None = None
+    elapsed_s: Annotated[float, Field(ge=0, le=1e12)] = 0.0
+    waited_s: Annotated[float, Field(ge=0, le=1e12)] = (
+        0.0  # of that, inside `step`: cutting, adopting, paused
+    )
 
 
 class Reset(Record):

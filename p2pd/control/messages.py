@@ -1,15 +1,18 @@
 """What operators ask the daemon, and what it answers. These answers are also the commands' `--json`."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from p2pd.core.canonical import Count, Record
+from p2pd.core.events import Event
 from p2pd.core.records import SignedAmendment, SignedHead
 from p2pd.store.ledger import ChainEntry
 from p2pd.store.store import Store
 
 MAX_HEADS = 256
+MAX_EVENTS = 4000
 
 State = Literal[
     "waiting_for_genesis",
@@ -37,6 +40,8 @@ class LearnerReport(Record):
     steps: int
     work: int
     loss: float | None
+    work_per_s: float | None
+    busy: float | None  # the share of recent time that it trained, and did not wait for p2pd
     restarts: int
     last_error: str | None
 
@@ -60,10 +65,21 @@ class TimingReport(Record):
     window_s: float
     grace_s: float
     takeover_s: float
+    until_cut_s: float | None  # 0 once this round's cut is made; None if the node is not training
+
+
+class TransferReport(Record):
+    artifact: str
+    kind: str | None
+    received_bytes: int
+    size_bytes: int
+    donors: int
 
 
 class StatusReport(Record):
+    version: str
     peer_id: str
+    name: str | None
     run: str
     run_name: str | None
     addresses: tuple[str, ...]
@@ -73,6 +89,7 @@ class StatusReport(Record):
     head: str | None
     artifact: str | None
     epoch: int | None
+    tip_age_s: float | None
     count: int | None
     min_peers: int | None
     eval_loss: float | None
@@ -80,6 +97,7 @@ class StatusReport(Record):
     timing: TimingReport | None
     learner: LearnerReport
     work: WorkReport
+    transfers: tuple[TransferReport, ...]
     disk: DiskReport
     warnings: tuple[str, ...]
 
@@ -96,11 +114,14 @@ class RefusalReport(Record):
 
 class PeerReport(Record):
     peer_id: str
+    name: str | None  # its own word for itself, or else its invite's name
     connected: bool  # False for a peer that is listed only for its refusals
     address: str | None
     round: int | None
     head: str | None
+    holds_tip: bool
     training: bool
+    work_share: float  # of the last few heads
     rtt_s: float | None
     sent_bytes: int
     received_bytes: int
@@ -183,6 +204,36 @@ class HeadsReport(Record):
     def of(cls, store: Store, request: GetHeads) -> "HeadsReport":
         held, chain = store.artifacts.lengths(), store.ledger.chain(request.limit, request.before_round)
         return cls(heads=tuple(HeadReport.of(entry, entry.signed.head.weights.id in held) for entry in chain))
+
+
+def read_heads(ask: Callable[[GetHeads], HeadsReport], limit: int | None) -> list[HeadReport]:
+    """The chain's last `limit` heads, oldest first, asked for a page at a time."""
+    found: list[HeadReport] = []
+    while limit is None or len(found) < limit:
+        size = MAX_HEADS if limit is None else min(MAX_HEADS, limit - len(found))
+        page = ask(GetHeads(limit=size, before_round=found[0].round if found else None)).heads
+        found[:0] = page
+        if len(page) < size:
+            break
+    return found
+
+
+class GetEvents(Record):
+    op: Literal["events"] = "events"
+    after: Count = 0
+    limit: Annotated[int, Field(ge=1, le=MAX_EVENTS)] = MAX_EVENTS
+
+
+class EventsReport(Record):
+    events: tuple[Event, ...]
+
+
+class Pause(Record):
+    op: Literal["pause"] = "pause"
+
+
+class Resume(Record):
+    op: Literal["resume"] = "resume"
 
 
 class SubmitAmendment(Record):

@@ -24,6 +24,11 @@ class LinksReport(Record):
     links: tuple[LinkReport, ...]
 
 
+class Connect(Record):
+    op: Literal["connect"] = "connect"
+    address: str
+
+
 class PingPeer(Record):
     op: Literal["ping"] = "ping"
     peer_id: PeerId

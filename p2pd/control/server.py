@@ -9,6 +9,7 @@ import trio
 from pydantic import TypeAdapter, ValidationError
 
 from p2pd.control import wire
+from p2pd.control.callers import check_caller
 from p2pd.core.canonical import Record, first_problem
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
@@ -80,7 +81,7 @@ async def serve(
 ) -> None:
     """The caller holds the home's lock, so any socket file that is there already is stale."""
     by_op = {kind.model_fields["op"].default: (kind, handler) for kind, handler in handlers.items()}
-    clients = trio.CapacityLimiter(MAX_CLIENTS)
+    clients, group = trio.CapacityLimiter(MAX_CLIENTS), home.path.stat().st_gid
 
     async def answer(message: dict[str, Any], connection: Connection) -> Record | None:
         op = message.get("op")
@@ -94,6 +95,7 @@ async def serve(
     async def talk(stream: trio.SocketStream) -> None:
         connection = Connection(stream)
         try:
+            check_caller(stream.socket, group)
             if not clients.available_tokens:
                 raise P2pdError("too_many_clients", f"The daemon has {MAX_CLIENTS} clients.", "Close some.")
             async with clients:

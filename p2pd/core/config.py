@@ -7,23 +7,36 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationError
 
 from p2pd.core.canonical import Name, Record, first_problem
 from p2pd.core.errors import UsageError
 from p2pd.core.learning import ModelSettings
 from p2pd.core.manifest import RunSettings
-from p2pd.core.network import NetworkSettings
+from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable
 from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
+METRICS_PORT = 9471
 
 
 def _device(name: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name):
         raise ValueError(f"`{name}` is no device; write cpu, or cuda:0, cuda:1 and so on")
     return name
+
+
+def _metrics_address(value: Any) -> Any:
+    """`true` or a port means loopback. Any other interface must be spelt out."""
+    if value is None or value is False:
+        return None
+    text = str(METRICS_PORT if value is True else value).removeprefix(":")
+    if text.isdecimal():
+        text = f"127.0.0.1:{text}"
+    elif not re.search(r"(:|/tcp/)[0-9]+$", text):
+        text += f":{METRICS_PORT}"
+    return Address.parse(text).host_port
 
 
 Device = Annotated[str, AfterValidator(_device)]
@@ -46,6 +59,7 @@ class NodeSettings(NetworkSettings):
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     step_timeout: Seconds = 1800.0
     disk_budget: Bytes | None = None
+    metrics: Annotated[str | None, BeforeValidator(_metrics_address)] = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
 

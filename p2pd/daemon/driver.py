@@ -10,7 +10,7 @@ from p2pd.daemon.jobs import Jobs
 from p2pd.daemon.learner_link import LearnerLink
 from p2pd.daemon.node import Node
 from p2pd.rounds import actions
-from p2pd.rounds.messages import Message, Status
+from p2pd.rounds.messages import Message, Status, Want
 
 log = structlog.get_logger()
 
@@ -36,9 +36,10 @@ async def drive(node: Node, link: LearnerLink) -> None:
 async def _carry_out(node: Node, link: LearnerLink, action: actions.Action) -> None:
     ledger = node.store.ledger
     match action:
-        case actions.Send(peer_id, message):
-            payload = Message(status=message) if isinstance(message, Status) else Message(want=message)
-            node.swarm.send(peer_id, payload.encode())
+        case actions.Send(peer_id, Status() as status):
+            node.swarm.send(peer_id, Message(name=node.settings.name, status=status).encode())
+        case actions.Send(peer_id, Want() as want):
+            node.swarm.send(peer_id, Message(want=want).encode())
         case actions.Announce(records):
             node.swarm.publish(Message(records=records).encode())
         case actions.Adopt(signed, ancestors):

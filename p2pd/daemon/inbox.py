@@ -67,6 +67,7 @@ class Inbox:
             self._node.news.ring()
 
     def disconnected(self, peer_id: str) -> None:
+        self._node.names.pop(peer_id, None)
         if run := self._node.run:
             run.machine.disconnected(peer_id)
             self._node.news.ring()
@@ -86,6 +87,8 @@ class Inbox:
 
     def received(self, peer_id: str, payload: bytes) -> None:
         message = Message.decode(payload)
+        if message.name:
+            self._node.names[peer_id] = message.name
         if message.status:
             self._hear(peer_id, message.status)
         if message.want:

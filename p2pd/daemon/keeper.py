@@ -156,7 +156,7 @@ class Keeper:
         if free < needed_bytes + SPARE_BYTES:
             needed = size_text(needed_bytes + SPARE_BYTES)
             disk.pause(f"The disk is full: {size_text(free)} is free, and a round needs {needed}.")
-        elif disk.trouble and await trio.to_thread.run_sync(self._can_write):
+        elif disk.trouble is not None and await trio.to_thread.run_sync(self._can_write):
             disk.trouble = None
             log.info("resumed")
         if before or disk.trouble:

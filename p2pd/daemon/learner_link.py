@@ -1,5 +1,6 @@
 """The daemon's side of a learner's session: orders go out, and cuts come back and become candidates."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ log = structlog.get_logger()
 
 _REPORT: TypeAdapter[Cut | Progress | Reset | Evaluated] = TypeAdapter(Report)
 _POLL_S = 0.1
+_RECENT = 300  # progress reports, which come once a second at most
 _SEAT_WAIT_S = 5.0
 _UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
 
@@ -45,9 +47,10 @@ _UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; i
 class Session:
     attach_id: str
     heard_at: float
-    progress: Progress = field(default_factory=lambda: Progress(steps=0, work=0))
+    progress: deque[Progress] = field(default_factory=lambda: deque([Progress(steps=0, work=0)], _RECENT))
     direction: Direct | None = None
     changed: Bell = field(default_factory=Bell)
+    publishing: bool = False
     residual: Path | None = None  # the codec's rounding error so far
     residual_stale: bool = False
 
@@ -56,6 +59,7 @@ class LearnerLink:
     def __init__(self, node: Node, handover: Handover) -> None:
         self.session: Session | None = None
         self.attaches = 0
+        self.answers = 0  # to orders to cut
         self.last_error: str | None = None
         self._node = node
         self._handover = handover
@@ -156,10 +160,13 @@ class LearnerLink:
         return run
 
     async def _give_orders(self, session: Session, connection: Connection) -> None:
+        cuts = 0
         while True:
             await session.changed.wait()
-            direction = session.direction
-            assert direction
+            if (direction := session.direction) is None:
+                continue
+            # On a disk slower than the window, cuts would otherwise pile up in the hand-over folder.
+            cuts = cuts if session.publishing else direction.cuts
             try:
                 weights = self._handover.offer_head(direction.tip)
             except OSError as error:
@@ -168,7 +175,7 @@ class LearnerLink:
                 session.changed.ring()
                 continue
             orders = Orders(
-                cuts=direction.cuts,
+                cuts=cuts,
                 tip=direction.tip.start,
                 weights_file=str(weights),
                 paused=direction.paused,
@@ -183,10 +190,13 @@ class LearnerLink:
             while (message := await connection.receive()) is not None:
                 match parse(message, _REPORT):
                     case Cut() as cut:
+                        session.publishing = True
                         await self._publish(run, session, cut)
+                        session.publishing = False
+                        session.changed.ring()
                     case Progress() as progress:
-                        loss = session.progress.loss if progress.loss is None else progress.loss
-                        session.progress = progress.replace(loss=loss)
+                        loss = session.progress[-1].loss if progress.loss is None else progress.loss
+                        session.progress.append(progress.replace(loss=loss))
                     case Reset(work=work):
                         self._went_wrong(
                             run, f"It went non-finite, dropped work {work} and reloaded the tip."
@@ -218,11 +228,12 @@ class LearnerLink:
             return
         finally:
             source.unlink(missing_ok=True)
+        self.answers += 1
         node.news.ring()
         log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
 
     def _went_wrong(self, run: Run, what: str) -> None:
-        self.last_error = what
+        self.last_error, self.answers = what, self.answers + 1
         self.forget_residual()
         run.machine.cut(trio.current_time(), None)
         self._node.news.ring()
@@ -255,6 +266,7 @@ class LearnerLink:
                 schema_hash=genesis.schema_hash,
                 layout_hash=genesis.layout_hash,
                 delta=descriptor.ref,
+                last=run.machine.resting or None,
             )
             signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)
             node.store.ledger.add_candidate(signed)

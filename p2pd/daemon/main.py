@@ -1,6 +1,10 @@
 """Starts and stops the daemon's tasks."""
 
+import os
 import signal
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import closing
 from functools import partial
 
 import structlog
@@ -12,7 +16,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
 from p2pd.core.lock import locked
-from p2pd.daemon import amending, logs, net_handlers
+from p2pd.daemon import amending, logs, monitoring, net_handlers
 from p2pd.daemon.disk import Disk
 from p2pd.daemon.driver import drive
 from p2pd.daemon.handover import Handover
@@ -20,8 +24,11 @@ from p2pd.daemon.inbox import Inbox
 from p2pd.daemon.keeper import Keeper
 from p2pd.daemon.learner_link import LearnerLink
 from p2pd.daemon.node import Node
+from p2pd.daemon.recorder import Recorder
 from p2pd.daemon.reports import Reports
+from p2pd.daemon.steering import Steering
 from p2pd.daemon.supervisor import Supervisor
+from p2pd.daemon.systemd import Notifier
 from p2pd.net.swarm import Swarm
 from p2pd.store.store import Store
 
@@ -34,11 +41,11 @@ def run(home: Home) -> None:
     key = Key.load(home.node_key_file)
     if key.public != identity.peer_id:
         raise UsageError("key_damaged", f"{home.node_key_file} is another node's key.", "Restore this one's.")
-    logs.configure(settings.log_level)
-    with locked(home), Store(home) as store:
+    with locked(home), Store(home) as store, closing(Recorder(store.events)) as recorder:
+        logs.configure(settings.log_level, recorder.note)
         store.artifacts.recover()
         try:
-            trio.run(_serve, Node(home, identity, key, settings, store, Disk()))
+            trio.run(_serve, Node(home, identity, key, settings, store, Disk()), recorder)
         except BaseExceptionGroup as group:
             expected, bugs = group.split((P2pdError, OSError))
             if bugs or expected is None:
@@ -47,20 +54,24 @@ def run(home: Home) -> None:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             raise error from None
-    log.info("stopped")
+        log.info("stopped")
 
 
-async def _serve(node: Node) -> None:
-    inbox = Inbox(node)
+async def _serve(node: Node, recorder: Recorder) -> None:
+    notifier, inbox = Notifier(), Inbox(node)
     node.swarm = Swarm(node.key, node.identity, node.settings, node.store, inbox)
     handover = Handover(node.home.handover_folder, node.store.artifacts)
     link, keeper = LearnerLink(node, handover), Keeper(node, handover)
     supervisor = Supervisor(node, link, handover)
-    reports = Reports(node, link, supervisor, keeper)
+    steering = Steering(node, link, partial(logs.configure, record=recorder.note))
+    reports = Reports(node, link, supervisor, keeper, steering)
     handlers: dict[type[Record], server.Handler] = {
-        messages.GetStatus: reports.status,
-        messages.GetPeers: reports.peers,
+        messages.GetStatus: _answering(reports.status),
+        messages.GetPeers: _answering(reports.peers),
         messages.GetHeads: reports.heads,
+        messages.GetEvents: recorder.report,
+        messages.Pause: steering.pause,
+        messages.Resume: steering.resume,
         messages.SubmitAmendment: partial(amending.submit, node),
         learner_messages.Describe: link.describe,
         learner_messages.Found: link.found,
@@ -73,6 +84,8 @@ async def _serve(node: Node) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             await nursery.start(node.swarm.run)
+            if node.settings.metrics:
+                await nursery.start(monitoring.serve, node.settings.metrics, reports)
             await nursery.start(server.serve, node.home, handlers)
             log.info(
                 "started",
@@ -80,7 +93,37 @@ async def _serve(node: Node) -> None:
                 addresses=node.swarm.addresses,
                 home=str(node.home.path),
             )
-            for task in (inbox.run, partial(drive, node, link), keeper.run, supervisor.run):
+            notifier.send("READY=1")
+            nursery.start_soon(notifier.beat, reports.headline)
+            for task in (inbox.run, partial(drive, node, link), keeper.run, supervisor.run, recorder.run):
                 nursery.start_soon(task)
-            log.info("stopping", signal=signal.Signals(await anext(signals)).name)
+            await _obey(signals, steering, notifier)
             nursery.cancel_scope.cancel()
+
+
+def _answering(report: Callable[[], Record]) -> server.Handler:
+    async def handler(_request: Record, _connection: server.Connection) -> Record:
+        return report()
+
+    return handler
+
+
+async def _obey(signals: AsyncIterator[int], steering: Steering, notifier: Notifier) -> None:
+    """Reload on SIGHUP, and return when it is time to stop. A second signal cuts the leave-taking short."""
+    had_terminal = os.isatty(2)
+    # A closed terminal sends SIGHUP too, and then nobody wants a daemon left behind.
+    while (number := await anext(signals)) == signal.SIGHUP and os.isatty(2) == had_terminal:
+        notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        steering.reload()
+        notifier.send("READY=1")
+    log.info("stopping", signal=signal.Signals(number).name)
+    notifier.send("STOPPING=1")
+    async with trio.open_nursery() as nursery:
+
+        async def leave() -> None:
+            await steering.leave()
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(leave)
+        await anext(signals)
+        nursery.cancel_scope.cancel()

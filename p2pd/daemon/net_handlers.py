@@ -3,14 +3,21 @@
 from functools import partial
 from statistics import median
 
-from p2pd.control.net_messages import GetLinks, LinkReport, LinksReport, PingPeer, PingReport
+from p2pd.control.messages import Done
+from p2pd.control.net_messages import Connect, GetLinks, LinkReport, LinksReport, PingPeer, PingReport
 from p2pd.control.server import Connection, Handler
 from p2pd.core.canonical import Record
+from p2pd.core.errors import UsageError
+from p2pd.core.network import Address, parse_address
 from p2pd.daemon.node import Node
 
 
 def handlers(node: Node) -> dict[type[Record], Handler]:
-    return {GetLinks: partial(_links, node), PingPeer: partial(_ping, node)}
+    return {
+        GetLinks: partial(_links, node),
+        Connect: partial(_connect, node),
+        PingPeer: partial(_ping, node),
+    }
 
 
 async def _links(node: Node, _request: GetLinks, _connection: Connection) -> LinksReport:
@@ -18,6 +25,14 @@ async def _links(node: Node, _request: GetLinks, _connection: Connection) -> Lin
     return LinksReport(
         links=tuple(LinkReport(peer_id=n.peer_id, address=n.address, inbound=n.inbound) for n in neighbours)
     )
+
+
+async def _connect(node: Node, request: Connect, _connection: Connection) -> Done:
+    address = Address.parse(parse_address(request.address, peer=True))
+    if address.peer_id == node.identity.peer_id:
+        raise UsageError("own_peer", "That is this node's own address.", "Give another node's.")
+    await node.swarm.connect(address)
+    return Done()
 
 
 async def _ping(node: Node, request: PingPeer, _connection: Connection) -> PingReport:

@@ -40,6 +40,7 @@ class Node:
     swarm: Swarm = field(init=False)
     run: Run | None = None
     has_run: trio.Event = field(default_factory=trio.Event)
+    names: dict[str, str] = field(default_factory=dict)  # what neighbours call themselves
     has_base: bool = False
     tip_checked: bool = False  # the tip that the node started with has been re-hashed
     news: Bell = field(default_factory=Bell)  # ring it after telling the machine anything

@@ -69,7 +69,8 @@ class Supervisor:
                 node.may_found and node.settings.model_source is not None
             )
         machine = node.run.machine
-        return node.settings.data is not None and not (machine.tip and machine.rules.reached(machine.tip))
+        over = machine.tip and machine.rules.reached(machine.tip)
+        return node.settings.data is not None and not (over or machine.resting)
 
     async def _run_once(self) -> P2pdError | None:
         # The learner ends itself when its stdin closes, which is how it notices a killed daemon.

@@ -55,6 +55,8 @@ class Swarm:
         replica.load(self._weights)
         self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
         self._cuts_served = orders.cuts
+        self._attached_at = self._counted_at = time.monotonic()
+        self._waited_s = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -118,10 +120,12 @@ class Swarm:
         self._total_work += int(total)
         self._cut_loss.add(loss_sum, weight_sum)
         self._recent_loss.add(loss_sum, weight_sum)
-        self._show_life()
+        # The sum above waits for the step's last kernels and its slowest rank, which is training time.
+        self._counted_at = time.monotonic()
         if heard:
             self._orders = self._ranks.decide(lambda: _raised_if_error(news)) or self._orders
         self._obey(fresh=bool(heard))
+        self._show_life()
         while self._orders.paused and not self._finished:
             orders = self._ranks.decide(lambda: _raised_if_error(self._listen(_PROGRESS_S)))
             self._orders = orders or self._orders
@@ -224,9 +228,18 @@ class Swarm:
                 self._lost_daemon = error
 
     def _show_life(self) -> None:
-        if (now := time.monotonic()) >= self._progress_due:
+        now = time.monotonic()
+        self._waited_s, self._counted_at = self._waited_s + now - self._counted_at, now
+        if now >= self._progress_due:
             self._progress_due = now + _PROGRESS_S
-            self._report(Progress(steps=self._steps, work=self._total_work, loss=self._recent_loss.take()))
+            progress = Progress(
+                steps=self._steps,
+                work=self._total_work,
+                loss=self._recent_loss.take(),
+                elapsed_s=now - self._attached_at,
+                waited_s=self._waited_s,
+            )
+            self._report(progress)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -39,15 +39,12 @@ class Dialer:
     def __init__(
         self,
         book: Book,
-        bootstrap: Iterable[Address],
         max_peers: int,
         linked: Collection[str],
         dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]],
     ) -> None:
         """`dial` returns once the link is made, or with why it was not."""
         self.bootstrap: dict[str, list[Address]] = {}
-        for address in bootstrap:
-            self.bootstrap.setdefault(str(address.peer_id), []).append(address)
         self._book = book
         self._max_peers = max_peers
         self._linked = linked
@@ -56,6 +53,12 @@ class Dialer:
         self._lost: set[str] = set()
         self._backoffs: dict[str, _Backoff] = {}
         self._bell = Bell()
+
+    def set_bootstrap(self, addresses: Iterable[Address]) -> None:
+        self.bootstrap = {}
+        for address in addresses:
+            self.bootstrap.setdefault(str(address.peer_id), []).append(address)
+            self.heard_of(str(address.peer_id))
 
     def heard_of(self, peer_id: str) -> None:
         """A new record means a restart or a new address, so past failures say nothing."""

@@ -22,7 +22,7 @@ from p2pd.net.errors import LinkError
 from p2pd.net.frames import CHUNKS, MAX_WANTS, Coming, Get, Have, Unwant, Want
 from p2pd.net.link import BULK_WINDOW_BYTES, Link
 from p2pd.net.pacing import Bell
-from p2pd.net.plans import Donor, Job, Offer, Part, Request
+from p2pd.net.plans import Donor, Job, Offer, Part, Request, Transfer
 from p2pd.store.artifacts import Artifacts, Download
 
 MAX_AHEAD_BYTES = 128 << 20  # from all donors together
@@ -46,6 +46,9 @@ class Fetcher:
         """The growing list of chunks in a download in progress."""
         job = self._jobs.get(artifact_id)
         return job.arrived if job else None
+
+    def transfers(self) -> list[Transfer]:
+        return [job.progress() for job in self._jobs.values()]
 
     def bytes_at(self, artifact_id: str) -> float:
         job = self._jobs.get(artifact_id)

@@ -73,6 +73,14 @@ class Offer:
         return self.whole or part is None or part in self.chunks
 
 
+@dataclass(frozen=True)
+class Transfer:
+    ref: ArtifactRef
+    kind: str | None  # until the descriptor has come
+    received_bytes: int
+    donors: int
+
+
 class Job:
     def __init__(self, ref: ArtifactRef, prefer: str | None) -> None:
         self.ref = ref
@@ -97,6 +105,11 @@ class Job:
             if self.descriptor and part is not None
             else _DESCRIPTOR_GUESS_BYTES
         )
+
+    def progress(self) -> Transfer:
+        received_bytes = sum(map(self.size_bytes, self.arrived or ()))
+        kind = self.descriptor.kind if self.descriptor else None
+        return Transfer(self.ref, kind, received_bytes, len(self.offers))
 
     def next_parts(self, donor: Donor, now: float) -> list[Part]:
         """The part to ask this donor for, if any. A list, because None is a part."""

@@ -25,8 +25,10 @@ _MAX_UNSENT_BYTES = 8 << 20
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Caps:
+    """Shared by every link, so that a change reaches them all."""
+
     upload: Pacer | None = None
     download: Pacer | None = None
 

@@ -29,6 +29,7 @@ from p2pd.net.frames import MESSAGES, SPEED, Hello, Notice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
 from p2pd.net.pacing import Pacer
+from p2pd.net.plans import Transfer
 from p2pd.net.seeder import Seeder
 from p2pd.net.sockets import Caps, Port
 from p2pd.net.switchboard import Switchboard
@@ -66,6 +67,7 @@ class Neighbour:
     peer_id: str
     address: str
     grant: str
+    invite_name: str | None
     rtt_s: float | None
     sent_bytes: int
     received_bytes: int
@@ -99,13 +101,35 @@ class Swarm:
         self._fetcher = Fetcher(store.artifacts)
         self._seeder = Seeder(store.artifacts, self._fetcher)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)
-        # A fleet may share one node.toml, whose bootstrap list then names this node too.
-        others = (a for a in map(Address.parse, settings.bootstrap) if a.peer_id != identity.peer_id)
-        self._dialer = Dialer(self._book, others, settings.max_peers, self._links, self._dial)
+        self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial)
+        self._caps = Caps()
+        self.reconfigure(settings)
         self._admission.suggested = self._book.learn
         self._book.on_news = self._dialer.heard_of
         self._book.on_copy = self._on_copy
         self._fetcher.on_arrival = self._seeder.changed.ring
+
+    def reconfigure(self, settings: NetworkSettings) -> None:
+        """Take up the bootstrap list and the caps. The other settings need a restart."""
+        for peer_id in self._dialer.bootstrap:
+            self._troubles.clear(peer_id)
+        # A fleet may share one node.toml, whose bootstrap list then names this node too.
+        listed = map(Address.parse, settings.bootstrap)
+        self._dialer.set_bootstrap(each for each in listed if each.peer_id != self._identity.peer_id)
+        self._caps.upload, self._caps.download = (
+            Pacer(rate) if rate else None for rate in (settings.upload_limit, settings.download_limit)
+        )
+
+    async def connect(self, address: Address) -> None:
+        """Dial a member now. Raises why that failed."""
+        peer_id = str(address.peer_id)
+        if peer_id not in self._links:
+            failure = await self._switchboard.dial(peer_id, [address])
+            if failure and peer_id not in self._links:
+                raise failure
+
+    def transfers(self) -> list[Transfer]:
+        return self._fetcher.transfers()
 
     @property
     def addresses(self) -> list[str]:
@@ -117,6 +141,7 @@ class Swarm:
                 link.peer_id,
                 str(link.control.pipe.remote),
                 link.hello.credential.grant.id,
+                link.hello.credential.grant.name,
                 link.rtt_s,
                 *link.traffic,
                 inbound=not link.control.outbound,
@@ -185,9 +210,7 @@ class Swarm:
                     self._admission,
                     self._book,
                     self._troubles,
-                    Caps(
-                        *(Pacer(r) if r else None for r in (settings.upload_limit, settings.download_limit))
-                    ),
+                    self._caps,
                     settings.max_peers,
                     self._links,
                     self._open_link,

@@ -5,6 +5,7 @@ Every method blocks on the disk and may be called from any thread.
 
 import os
 import secrets
+import tempfile
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -128,6 +129,16 @@ class Artifacts:
             yield path
         finally:
             path.unlink(missing_ok=True)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """As `draft`, for a file that is not added. A user who may only read the store gets one too."""
+        if os.access(self._drafts, os.W_OK):
+            with self.draft() as path:
+                yield path
+        else:
+            with tempfile.TemporaryDirectory(prefix="p2pd-") as folder:
+                yield Path(folder, "scratch")
 
     def add(self, path: Path, descriptor: Descriptor) -> None:
         """Move a file on the same file system into the store. The caller vouches for the descriptor."""

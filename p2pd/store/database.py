@@ -1,6 +1,7 @@
 """The ledger's SQLite file: its schema, its version, and safe use from several threads."""
 
 import errno
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ CREATE TABLE artifacts (id TEXT PRIMARY KEY, length INTEGER NOT NULL, suspect IN
 CREATE TABLE chunks (hash TEXT NOT NULL, artifact TEXT NOT NULL REFERENCES artifacts ON DELETE CASCADE,
     offset INTEGER NOT NULL, PRIMARY KEY (hash, artifact)) WITHOUT ROWID;
 CREATE INDEX chunks_by_artifact ON chunks (artifact);
+CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record BLOB NOT NULL);
+CREATE INDEX events_by_kind ON events (fault, number);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -80,7 +83,10 @@ class Database:
             connection.execute(statement, values)
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
+        # With the daemon down there is no log file, and a user who may only read the home cannot make one.
+        at_rest = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
+        uri = self._path.absolute().as_uri() + ("?immutable=1" if at_rest else "")
+        return sqlite3.connect(uri, timeout=30, isolation_level=None, check_same_thread=False, uri=True)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Computing a head's artifacts from what the store holds."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,12 +36,12 @@ class Merger:
 
     def compute(self, recipe: Recipe) -> tuple[ArtifactRef, ...]:
         """The weights, then the momentum if the run has one. Nothing is stored."""
-        with self._drafts(recipe) as drafts:
+        with self._drafts(recipe, self._artifacts.scratch) as drafts:
             return tuple(descriptor.ref for _, descriptor in drafts)
 
     def store(self, recipe: Recipe, expected: Sequence[ArtifactRef] | None = None) -> tuple[ArtifactRef, ...]:
         """As `compute`, but store the result, unless it differs from what is `expected`."""
-        with self._drafts(recipe) as drafts:
+        with self._drafts(recipe, self._artifacts.draft) as drafts:
             refs = tuple(descriptor.ref for _, descriptor in drafts)
             if expected is None or refs == tuple(expected):
                 for path, descriptor in drafts:
@@ -54,14 +54,16 @@ class Merger:
         return all(verdicts)
 
     @contextmanager
-    def _drafts(self, recipe: Recipe) -> Iterator[list[tuple[Path, Descriptor]]]:
+    def _drafts(
+        self, recipe: Recipe, place: Callable[[], AbstractContextManager[Path]]
+    ) -> Iterator[list[tuple[Path, Descriptor]]]:
         path, genesis, parent = self._artifacts.path, self._genesis, recipe.parent
         deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
         terms = [
             Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale)
             for part in recipe.contributions
         ]
-        with self._artifacts.draft() as weights, self._artifacts.draft() as momentum:
+        with place() as weights, place() as momentum:
             outer_step(
                 path(parent.weights.id),
                 path(parent.momentum.id) if parent.momentum else None,

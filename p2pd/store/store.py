@@ -12,6 +12,7 @@ from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
 from p2pd.store.database import Database
+from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
 
 
@@ -30,6 +31,7 @@ class Store:
         peer_id = peer_id or home.identity().peer_id
         self._database = Database(home.ledger_file)
         self.ledger = Ledger(self._database, peer_id)
+        self.events = Events(self._database)
         self.artifacts = Artifacts(home.store_folder, self._database)
 
     def __enter__(self) -> Self:

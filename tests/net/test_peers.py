@@ -223,10 +223,10 @@ async def test_retries_start_short_back_off_with_jitter_and_never_stop(run, auto
         return UsageError("port_closed", "")
 
     address = Address.parse(f"127.0.0.1:1/p2p/{Key.generate().public}")
+    dialling = dialer.Dialer(book.Book(node.key, node.identity, node.store.ledger), 8, {}, dial)
+    dialling.set_bootstrap([address])
     with trio.move_on_after(3600):
-        await dialer.Dialer(
-            book.Book(node.key, node.identity, node.store.ledger), [address], 8, {}, dial
-        ).run()
+        await dialling.run()
     waits = [later - earlier for earlier, later in pairwise(times)]
     assert waits[0] <= 0.2
     assert all(15 <= wait <= 30 for wait in waits[-50:])

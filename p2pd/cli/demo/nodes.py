@@ -46,14 +46,14 @@ class DemoNode:
             )
         try:
             with Client(self.home) as client:
-                return client.call(messages.GetStatus(), messages.StatusReport)
+                return client.status()
         except DaemonDownError:
             return None
 
     def heads(self) -> tuple[messages.HeadReport, ...]:
         try:
             with Client(self.home) as client:
-                return client.call(messages.GetHeads(), messages.HeadsReport).heads
+                return tuple(client.heads(messages.MAX_HEADS))
         except DaemonDownError:
             return ()
 

@@ -1,0 +1,68 @@
+"""Line charts as inline SVG."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+
+from p2pd.core.text import printable
+
+_WIDTH, _HEIGHT = 900, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 44, 24, 26
+_COLOURS = ("#3b82f6", "#e8890c")
+_MAX_POINTS = 1500
+
+
+def _ticks(low: float, high: float, whole: bool) -> list[float]:
+    rough = max((high - low) / 5, 1 if whole else 0)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
+    return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _span(values: Sequence[float]) -> tuple[float, float]:
+    low, high = min(values), max(values)
+    return (
+        (low, high) if high - low > 1e-9 * max(1.0, abs(low)) else (low - 1, high + max(1.0, abs(high) / 100))
+    )
+
+
+def lines(
+    series: Mapping[str, Sequence[tuple[float, float]]],
+    x_text: Callable[[float], str],
+    marks: Sequence[tuple[float, str]] = (),
+) -> str:
+    """Empty if there is no point. Each mark is a place on the x axis, with a tooltip."""
+    drawn = {
+        name: kept for name, points in series.items() if (kept := [p for p in points if abs(p[1]) < 1e30])
+    }
+    points = [point for each in drawn.values() for point in each]
+    if not points:
+        return ""
+    left, right = _span([x for x, _ in points] + [x for x, _ in marks])
+    low, high = _span([y for _, y in points])
+    floor = _HEIGHT - _BOTTOM
+
+    def across(x: float) -> str:
+        return f"{_LEFT + (x - left) / (right - left) * (_WIDTH - _LEFT - _RIGHT):.1f}"
+
+    def up(y: float) -> str:
+        return f"{floor - (y - low) / (high - low) * (floor - _TOP):.1f}"
+
+    parts = []
+    for y in _ticks(low, high, all(isinstance(y, int) for _, y in points)):
+        parts.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{up(y)}" y2="{up(y)}"/>')
+        parts.append(f'<text x="{_LEFT - 8}" y="{up(y)}" dy="4" text-anchor="end">{y:.6g}</text>')
+    for x in _ticks(left, right, whole=True):
+        parts.append(f'<text x="{across(x)}" y="{_HEIGHT - 6}" text-anchor="middle">{x_text(x)}</text>')
+    for x, words in marks:
+        tip = f"<title>{escape(printable(words, 300))}</title>"
+        parts.append(
+            f'<rect x="{across(x)}" y="{floor - 14}" width="2" height="14" fill="#dc2626">{tip}</rect>'
+        )
+    for index, (name, each) in enumerate(drawn.items()):
+        thinned = [*each[:: len(each) // _MAX_POINTS + 1], each[-1]]
+        path = " ".join(f"{across(x)},{up(y)}" for x, y in thinned)
+        stroke = f'stroke="{_COLOURS[index]}" stroke-width="2" stroke-linecap="round"'
+        parts.append(f'<polyline points="{path}" fill="none" {stroke}/>')
+        parts.append(f'<text x="{_LEFT + 90 * index}" y="12" style="fill:{_COLOURS[index]}">{name}</text>')
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'

@@ -1,0 +1,65 @@
+"""Root working in a home that belongs to another user, as `sudo p2pd join` does in the service's."""
+
+import os
+import pwd
+import subprocess
+from pathlib import Path
+
+from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+
+_PRIVATE_TO_SERVICES = (Path("/tmp"), Path("/var/tmp"))
+
+
+def _other_owner(home: Home) -> os.stat_result | None:
+    info = home.path.stat()
+    return info if os.geteuid() == 0 and info.st_uid != 0 else None
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"#{uid}"
+
+
+def hand_to_owner(home: Home, paths: list[Path]) -> None:
+    """Give what root made to the home's user, readable by its group whatever root's umask."""
+    if owner := _other_owner(home):
+        for path in paths:
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            if path.suffix != ".key":
+                path.chmod(0o750 if path.is_dir() else 0o640)
+
+
+def unreadable_warnings(home: Home, paths: list[str]) -> list[str]:
+    """Which of these the home's user will not be able to read."""
+    owner, warnings = _other_owner(home), []
+    if owner is None:
+        return []
+    name = _user_name(owner.st_uid)
+    groups = os.getgrouplist(name, owner.st_gid)
+    for path in paths:
+        if subprocess.call(["test", "-r", path], user=owner.st_uid, group=owner.st_gid, extra_groups=groups):
+            warnings.append(
+                f"The daemon runs as {name}, who cannot read {path}. Let that user read it and enter the"
+                f" folders above it, or move it and correct {home.settings_file}."
+            )
+        elif home.path.parent == Path("/var/lib") and any(
+            map(Path(path).is_relative_to, _PRIVATE_TO_SERVICES)
+        ):
+            warnings.append(
+                f"The service has its own /tmp, and will not see {path}."
+                f" Move it, and correct {home.settings_file}."
+            )
+    return warnings
+
+
+def refuse_to_run_as_root(home: Home) -> None:
+    if owner := _other_owner(home):
+        name = _user_name(owner.st_uid)
+        raise UsageError(
+            "wrong_user",
+            f"{home.path} belongs to {name}, who could not use what a daemon run by root writes there.",
+            f"Start the service, or use `sudo -u '{name}' p2pd run`.",
+        )

@@ -1,0 +1,127 @@
+"""Commands that tell this node's daemon what to do, or wait for it."""
+
+import math
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from p2pd.cli.common import HomeOption, say
+from p2pd.cli.new_home import data_path, source_path
+from p2pd.control.client import Client
+from p2pd.control.messages import StatusReport
+from p2pd.core.config import NodeSettings, RunFile, load_settings
+from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.home import Home
+from p2pd.core.units import seconds
+
+commands = typer.Typer()
+config = typer.Typer(help="Check settings files.", no_args_is_help=True)
+commands.add_typer(config, name="config", rich_help_panel="Inspect")
+
+_POLL_S = 0.2
+_DAEMON_START_S = 15.0
+
+
+@commands.command(rich_help_panel="Steer")
+def pause(home: HomeOption = None) -> None:
+    """Publish the work in hand and stop training, until `resume` or a restart. The node keeps serving."""
+    with Client(Home.locate(home)) as client:
+        client.pause()
+    say("Paused. `p2pd resume` starts training again.")
+
+
+@commands.command(rich_help_panel="Steer")
+def resume(home: HomeOption = None) -> None:
+    """Train again after `pause`."""
+    with Client(Home.locate(home)) as client:
+        client.resume()
+    say("Resumed.")
+
+
+@commands.command(rich_help_panel="Steer", epilog="Example: p2pd connect b.example.org:4710/p2p/12D3KooW...")
+def connect(
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="As `p2pd status` shows it on that node.")
+    ],
+    home: HomeOption = None,
+) -> None:
+    """Dial a member now, and say why if that fails."""
+    with Client(Home.locate(home)) as client:
+        client.connect(address)
+    say("Connected.")
+
+
+@commands.command(rich_help_panel="Steer", epilog="Example: p2pd wait --round 100 && p2pd export out/")
+def wait(
+    round_: Annotated[
+        int | None, typer.Option("--round", min=0, metavar="N", help="Default: until the run has finished.")
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Fail after this long, as in 2h.")
+    ] = None,
+    home: HomeOption = None,
+) -> None:
+    """Wait until this node holds a round, or the run has finished."""
+    try:
+        limit_s = seconds(timeout) if timeout else math.inf
+    except ValueError as error:
+        raise UsageError("bad_time", f"Cannot read --timeout: {error}.") from None
+    place = Home.locate(home)
+    started = seen_at = time.monotonic()
+    while True:
+        try:
+            with Client(place) as client:
+                status = client.status()
+        except DaemonDownError:
+            # It may be starting, or be restarted by its service.
+            if time.monotonic() > min(seen_at + _DAEMON_START_S, started + limit_s):
+                raise
+        else:
+            seen_at = time.monotonic()
+            if _arrived(status, round_):
+                say(f"Round {status.round}, artifact {status.artifact}.")
+                return
+            if seen_at > started + limit_s:
+                at = "has no head" if status.round is None else f"is at round {status.round}"
+                raise P2pdError("timed_out", f"After {timeout} the node {at}.", "`p2pd status` says why.")
+        time.sleep(_POLL_S)
+
+
+def _arrived(status: StatusReport, round_: int | None) -> bool:
+    if round_ is None:
+        if status.timing and status.count is None:
+            raise UsageError("no_end", "This run has no `count`, so it never finishes.", "Give --round.")
+        return status.state == "finished"
+    if status.count is not None and status.count < round_:
+        raise P2pdError(
+            "past_count", f"The run ends at round {status.count}.", "The owner can `p2pd amend --count`."
+        )
+    return status.round is not None and status.round >= round_
+
+
+@config.command(epilog="Example: p2pd config check && sudo systemctl reload p2pd")
+def check(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A run's file, or a node.toml. Default: this home's."),
+    ] = None,
+    home: HomeOption = None,
+) -> None:
+    """Check a settings file, and that the files it names are there."""
+    if file and file.name != "node.toml":
+        if model := load_settings(file, RunFile).model:
+            source_path(model.source, file, hub=True)
+            if model.checkpoint:
+                source_path(model.checkpoint, file, hub=False)
+    else:
+        place = Home(file.absolute().parent) if file else Home.locate(home)
+        if file is None:
+            place.identity()
+        settings: NodeSettings = place.settings()
+        for name in ("data", "eval_data"):
+            if path := getattr(settings, name):
+                data_path(Path(path), f"`{name}`")
+        file = place.settings_file
+    say(f"{file} is valid.")

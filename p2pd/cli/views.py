@@ -1,0 +1,149 @@
+"""Reports as rows of text, for the commands that print them once and for `top`."""
+
+from collections.abc import Iterable, Mapping
+
+from p2pd.control.messages import HeadReport, LearnerReport, PeerReport, StatusReport, TransferReport
+from p2pd.core.text import short, size_text
+
+Row = tuple[object, ...]
+
+PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "WORK", "RTT", "TRAFFIC", "REFUSED", "ADDRESS")
+HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
+_NAME_CHARACTERS = 16
+_TRANSFERS_SHOWN = 4
+
+
+def loss_text(loss: float | None) -> str | None:
+    return None if loss is None else f"{loss:.4f}"
+
+
+def mean_loss(head: HeadReport) -> float | None:
+    known = [(each.loss, each.work) for each in head.candidates if each.loss is not None]
+    total = sum(work for _, work in known)
+    return sum(loss * (work / total) for loss, work in known) if known else None
+
+
+def round_text(status: StatusReport) -> str | None:
+    return (
+        None if status.round is None else f"{status.round}" + (f" of {status.count}" if status.count else "")
+    )
+
+
+def next_text(status: StatusReport, names: Mapping[str, str | None]) -> str | None:
+    """What the round in progress is waiting for."""
+    until_cut_s = status.timing.until_cut_s if status.timing else None
+    if until_cut_s:
+        return f"cutting in {until_cut_s:.0f} s"
+    if status.waiting_for:
+        return "waiting for " + ", ".join(names.get(id_) or short(id_) for id_ in status.waiting_for)
+    return None if until_cut_s is None else "waiting for the next head"
+
+
+def learner_text(learner: LearnerReport) -> str:
+    parts = [
+        learner.state,
+        learner.steps and f"{learner.steps:,} steps",
+        learner.loss is not None and f"loss {learner.loss:.4f}",
+        learner.work_per_s is not None and f"{learner.work_per_s:,.0f} work/s",
+        learner.busy is not None and f"{learner.busy:.0%} busy",
+        learner.restarts and f"{learner.restarts} restart(s)",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def transfer_text(transfer: TransferReport) -> str:
+    amount = f"{size_text(transfer.received_bytes)} of {size_text(transfer.size_bytes)}"
+    return f"{transfer.kind or 'artifact'} {short(transfer.artifact)}: {amount}, {transfer.donors} donor(s)"
+
+
+def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[tuple[str, object]]:
+    work, disk, unshown = status.work, status.disk, len(status.transfers) - _TRANSFERS_SHOWN
+    return [
+        ("run", f"{status.run_name} ({short(status.run)})" if status.run_name else short(status.run)),
+        ("state", status.state),
+        ("round", round_text(status)),
+        ("now", next_text(status, names)),
+        ("head", status.head),
+        ("artifact", status.artifact),
+        ("held-out loss", loss_text(status.eval_loss)),
+        ("peers", status.peers),
+        ("learner", learner_text(status.learner)),
+        ("last error", status.learner.last_error),
+        ("own work", f"{work.merged:,} merged, {work.open:,} open, {work.lost:,} lost" if work.cut else None),
+        *(("downloading", transfer_text(each)) for each in status.transfers[:_TRANSFERS_SHOWN]),
+        ("downloading", f"and {unshown} more" if unshown > 0 else None),
+        ("disk", f"{size_text(disk.used_bytes)} used of a budget of {size_text(disk.budget_bytes)}"),
+        ("name", status.name),
+        ("peer id", status.peer_id),
+        *(("address", address) for address in status.addresses),
+        *(("warning", warning) for warning in status.warnings),
+    ]
+
+
+def _peer_state(peer: PeerReport) -> str:
+    if peer.quarantined:
+        return "quarantined"
+    if not peer.connected:
+        return "unlinked"
+    return "training" if peer.training else "serving"
+
+
+def _rtt_text(peer: PeerReport) -> str | None:
+    return None if peer.rtt_s is None else f"{peer.rtt_s * 1000:.0f}ms"
+
+
+def peer_row(peer: PeerReport) -> Row:
+    name = peer.name
+    return (
+        short(peer.peer_id),
+        name if name is None or len(name) <= _NAME_CHARACTERS else name[: _NAME_CHARACTERS - 3] + "...",
+        _peer_state(peer),
+        peer.round,
+        "yes" if peer.holds_tip else "no",
+        f"{peer.work_share:.0%}",
+        _rtt_text(peer),
+        size_text(peer.sent_bytes + peer.received_bytes).replace(" ", ""),
+        peer.last_refusal and peer.last_refusal.reason,
+        peer.address,
+    )
+
+
+def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tuple[str, object]]:
+    own = [(head, each) for head in heads for each in head.candidates if each.peer_id == peer.peer_id]
+    last = peer.last_refusal
+    return [
+        ("peer id", peer.peer_id),
+        ("name", peer.name),
+        ("state", _peer_state(peer)),
+        ("address", peer.address),
+        ("round trip", _rtt_text(peer)),
+        ("traffic", f"{size_text(peer.sent_bytes)} sent to it, {size_text(peer.received_bytes)} received"),
+        ("round", peer.round),
+        ("head", peer.head),
+        ("holds our tip", "yes" if peer.holds_tip else "no"),
+        ("recent work", f"{peer.work_share:.1%} of the swarm's"),
+        *(
+            (
+                f"in round {head.round}",
+                f"work {each.work:,}, norm {each.norm:.3g}, loss {loss_text(each.loss) or '-'}"
+                + (f", {each.rounds_late} late" if each.rounds_late else "")
+                + (", capped" if each.capped else ""),
+            )
+            for head, each in own[-5:]
+        ),
+        ("refusals", ", ".join(f"{reason} x{count}" for reason, count in peer.refusals.items()) or None),
+        ("last refusal", last and f"{last.age_s:.0f} s ago: {last.message}"),
+    ]
+
+
+def head_row(head: HeadReport) -> Row:
+    return (
+        head.round,
+        short(head.head),
+        short(head.artifact),
+        head.work,
+        loss_text(mean_loss(head)),
+        loss_text(head.eval_loss),
+        "pinned" if head.pinned else "yes" if head.held else "no",
+        ",".join(sorted({short(each.peer_id) for each in head.candidates})) or None,
+    )

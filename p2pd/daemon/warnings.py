@@ -1,0 +1,49 @@
+"""What needs an operator's attention, in plain words."""
+
+import trio
+
+from p2pd.core.text import short, size_text
+from p2pd.daemon.keeper import Keeper
+from p2pd.daemon.node import Node
+from p2pd.rounds.machine import Machine
+
+
+def about_the_disk(node: Node, keeper: Keeper) -> list[str]:
+    warnings, budget = [], node.settings.disk_budget
+    if trouble := node.disk.trouble:
+        warnings.append(f"{trouble} Make room under {node.home.path}; the node then resumes by itself.")
+    if budget and keeper.needed_bytes > budget:
+        warnings.append(
+            f"The artifacts that cannot be pruned take {size_text(keeper.needed_bytes)},"
+            " more than `disk_budget`. Raise it in node.toml, or unpin heads."
+        )
+    if keeper.missing:
+        warnings.append(
+            f"{len(keeper.missing)} artifact(s) were damaged on disk, and are being fetched again."
+        )
+    return warnings
+
+
+def about_rounds(node: Node, machine: Machine) -> list[str]:
+    now, warnings = trio.current_time(), []
+    if machine.diverged and machine.diverged.refusal:
+        warnings.append(
+            f"Most authors build on a head that this node refused. {machine.diverged.refusal.message}"
+            " Run `p2pd verify` here. If this node is sound, the owner can `p2pd rollback`;"
+            " a restart of this daemon follows the majority instead."
+        )
+    if machine.state == "waiting_for_peers":
+        warnings.append(
+            f"A head needs candidates from {machine.rules.min_peers} peers."
+            " Start more, or have the owner run `p2pd amend --min-peers N`."
+        )
+    if machine.resting:
+        warnings.append("Training is paused. `p2pd resume` starts it again.")
+    notices = {"This node": machine.faults.notice(now, node.identity.peer_id)}
+    notices |= {f"Peer {short(id_)}": status.notice for id_, status in machine.neighbours.fresh(now)}
+    told = set()
+    for who, notice in notices.items():
+        if notice and notice.reason not in told:
+            told.add(notice.reason)
+            warnings.append(f"{who} refused a record of this node's ({notice.reason}). {notice.message}")
+    return warnings
