@@ -1,0 +1,68 @@
+"""deploy/install.sh under a staging root, and the units that it installs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.harness import ROOT
+
+pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd's tools")
+
+UNITS = ("p2pd.service", "p2pd@.service")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_the_units_are_hardened_alike_and_leave_the_gpu_visible():
+    plain, template = ((ROOT / "deploy" / unit).read_text() for unit in UNITS)
+    assert re.sub("[- ]%i", "", template) == plain
+    hiding = "PrivateDevices|ProtectClock|DevicePolicy|DeviceAllow|ProcSubset|MemoryDenyWriteExecute"
+    assert not re.search(f"^({hiding})=", plain, re.MULTILINE)
+    verdict = run("systemd-analyze", "security", "--offline=true", ROOT / "deploy" / UNITS[0])
+    assert float(re.search(r"exposure level for \S+ ([0-9.]+)", verdict)[1]) <= 3.0
+
+
+@pytest.mark.slow
+def test_install_again_upgrade_and_remove(tmp_path):
+    checkout, root = tmp_path / "checkout", tmp_path / "root"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "*.egg-info"))
+    # The dependencies, which are gigabytes, are borrowed from this environment.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    borrowing = env | {"PYTHONPATH": sysconfig.get_path("purelib")}
+
+    def install(*options):
+        script = checkout / "deploy/install.sh"
+        return run(script, "--root", root, *options, env=env | {"PIP_NO_DEPS": "1", "PYTHON": sys.executable})
+
+    def version():
+        return run(root / "opt/p2pd/bin/p2pd", "--version", env=borrowing, cwd=tmp_path)
+
+    before = set(checkout.rglob("*"))
+    assert "Installed" in install()
+    assert set(checkout.rglob("*")) == before
+    assert "up to date" in install()
+    for unit in UNITS:
+        text = (root / "etc/systemd/system" / unit).read_text().replace("=/opt/", f"={root}/opt/")
+        (tmp_path / unit).write_text(text)
+    assert run("systemd-analyze", "verify", tmp_path / UNITS[0], tmp_path / "p2pd@second.service") == ""
+
+    data = root / "var/lib/p2pd/ledger.sqlite"
+    data.parent.mkdir(exist_ok=True)
+    data.touch()
+    source = checkout / "p2pd/__init__.py"
+    source.write_text(re.sub(r'__version__ = ".*"', '__version__ = "99.0.0"', source.read_text()))
+    install()
+    assert version() == "p2pd 99.0.0\n"
+
+    install("--remove")
+    left = {path for path in root.rglob("*") if not path.is_dir() and path.parent != root / "etc"}
+    assert left == {data}
