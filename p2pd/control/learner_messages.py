@@ -12,7 +12,7 @@ from pydantic import Field, StringConstraints
 from p2pd.core.canonical import Count, Id, Record
 from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
 from p2pd.core.manifest import RunSettings
-from p2pd.core.records import AttachId, Start, Work
+from p2pd.core.records import AttachId, Coverage, Start, Work
 
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
 HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -63,6 +63,7 @@ class Orders(Record):
     paused: bool  # wait inside `step` for the next orders
     finished: bool  # load the tip exactly, and stop
     count: Count | None = None
+    coverage: dict[str, Coverage] = Field(default_factory=dict)  # from each author's latest candidate
 
 
 class Cut(Record):
@@ -72,6 +73,7 @@ class Cut(Record):
     start: Start
     work: Work
     loss: float | None = None
+    coverage: Coverage | None = None
 
 
 class Progress(Record):
@@ -98,6 +100,18 @@ class Evaluated(Record):
     op: Literal["evaluated"] = "evaluated"
     head: Id
     loss: float
+    sample: Id | None = None  # names the held-out data; losses on another sample are forgotten
 
 
-Report = Annotated[Cut | Progress | Reset | Evaluated, Field(discriminator="op")]
+class Reading(Record):
+    """What the built-in learner has met in its data. Sent when it changes."""
+
+    op: Literal["reading"] = "reading"
+    passes: Count = 0
+    holders: Count = 0  # other nodes that share the dataset
+    skipped: Count = 0
+    truncated: Count = 0
+    empty: Count = 0
+
+
+Report = Annotated[Cut | Progress | Reset | Evaluated | Reading, Field(discriminator="op")]

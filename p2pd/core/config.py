@@ -3,11 +3,19 @@
 import codecs
 import difflib
 import re
+import shlex
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from p2pd.core.canonical import Name, Record, first_problem
 from p2pd.core.errors import UsageError
@@ -19,6 +27,12 @@ from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
 METRICS_PORT = 9471
+_FIELD_ROLES: tuple[tuple[set[str], set[str]], ...] = (
+    ({"text"}, set()),
+    ({"prompt", "completion"}, set()),
+    ({"messages"}, {"system", "tools"}),
+    ({"instruction", "output"}, {"input", "system"}),
+)
 
 
 def _device(name: str) -> str:
@@ -39,12 +53,41 @@ def _metrics_address(value: Any) -> Any:
     return Address.parse(text).host_port
 
 
+def _fields(fields: dict[str, str]) -> dict[str, str]:
+    if fields and not any(needed <= fields.keys() <= needed | more for needed, more in _FIELD_ROLES):
+        raise ValueError(
+            "the roles are `text`; or `prompt` and `completion`; or `messages`;"
+            " or `instruction` and `output`, perhaps with `input` and `system`"
+        )
+    return fields
+
+
+def _encoding(name: str) -> str:
+    try:
+        b"\0\0\0\0".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(f"`{name}` is no encoding; write one such as cp1252 or shift_jis") from None
+    return name
+
+
+def _command(value: Any) -> Any:
+    return tuple(shlex.split(value)) if isinstance(value, str) else value
+
+
 Device = Annotated[str, AfterValidator(_device)]
 Source = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 SettingsT = TypeVar("SettingsT", bound=Record)
 
 
-class NodeSettings(NetworkSettings):
+class DataSettings(Record):
+    """How a node reads its `data` and `eval_data`."""
+
+    data_fields: Annotated[dict[str, Name], AfterValidator(_fields)] | None = None
+    data_encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    skip_bad_records: bool = False
+
+
+class NodeSettings(NetworkSettings, DataSettings):
     """`node.toml`: what is one node's own business. Paths are absolute once loaded."""
 
     version: Literal[1] = 1
@@ -54,6 +97,7 @@ class NodeSettings(NetworkSettings):
     checkpoint: Source | None = None
     data: Source | None = None
     eval_data: Source | None = None
+    script: Annotated[tuple[Source, ...], BeforeValidator(_command)] = ()  # runs in place of the built-in one
     devices: tuple[Device, ...] = ()  # empty: every GPU, else the CPU
     batch_size: Annotated[int, Field(ge=1)] | None = None
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -61,6 +105,12 @@ class NodeSettings(NetworkSettings):
     disk_budget: Bytes | None = None
     metrics: Annotated[str | None, BeforeValidator(_metrics_address)] = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @model_validator(mode="after")
+    def _one_learner(self) -> Self:
+        if self.script and self.data:
+            raise ValueError("a node has one learner, so give it `data` or `script`, not both")
+        return self
 
 
 class ModelTable(ModelSettings):

@@ -17,6 +17,8 @@ from p2pd.core.manifest import Manifest, MinPeers, RoundCount, Window
 from p2pd.core.membership import Credential
 
 MAX_HEAD_CANDIDATES = 1024
+LOTS = 1024  # the parts in which nodes share a dataset out
+MAX_PASSES = 1 << 40
 MAX_WORK = 1 << 40  # per candidate, so that totals stay far inside 64 bits
 
 AttachId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
@@ -30,6 +32,14 @@ class Start(Record):
     parent: Id
     epoch: Count
     round: Count
+
+
+class Coverage(Record):
+    """How far the nodes that hold one dataset have got through it, as one of them knows."""
+
+    dataset: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
+    passes: Annotated[int, Field(ge=0, le=MAX_PASSES)]
+    taken: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]+$", max_length=LOTS // 4)]  # a bit a lot
 
 
 class Candidate(Addressed):
@@ -48,6 +58,7 @@ class Candidate(Addressed):
     layout_hash: Id
     delta: ArtifactRef
     last: Literal[True] | None = None  # its author is stopping or pausing, and is not to be waited for
+    coverage: Coverage | None = None
 
     @property
     def slot(self) -> tuple[str, str, int]:

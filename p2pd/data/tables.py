@@ -1,0 +1,113 @@
+"""CSV and TSV as people save them: with any delimiter, and a title above the header."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TextIO
+
+from p2pd.data.examples import Broken, folded, layout_of, layouts
+from p2pd.data.files import OPENING_CHARACTERS, UNDECODED
+from p2pd.data.formats import MAX_RECORD_CHARACTERS, Records, Undecodable, Unreadable, lines
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
+_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    quoted: bool = True
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
+
+
+def find_header(opening: str, chosen: Mapping[str, str]) -> Header:
+    """The first line with fields to learn from. Failing that, the widest, whose fields an error can list."""
+    widest = Header(1, _NO_DELIMITER, [])
+    top = (
+        (number, line) for number, line in enumerate(opening.split("\n"), 1) if line.strip(" " + _DELIMITERS)
+    )
+    for number, line in islice(top, _TITLE_LINES):
+        ways = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
+        if fitting := [way for way in ways if layouts(way.names, chosen)]:
+            best = max(fitting, key=lambda way: len(way.names))
+            delimiter = best.delimiter if len(best.names) > 1 else _NO_DELIMITER
+            return Header(number, delimiter, best.names, delimiter != "\t" or _uses_quotes(opening, number))
+        widest = max([widest, *ways], key=lambda way: way.width)
+    return widest
+
+
+def looks_like_a_table(opening: str, chosen: Mapping[str, str]) -> bool:
+    """For a file whose name does not say. Prose must never pass, so the first line has to be all names."""
+    header = find_header(opening.lstrip().partition("\n")[0], chosen)
+    named = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
+    return header.width > 1 and named and bool(layouts(header.names, chosen))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    spaced = bool(re.search(re.escape(delimiter) + ' +"', line))
+    cells = next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=spaced))
+    return [" " * (spaced and index > 0) + cell for index, cell in enumerate(cells)]
+
+
+def _uses_quotes(opening: str, header_line: int) -> bool:
+    """Spreadsheets quote in TSV as they do in CSV. Most programs do not, and then a quote is text."""
+    try:
+        for _ in csv.reader(islice(io.StringIO(opening), header_line - 1, None), delimiter="\t", strict=True):
+            pass
+    except csv.Error as error:
+        return len(opening) == OPENING_CHARACTERS and "end of data" in str(error)
+    return True
+
+
+def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
+    names = [name.strip() for name in header.names]
+    try:
+        used = {name: names.index(name) for name in layout_of(names, chosen).values()}
+    except Broken as cause:
+        raise Unreadable(header.line, Undecodable() if UNDECODED in "".join(names) else cause) from None
+    # Space around the names means that cells are padded too. Otherwise it belongs to the text.
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
+    padded = all(name.endswith(" ") for name in header.names[:-1] or header.names)
+    needed = max(index for index, name in enumerate(names) if name) + 1
+    again = [folded(name) for name in names]
+    reader = csv.reader(
+        islice(lines(text), header.line, None),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    while True:
+        line = header.line + reader.line_num + 1
+        record: Any
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "expected after" not in str(error):
+                raise Unreadable(line, Broken("opens a quote that is never closed")) from None
+            yield line, Broken('has text after a closing quote; inside quotes, a quote is written ""')
+            continue
+        if not any(cell.strip(" \t\n\x1a") for cell in cells):
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+            record = Broken(f"has {len(cells)} cell(s), but the header in line {header.line} has {needed}")
+        elif len(names) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:
+            continue  # where two files were joined
+        else:
+            record = {
+                name: cells[index].strip(" ") if padded else cells[index] for name, index in used.items()
+            }
+            record = Undecodable() if any(UNDECODED in cell for cell in record.values()) else record
+        yield line, record
