@@ -120,7 +120,7 @@ class Internet:
     def __init__(self):
         self._name = f"p2pd-{os.getpid()}-{secrets.token_hex(3)}"
         self._hosts = []
-        self._helpers = []
+        self._wires = []
         self._core = None
 
     def __enter__(self):
@@ -128,12 +128,15 @@ class Internet:
         return self
 
     def __exit__(self, *_):
-        for helper in self._helpers:
-            helper.kill()
-            helper.communicate()
+        for wire in self._wires:
+            wire.kill()
+            wire.communicate()
         for host in self._hosts:
             _run(tool("ip"), "netns", "delete", host.name)
         self._folder.cleanup()
+        for path in Path("/dev/shm").glob("*faketime_*"):  # libfaketime leaves these when it is killed
+            if (pid := path.name.rpartition("_")[2]).isdigit() and not alive(pid):
+                path.unlink(missing_ok=True)
 
     def _namespace(self):
         host = Host(f"{self._name}-{len(self._hosts)}")
@@ -205,7 +208,7 @@ class Internet:
         host.ip(f"route replace {PUBLIC}.0/24 dev eth0 congctl {congestion}")
 
     def _start(self, program, *arguments):
-        """Both helpers end when their input does, so they cannot outlive this process."""
+        """Both programs end when their input does, so they cannot outlive this process."""
         command = [*self._core.prefix, tool(program), *map(str, arguments)]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._helpers.append(subprocess.Popen(command, stdin=subprocess.PIPE, **quiet))
+        self._wires.append(subprocess.Popen(command, stdin=subprocess.PIPE, **quiet))
