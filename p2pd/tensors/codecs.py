@@ -8,7 +8,7 @@ import numpy as np
 
 from p2pd.core.manifest import Codec as CodecName
 from p2pd.tensors import native
-from p2pd.tensors.dtypes import DTYPES, Array, dtype_name, not_finite, require_finite
+from p2pd.tensors.dtypes import DTYPES, Array, dtype_name, not_finite, require_finite, spans
 from p2pd.tensors.state import Entry
 
 ALIGNMENT = 256  # a block starts at a multiple of this, and so of every group size
@@ -169,17 +169,22 @@ def encode_lossy(
     codec: Codec, path: str, cut: Array, carried: Array | None
 ) -> tuple[dict[str, Array], Array]:
     """Encode the sum of two float32 blocks. Gives the components, and what the codec rounded away."""
+    entries = codec.components(path, cut.shape)
+    components = {id_: np.empty(entry.shape, DTYPES[entry.dtype]) for id_, entry in entries.items()}
+    rest = np.empty(cut.size, np.float32)
     if native.kernel:
-        entries = codec.components(path, cut.shape)
-        components = {id_: np.empty(entry.shape, DTYPES[entry.dtype]) for id_, entry in entries.items()}
-        rest = np.empty(cut.size, np.float32)
         inputs = native.floats(cut), None if carried is None else native.floats(carried)
         outputs = codec.block(components, 0, cut.size), native.floats(rest)
         if not native.kernel.encode(cut.size, *inputs, *outputs):
             raise not_finite(path)
         return components, rest
-    values, decoded = cut if carried is None else cut + carried, np.empty(cut.size)
-    require_finite(values, path)
-    components = codec.encode(values)
-    codec.decode(components, 0, decoded)
-    return components, np.subtract(values, decoded, out=decoded).astype(np.float32)
+    # Larger temporaries leave the cache, and malloc hands them back to the system after every block.
+    for start, stop in spans(cut.size):
+        values = cut[start:stop] if carried is None else cut[start:stop] + carried[start:stop]
+        require_finite(values, path)
+        for id_, encoded in codec.encode(values).items():
+            components[id_][codec.index(id_, start) :][: encoded.size] = encoded
+        decoded = np.empty(stop - start)
+        codec.decode(components, start, decoded)
+        rest[start:stop] = np.subtract(values, decoded, out=decoded)
+    return components, rest
