@@ -26,7 +26,7 @@ import numpy as np
 from p2pd import weights
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
-from p2pd.tensors import exchange
+from p2pd.tensors import exchange, native
 from p2pd.tensors.codecs import CODECS
 from p2pd.tensors.merge import Merge
 from p2pd.tensors.safetensors_file import Writer
@@ -124,6 +124,11 @@ def outer_step(codec: Codec, folder: Path) -> Callable[[], object]:
     return partial(exchange.outer_step, parent, momentum, terms, specs_of(folder), settings, **outputs)
 
 
+def with_numpy(task: Task, folder: Path) -> Callable[[], object]:
+    native.kernel = None
+    return task(folder)
+
+
 def private_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
@@ -188,11 +193,13 @@ def files(large: Path, repeats: int) -> None:
 def merges(large: Path, small: Path, repeats: int) -> None:
     tasks = {
         "merge 4 candidates": (merge, large),
+        "the same without the C kernel": (partial(with_numpy, merge), large),
         "the same in float64 torch": (merge_with_torch, large),
         "merge 4 of a tenth the size": (merge, small),
     }
-    ours, baseline, tenth = measure(tasks, repeats)
+    ours, fallback, baseline, tenth = measure(tasks, repeats)
     print(f"Torch takes {ratio(baseline, ours)}.")
+    print(f"Numpy alone takes {ratio(fallback, ours)}.")
     print(f"Ten times the size takes {ratio(ours, tenth)}.")
 
 
@@ -200,12 +207,16 @@ def rounds(folder: Path, repeats: int) -> None:
     for codec in CODECS:
         for number in range(2, len(SHARES) + 1):
             encode(codec, number, folder)()
-        tasks = {
-            f"{codec}: encode": (partial(encode, codec, 1), folder),
-            f"{codec}: screen": (partial(screen, codec), folder),
-            f"{codec}: outer step, 4 deltas": (partial(outer_step, codec), folder),
+        tasks: dict[str, Task] = {
+            f"{codec}: encode": partial(encode, codec, 1),
+            f"{codec}: screen": partial(screen, codec),
+            f"{codec}: outer step, 4 deltas": partial(outer_step, codec),
         }
-        measure(tasks, repeats)
+        for title, task in tasks.items():
+            measure(
+                {title: (task, folder), "  without the C kernel": (partial(with_numpy, task), folder)},
+                repeats,
+            )
 
 
 def main() -> None:
@@ -220,6 +231,8 @@ def main() -> None:
     if options.megabytes <= 0 or options.megabytes % (10 * TENSOR_MEGABYTES) or options.repeats < 1:
         parser.error("--megabytes must be a multiple of 500, and --repeats 1 or more")
     print(f"{options.megabytes} MB, {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}")
+    if not native.kernel:
+        print("The C kernel is not built, so every figure is numpy's. `make install` builds it.")
     with tempfile.TemporaryDirectory(prefix="p2pd-bench-", dir=options.folder) as name:
         large, small = Path(name, "large"), Path(name, "small")
         make_models(large, options.megabytes)
