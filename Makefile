@@ -2,8 +2,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= 3
+HIVEMIND ?= build/hivemind
+JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults lock
+.PHONY: install demo lint check test test-tools test-js simulate bench bench-tensors bench-network bench-faults lock
 
 install: $(INSTALLED)
 
@@ -33,8 +35,23 @@ test-tools:
 test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE
 
+test-js: install
+	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
+		@chainsafe/libp2p-noise@17.0.0 @chainsafe/libp2p-yamux@8.0.1
+	P2PD_JS_LIBP2P=$(JS_LIBP2P) $(BIN)/pytest -q tests/net/test_js_libp2p.py
+
 simulate: install
 	$(BIN)/python -m tests.simulation 0 10000
+
+# hivemind's pins conflict with ours, so it has an environment of its own.
+$(HIVEMIND)/.installed: | $(INSTALLED)
+	$(BIN)/python -m venv $(HIVEMIND)
+	$(HIVEMIND)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(HIVEMIND)/bin/python -m pip install --quiet --disable-pip-version-check hivemind==1.1.12 numpy==2.3.5
+	touch $@
+
+bench: install $(HIVEMIND)/.installed
+	$(BIN)/python -m benchmarks.speed --hivemind $(HIVEMIND) $(ARGS)
 
 bench-tensors: install
 	$(BIN)/python -m benchmarks.tensors

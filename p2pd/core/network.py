@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -171,3 +171,4 @@ class NetworkSettings(Record):
     upload_limit: BytesPerSecond | None = None
     download_limit: BytesPerSecond | None = None
     max_peers: Annotated[int, Field(ge=2, le=1024)] = 128
+    transport: Literal["fast", "stock"] = "fast"

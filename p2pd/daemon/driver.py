@@ -27,6 +27,8 @@ async def drive(node: Node, link: LearnerLink) -> None:
                         nursery.start_soon(jobs.do, action)
                     else:
                         await _carry_out(node, link, action)
+                if forecast := jobs.forecast():
+                    nursery.start_soon(jobs.merge_early, forecast)
             if machine.state != state:
                 state = machine.state
                 log.info("state", state=state)

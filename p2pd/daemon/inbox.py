@@ -39,6 +39,7 @@ class Inbox:
         self._ledger = node.store.ledger
         self._manifest: Manifest | None = None
         self._ask_at = float("-inf")
+        self._early: dict[str, Status] = {}  # heard before the genesis
         self._commits, self._to_commit = trio.open_memory_channel[tuple[str, Records]](1)
 
     async def run(self) -> None:
@@ -49,6 +50,8 @@ class Inbox:
                     await trio.to_thread.run_sync(self._begin, found.genesis, found.amendments)
                     node.apply_revocations()
                     node.open_run()
+                    while self._early:  # the next ones are seconds away
+                        self._hear(*self._early.popitem())
                 elif await trio.to_thread.run_sync(self._ledger.extend_history, found.heads):
                     self._ask_for_history(peer_id)
             except OSError as error:
@@ -68,6 +71,7 @@ class Inbox:
 
     def disconnected(self, peer_id: str) -> None:
         self._node.names.pop(peer_id, None)
+        self._early.pop(peer_id, None)
         if run := self._node.run:
             run.machine.disconnected(peer_id)
             self._node.news.ring()
@@ -107,6 +111,8 @@ class Inbox:
         if run:
             run.machine.heard(now, peer_id, status)
             self._node.news.ring()
+        else:
+            self._early[peer_id] = status
         # Asking at random times spreads the question over the neighbours, some of whom may not know.
         if now < self._ask_at:
             return

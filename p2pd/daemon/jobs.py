@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
@@ -18,6 +20,16 @@ from p2pd.tensors.exchange import screen_delta, screen_momentum, screen_weights
 NORM_TOLERANCE = 1e-6  # relative: the norm is a reduction, so its last bits may differ between CPUs
 
 
+@dataclass
+class Forecast:
+    """A merge that runs beside the proposer's, and not after it."""
+
+    merge: Merge
+    refs: tuple[ArtifactRef, ...] | None = None
+    done: trio.Event = field(default_factory=trio.Event)
+    overtaken: trio.Event = field(default_factory=trio.Event)  # by a real head, like it or not
+
+
 class Jobs:
     def __init__(self, node: Node, run: Run) -> None:
         self._node = node
@@ -26,9 +38,32 @@ class Jobs:
         self._merging = trio.CapacityLimiter(1)  # a merge uses every core by itself
         self._screening = trio.CapacityLimiter(2)
         self._pulls: dict[str, trio.Event] = {}
+        self._forecast: Forecast | None = None
+
+    def forecast(self) -> Forecast | None:
+        """At most one for a tip, so that a wrong one wastes one merge."""
+        machine, last = self._run.machine, self._forecast
+        if last and machine.tip and last.merge.parent.id == machine.tip.id:
+            return None
+        if (merge := machine.forecast(trio.current_time())) is None:
+            return None
+        self._forecast = Forecast(merge)
+        return self._forecast
+
+    async def merge_early(self, forecast: Forecast) -> None:
+        merge = forecast.merge
+        recipe = Recipe(merge.parent, merge.contributions, merge.candidates)
+        async with self._node.disk.mint():
+            with suppress(Refusal, OSError):  # the real merge meets it again, and knows what to do
+                forecast.refs = await self._timed(lambda: self._run.merger.store(recipe))
+            forecast.done.set()
+            with trio.move_on_after(self._run.machine.pace.takeover_s):  # until then nothing is pruned
+                await forecast.overtaken.wait()
 
     async def do(self, job: Job) -> None:
         machine, disk = self._run.machine, self._node.disk
+        if self._forecast and not isinstance(job, Fetch):
+            self._forecast.overtaken.set()
         if isinstance(job, Merge):
             async with disk.mint():
                 result = await self._merge(job)
@@ -138,6 +173,8 @@ class Jobs:
                 return Had.NO
             if (outcome := await self._candidates(signed.candidates, job.patience_s)) is not Had.YES:
                 return outcome
+            if await self._was_forecast(job):
+                return Had.YES
             try:
                 found = await self._timed(lambda: merger.store(recipe, expected))
                 if found == expected:
@@ -152,6 +189,15 @@ class Jobs:
             if await trio.to_thread.run_sync(merger.inputs_sound, recipe) and last_try:
                 return refusal
         return Had.NO
+
+    async def _was_forecast(self, job: Recompute) -> bool:
+        forecast, head = self._forecast, job.signed.head
+        if forecast is None or forecast.merge.parent.id != job.parent.id:
+            return False
+        if forecast.merge.contributions != head.contributions:
+            return False
+        await forecast.done.wait()
+        return forecast.refs == head.artifacts and all(self._artifacts.has(ref.id) for ref in head.artifacts)
 
     async def _candidates(self, candidates: tuple[SignedCandidate, ...], patience_s: float) -> Outcome:
         outcomes: list[Outcome] = []

@@ -1,46 +1,39 @@
-"""Noise and yamux over a pipe, and streams of length-prefixed frames over that.
+"""An encrypted connection, and streams of length-prefixed frames over it. `muxers/` implements both."""
 
-This is the one file that knows libp2p's secure channel and muxer, and it works around their habits.
-"""
-
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, cast
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
 
 import trio
-from libp2p.abc import ISecureConn
-from libp2p.crypto import ed25519, x25519
 from libp2p.custom_types import TProtocol
 from libp2p.exceptions import BaseLibp2pError
-from libp2p.peer.id import ID
 from libp2p.protocol_muxer.multiselect import Multiselect
 from libp2p.protocol_muxer.multiselect_client import MultiselectClient
 from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
-from libp2p.security.noise.patterns import PatternXX
-from libp2p.stream_muxer.yamux.yamux import DEFAULT_WINDOW_SIZE, Yamux, YamuxStream
 from libp2p.utils.varint import encode_uvarint, read_varint_prefixed_bytes_limited
 
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.core.keys import Key
-from p2pd.core.network import Address
 from p2pd.net.errors import LinkError
-from p2pd.net.sockets import Pipe, connect, resolve
+from p2pd.net.sockets import Pipe
 
-NOISE = "/noise"
-YAMUX = "/yamux/1.0.0"
-HANDSHAKE_TIMEOUT_S = 20.0
-STRANGER_BYTES = 128 << 10  # all that a connection may send before it is admitted
 MAX_STREAMS = 32
+FIRST_WINDOW_BYTES = 256 << 10  # set by yamux
+MAX_PLAIN_BYTES = 65519  # in one Noise record
+PIECE_BYTES = MAX_PLAIN_BYTES - 12  # with its yamux header, a piece fills a record
 
 _MAX_PROTOCOL_BYTES = 1024
-_PIECE_BYTES = 65519 - 12  # with its yamux header, a piece fills one Noise record
-_WINDOW_POLL_S = 0.005
-_NEXT_ADDRESS_AFTER_S = 0.25
 
 
 def too_many_streams() -> Refusal:
     return Refusal("too_many_streams", f"More than {MAX_STREAMS} streams are open.")
+
+
+def past_window() -> Refusal:
+    return Refusal("too_large", "A stream was written past its window.")
+
+
+def stream_closed() -> LinkError:
+    return LinkError("closed", "The peer closed a stream.")
 
 
 class _Negotiation(MultiselectCommunicator):
@@ -51,7 +44,7 @@ class _Negotiation(MultiselectCommunicator):
         return line.decode(errors="replace").removesuffix("\n")
 
 
-async def _negotiate(channel: Any, protocols: Collection[str], dialer: bool) -> str:
+async def negotiate(channel: Any, protocols: Collection[str], dialer: bool) -> str:
     names = [TProtocol(protocol) for protocol in protocols]
     if dialer:
         return await MultiselectClient().select_one_of(names, _Negotiation(channel))
@@ -59,50 +52,29 @@ async def _negotiate(channel: Any, protocols: Collection[str], dialer: bool) -> 
     return str(agreed)
 
 
-class Stream:
+class Stream(ABC):
     """One task may read while another writes. After a cancelled call the stream is good only for `reset`."""
 
-    def __init__(self, connection: "Connection", stream: YamuxStream) -> None:
-        self._connection = connection
-        self._stream = stream
-        self._unread = bytearray()
-        self.window_bytes = DEFAULT_WINDOW_SIZE
-        self._unreturned_bytes = 0
+    window_bytes = FIRST_WINDOW_BYTES
 
+    @abstractmethod
     async def widen(self, window_bytes: int) -> None:
         """Let the peer send this far ahead, so that a long round trip does not limit the rate."""
-        with self._connection.using():
-            await self._stream.send_window_update(window_bytes - self.window_bytes)
-        self.window_bytes = window_bytes
 
-    async def read(self, n: int) -> bytes:
-        while len(self._unread) < n:
-            # `YamuxStream.read` would answer every read, however small, with a packet.
-            with self._connection.using():
-                data = await self._stream.conn.read_stream(self._stream.stream_id)
-                self._unread += data
-                self._unreturned_bytes += len(data)
-                if self._unreturned_bytes >= self.window_bytes // 4:
-                    returned, self._unreturned_bytes = self._unreturned_bytes, 0
-                    await self._stream.send_window_update(returned)
-        data = bytes(memoryview(self._unread)[:n])
-        del self._unread[:n]
-        return data
+    @abstractmethod
+    async def read(self, n: int) -> bytes: ...
 
-    async def write(self, data: bytes) -> None:
-        rest, stream = memoryview(data), self._stream
-        with self._connection.using():
-            while rest:
-                await self._connection.pipe.wait_for_room()
-                # `YamuxStream.write` gives up after 5 s without a window, which a slow link can take.
-                while stream.send_window <= 0 and not stream.closed:  # noqa: ASYNC110 (yamux has no event)
-                    await trio.sleep(_WINDOW_POLL_S)
-                size = min(_PIECE_BYTES, max(1, stream.send_window))
-                await stream.write(bytes(rest[:size]))
-                rest = rest[size:]
+    @abstractmethod
+    async def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def reset(self) -> None: ...
 
     async def send(self, *frames: bytes) -> None:
-        await self.write(b"".join(part for frame in frames for part in (encode_uvarint(len(frame)), frame)))
+        parts = [part for frame in frames for part in (encode_uvarint(len(frame)), frame)]
+        # Joining saves packets, and would cost a chunk one more copy.
+        for part in parts if len(frames) == 1 and len(frames[0]) > PIECE_BYTES else [b"".join(parts)]:
+            await self.write(part)
 
     async def receive(self, limit_bytes: int) -> bytes:
         return await self.read(await self.next_size(limit_bytes))
@@ -118,169 +90,59 @@ class Stream:
                 return size
         raise Refusal("too_large", f"A frame is past the limit of {limit_bytes} bytes.")
 
-    async def reset(self) -> None:
-        with suppress(LinkError), self._connection.using():
-            await self._stream.reset()
 
-
-class Connection:
+class Connection(ABC):
     """An encrypted connection to a peer whose id is proven, and who may still be a stranger."""
 
-    def __init__(self, pipe: Pipe, session: ISecureConn) -> None:
+    def __init__(self, pipe: Pipe, peer_id: str, outbound: bool) -> None:
         self.pipe = pipe
-        self.peer_id = session.get_remote_peer().to_base58()
-        self.outbound = session.is_initiator
-        self._muxer = Yamux(session, session.get_remote_peer())
-        self._users: set[trio.CancelScope] = set()
+        self.peer_id = peer_id
+        self.outbound = outbound
 
+    @abstractmethod
     def trust(self, window_bytes: int) -> None:
-        """Lift a stranger's limit, and enforce the ones that libp2p's yamux does not."""
+        """Lift a stranger's limit, and let each stream hold this much unread."""
 
-        def inspect() -> None:
-            buffers = self._muxer.stream_buffers
-            if len(buffers) > MAX_STREAMS:
-                raise too_many_streams()
-            if any(len(buffer) > window_bytes for buffer in buffers.values()):
-                raise Refusal("too_large", "A stream was written past its window.")
+    @abstractmethod
+    async def accept(self) -> Stream: ...
 
-        self.pipe.inspect = inspect
+    @abstractmethod
+    async def _new_stream(self) -> Stream: ...
+
+    @abstractmethod
+    async def _read_frames(self) -> None:
+        """Close the connection when no more can be read."""
+
+    @abstractmethod
+    def _wake_users(self) -> None: ...
 
     def close(self, why: P2pdError | None = None) -> None:
         self.pipe.fail(why or LinkError("closed", "The connection was closed."))
 
-    async def run(self) -> None:
-        async def read_frames() -> None:
-            with suppress(Exception):  # whatever the peer's bytes made libp2p raise
-                await self._muxer.start()
-            self.close()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(read_frames)
-            await self.pipe.closed.wait()
-            nursery.cancel_scope.cancel()
-        for user in self._users:
-            user.cancel()
-
-    @contextmanager
-    def using(self) -> Iterator[None]:
-        """Turn libp2p's errors, and the connection's end during a wait, into `LinkError`."""
+    def require_open(self) -> None:
         if self.pipe.failure:
             raise self.pipe.fail(self.pipe.failure)
-        scope = trio.CancelScope()
-        self._users.add(scope)
-        try:
-            with scope:
-                yield
-        except BaseLibp2pError:
-            if not self.pipe.failure:
-                raise LinkError("closed", "The peer closed a stream.") from None
-        else:
-            if not scope.cancelled_caught:
-                return
-        finally:
-            self._users.discard(scope)
-        assert self.pipe.failure
-        raise self.pipe.fail(self.pipe.failure)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._read_frames)
+            await self.pipe.closed.wait()
+            nursery.cancel_scope.cancel()
+        self._wake_users()
 
     async def open(self, protocol: str) -> Stream:
-        with self.using():
-            stream = Stream(self, await self._muxer.open_stream())
-            await _negotiate(stream, [protocol], dialer=True)
+        stream = await self._new_stream()
+        try:
+            await negotiate(stream, [protocol], dialer=True)
+        except BaseLibp2pError:
+            self.require_open()
+            raise stream_closed() from None
         return stream
-
-    async def accept(self) -> Stream:
-        with self.using():
-            return Stream(self, cast(YamuxStream, await self._muxer.accept_stream()))
 
     async def agree(self, stream: Stream, protocols: Collection[str]) -> str | None:
         """Which of these an accepted stream is for. If none, it is reset."""
         try:
-            with self.using():
-                return await _negotiate(stream, protocols, dialer=False)
-        except LinkError:
+            return await negotiate(stream, protocols, dialer=False)
+        except (BaseLibp2pError, LinkError):
             await stream.reset()
             return None
-
-
-class Transport:
-    """Makes connections. Their background tasks live in `nursery`, and end when they are closed."""
-
-    def __init__(self, key: Key, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
-        pair = ed25519.create_new_key_pair(key.seed)
-        self._noise = PatternXX(
-            ID.from_pubkey(pair.public_key), pair.private_key, x25519.create_new_key_pair().private_key
-        )
-
-    async def upgrade(self, pipe: Pipe, dialer: bool) -> Connection:
-        def inspect() -> None:
-            if pipe.received_bytes > STRANGER_BYTES:
-                raise LinkError("too_large", "The peer sent too much before it was admitted.")
-
-        pipe.inspect = inspect
-        self._nursery.start_soon(pipe.pump)
-        place = pipe.remote.host_port
-        failure = LinkError(
-            "no_handshake",
-            f"{place} took the connection, but no p2pd handshake followed.",
-            "Another program may hold that port, or the daemon there is frozen. Check the port.",
-        )
-        try:
-            with trio.move_on_after(HANDSHAKE_TIMEOUT_S), suppress(Exception):  # a stranger's bytes
-                await _negotiate(pipe, [NOISE], dialer)
-                raw = cast(Any, pipe)
-                session = await (
-                    self._noise.handshake_outbound(raw, None)
-                    if dialer
-                    else self._noise.handshake_inbound(raw)
-                )
-                await _negotiate(session, [YAMUX], dialer)
-                connection = Connection(pipe, session)
-                self._nursery.start_soon(connection.run)
-                return connection
-            raise failure
-        except BaseException:
-            pipe.fail(failure)
-            raise
-
-    async def dial(self, address: Address) -> Connection:
-        """Connect to the peer that the address names, at whichever of its hosts answers first."""
-        return await first_connection([partial(self._dial_host, host) for host in await resolve(address)])
-
-    async def _dial_host(self, address: Address) -> Connection:
-        connection = await self.upgrade(await connect(address), dialer=True)
-        if connection.peer_id != address.peer_id:
-            connection.close()
-            raise LinkError(
-                "wrong_peer_id",
-                f"The node at {address.host_port} has peer id {connection.peer_id}, not {address.peer_id}.",
-                "Check the host and port, or copy the address from `p2pd status` on that node.",
-            )
-        return connection
-
-
-async def first_connection(attempts: Sequence[Callable[[], Awaitable[Connection]]]) -> Connection:
-    """Start the attempts a moment apart, and keep the first to succeed. Else raise the first one's error."""
-    made: list[Connection] = []
-    errors: dict[int, LinkError] = {}
-
-    async def attempt(index: int, failed: trio.Event) -> None:
-        try:
-            made.append(await attempts[index]())
-            nursery.cancel_scope.cancel()
-        except LinkError as error:
-            errors[index] = error
-            failed.set()
-
-    try:
-        async with trio.open_nursery() as nursery:
-            for index in range(len(attempts)):
-                nursery.start_soon(attempt, index, failed := trio.Event())
-                with trio.move_on_after(_NEXT_ADDRESS_AFTER_S):
-                    await failed.wait()
-        if not made:
-            raise errors[0]
-        return made.pop(0)
-    finally:
-        for spare in made:
-            spare.close()

@@ -6,10 +6,11 @@ from functools import partial
 import trio
 
 from p2pd.core.network import Address
-from p2pd.net.connection import HANDSHAKE_TIMEOUT_S, Connection, Stream, Transport, first_connection
+from p2pd.net.connection import Connection, Stream
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import MAX_GREETING_BYTES, DialBack, DialBackResult, DialBackResults, Problem
 from p2pd.net.sockets import CONNECT_TIMEOUT_S, RESOLVE_TIMEOUT_S, resolve
+from p2pd.net.transport import HANDSHAKE_TIMEOUT_S, Transport, first_connection
 
 TIMEOUT_S = RESOLVE_TIMEOUT_S + CONNECT_TIMEOUT_S + HANDSHAKE_TIMEOUT_S + 10
 

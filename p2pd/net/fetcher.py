@@ -30,6 +30,7 @@ STALL_S = 90.0
 
 _WANT_AGAIN_S = 1.0
 _TICK_S = 0.1
+_FLUSH_CHUNKS = 16
 _PROGRESS_BYTES = 2048  # more than keep-alives amount to
 
 
@@ -124,11 +125,14 @@ class Fetcher:
             with job.scope:
                 job.descriptor = await self._get_descriptor(job)
                 download = await trio.to_thread.run_sync(self._artifacts.download, job.descriptor)
-                await self._fill(job, download)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_flush_meanwhile, job, download)
+                    await self._fill(job, download)
+                    nursery.cancel_scope.cancel()
                 job.deliveries.close()
                 await trio.to_thread.run_sync(download.finish)
-        except (OSError, P2pdError) as error:
-            job.error = error
+        except* (OSError, P2pdError) as errors:
+            job.error = errors.exceptions[0]
         finally:
             job.deliveries.close()
             if download:
@@ -272,6 +276,16 @@ class Fetcher:
                     self._jobs.move_to_end(job.ref.id)
                     return True
         return False
+
+
+async def _flush_meanwhile(job: Job, download: Download) -> None:
+    """Let the disk work while chunks arrive, so that little is left for the sync at the end."""
+    flushed = 0
+    while True:
+        await trio.sleep(_TICK_S)
+        if (arrived := len(job.arrived or ())) >= flushed + _FLUSH_CHUNKS:
+            flushed = arrived
+            await trio.to_thread.run_sync(download.flush)
 
 
 def _rank(job: Job, donor: Donor) -> tuple[int, bool]:

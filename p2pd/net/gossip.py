@@ -29,7 +29,7 @@ from p2pd.core.text import short
 from p2pd.net.connection import Stream
 from p2pd.net.frames import GOSSIP
 from p2pd.net.link import CONTROL_WINDOW_BYTES, Link
-from p2pd.net.pacing import Pacer
+from p2pd.net.pacing import Allowance, Pacer
 
 MAX_GOSSIP_BYTES = 256 << 10
 MAX_RPC_BYTES = MAX_GOSSIP_BYTES + 1024
@@ -37,6 +37,9 @@ PUBLISHED_PER_S = 100
 MAX_UNPUBLISHED = 256
 MAX_QUEUED_RPCS = 1024
 MAX_SEEN = 1 << 15
+# For passing on others' gossip, to all neighbours together. Statuses bring whatever that leaves out.
+RELAYED_BYTES_PER_S = 64 << 10
+RELAYED_BURST_BYTES = 2 << 20
 
 _ID_BYTES = 38 + 8  # a peer id and a sequence number
 
@@ -55,6 +58,7 @@ class Gossip:
         # Peers remember numbers across our restart, so do not start from the same one, or from a clock.
         self._sequence = secrets.randbits(62)
         self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._budget = Allowance(RELAYED_BYTES_PER_S, RELAYED_BURST_BYTES)
         self._publish, self._unpublished = trio.open_memory_channel[bytes](MAX_UNPUBLISHED)
         # What the router reads from its `Pubsub`.
         self.peers: dict[ID, Link] = {}
@@ -159,7 +163,9 @@ class Gossip:
         self._remember(message)
         author = ID(message.from_id).to_base58()
         log.debug("gossip heard", number=message.seqno.hex(), author=short(author), via=short(link.peer_id))
-        if self._validate(link.peer_id, author, message.data):
+        if not self._validate(link.peer_id, author, message.data):
+            return
+        if self._budget.take(message.ByteSize() * len(self.peers.keys() - {peer, ID(message.from_id)})):
             await self._route(peer, message)
 
     def _is_sound(self, message: Message) -> bool:

@@ -231,7 +231,7 @@ class Link:
             await stream.reset()
             accepted.remove(stream)
 
-        # Never stop accepting: yamux would stop reading the whole connection.
+        # Never stop accepting: libp2p's yamux would stop reading the whole connection.
         while len(accepted) <= MAX_STREAMS:
             accepted.add(stream := await connection.accept())
             self._nursery.start_soon(self._contained, handle, stream)

@@ -28,13 +28,13 @@ class Allowance:
         self._left = burst
         self._counted_at = trio.current_time()
 
-    def take(self) -> bool:
+    def take(self, amount: float = 1) -> bool:
         now = trio.current_time()
         self._left = min(self._burst, self._left + (now - self._counted_at) * self._per_s)
         self._counted_at = now
-        if self._left < 1:
+        if self._left < amount:
             return False
-        self._left -= 1
+        self._left -= amount
         return True
 
 

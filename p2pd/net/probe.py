@@ -15,11 +15,11 @@ from p2pd.core.network import Address, NetworkSettings
 from p2pd.net import dialback
 from p2pd.net.addresses import LISTENING_FACT, Listening, dialable
 from p2pd.net.admission import REMEDIES, Admission
-from p2pd.net.connection import Transport
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import DialBack, DialBackResult
 from p2pd.net.known import saved_book
 from p2pd.net.sockets import Pipe, Port
+from p2pd.net.transport import Transport
 from p2pd.store.ledger import Ledger
 
 MAX_EXTRA_PEERS = 3
@@ -67,7 +67,7 @@ async def probe(
     admission.revoked = revoked
     with ExitStack() as stack:
         async with trio.open_nursery() as nursery:
-            transport = Transport(key, nursery)
+            transport = Transport(key, nursery, stock=settings.transport == "stock")
             bound, listen_error = [], None
             if daemon_up:
                 listening = ledger.fact(LISTENING_FACT, Listening)

@@ -13,6 +13,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.network import Address
 from p2pd.net.errors import LinkError
 from p2pd.net.pacing import Bell, Pacer
+from p2pd.net.pieces import Pieces
 
 RESOLVE_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 8.0
@@ -20,6 +21,7 @@ MAX_RESOLVED = 8
 
 _BACKLOG = 4096
 _STEP_BYTES = 256 << 10
+_BULK_STEP_BYTES = 1 << 20
 _PACED_STEPS_PER_S = 50
 _MAX_UNSENT_BYTES = 8 << 20
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
@@ -39,7 +41,7 @@ def _address_of(name: tuple[str, int]) -> Address:
 
 
 def _step_bytes(pacer: Pacer | None) -> int:
-    return min(_STEP_BYTES, max(2048, int(pacer.per_s / _PACED_STEPS_PER_S))) if pacer else _STEP_BYTES
+    return min(_STEP_BYTES, max(2048, int(pacer.per_s / _PACED_STEPS_PER_S))) if pacer else _BULK_STEP_BYTES
 
 
 class Pipe:
@@ -55,8 +57,9 @@ class Pipe:
         self.failure: P2pdError | None = None
         self.closed = trio.Event()
         self._socket = sock
-        self._unread = bytearray()
-        self._unsent = bytearray()
+        self._buffer = self._unread = memoryview(bytearray())
+        self._filled_bytes = 0
+        self._unsent = Pieces()
         self._written = Bell()
         self._room = trio.lowlevel.ParkingLot()
         with suppress(OSError):  # a socket that is already reset says so at the first read
@@ -76,34 +79,53 @@ class Pipe:
 
     async def read(self, n: int) -> bytes:
         """Exactly `n` bytes, which is what every reader above asks for."""
+        return bytes(await self.view(n))
+
+    async def view(self, n: int) -> memoryview:
+        """As `read`, without the copy. The next read overwrites it."""
         while len(self._unread) < n:
-            try:
-                self.inspect()
-                data = await self._socket.recv(_step_bytes(self.caps.download))
-            except P2pdError as error:
-                raise self.fail(error) from None
-            except (OSError, trio.ClosedResourceError):
-                data = b""
-            if not data:
-                raise self.fail(LinkError("closed", "The peer closed the connection."))
-            self.received_bytes += len(data)
-            self.heard_at = trio.current_time()
-            self._unread += data
-            if self.caps.download:
-                await self.caps.download.spend(len(data))
-        data = bytes(memoryview(self._unread)[:n])
-        del self._unread[:n]
-        return data
+            await self._receive(n)
+        view, self._unread = self._unread[:n], self._unread[n:]
+        return view
+
+    async def _receive(self, wanted_bytes: int) -> None:
+        held = len(self._unread)
+        # The buffer grows with what the connection carries, so quiet ones and strangers cost little.
+        size = max(wanted_bytes, min(2 * self._filled_bytes, _BULK_STEP_BYTES))
+        if size > len(self._buffer):
+            self._buffer = memoryview(bytearray(size))
+        self._buffer[:held] = self._unread
+        self._unread = self._buffer[:held]
+        try:
+            self.inspect()
+            count = await self._socket.recv_into(self._buffer[held : held + _step_bytes(self.caps.download)])
+        except P2pdError as error:
+            raise self.fail(error) from None
+        except (OSError, trio.ClosedResourceError):
+            count = 0
+        if not count:
+            raise self.fail(LinkError("closed", "The peer closed the connection."))
+        self.received_bytes += count
+        self.heard_at = trio.current_time()
+        self._filled_bytes = held + count
+        self._unread = self._buffer[: self._filled_bytes]
+        if self.caps.download:
+            await self.caps.download.spend(count)
 
     async def write(self, data: bytes) -> None:
+        self.put(data)
+
+    def put(self, *parts: bytes) -> None:
         """Never waits, so a cancelled writer cannot leave half a Noise record. Pace with `wait_for_room`."""
-        if self.failure or len(self._unsent) > _MAX_UNSENT_BYTES:
+        if self.failure or self._unsent.size_bytes > _MAX_UNSENT_BYTES:
             raise self.fail(LinkError("stalled", "The peer stopped reading."))
-        self._unsent += data
+        for part in parts:
+            self._unsent.add(part)
         self._written.ring()
 
     async def wait_for_room(self) -> None:
-        while len(self._unsent) >= 2 * _step_bytes(self.caps.upload) and not self.failure:
+        full_bytes = 2 * _step_bytes(self.caps.upload) if self.caps.upload else _BULK_STEP_BYTES
+        while self._unsent.size_bytes >= full_bytes and not self.failure:
             await self._room.park()
 
     async def close(self) -> None:
@@ -114,7 +136,7 @@ class Pipe:
         try:
             while not self.failure:
                 await self._written.wait()
-                while self._unsent and not self.failure:
+                while self._unsent.size_bytes and not self.failure:
                     await self._send_step()
         except (OSError, trio.ClosedResourceError):
             pass
@@ -122,15 +144,17 @@ class Pipe:
             self.fail(LinkError("closed", "The peer closed the connection."))
 
     async def _send_step(self) -> None:
-        step = memoryview(self._unsent[: _step_bytes(self.caps.upload)])
-        del self._unsent[: len(step)]
+        step = self._unsent.take(_step_bytes(self.caps.upload))
         self._room.unpark_all()
         if self.caps.upload:
-            await self.caps.upload.spend(len(step))
+            await self.caps.upload.spend(sum(map(len, step)))
         while step:
-            sent = await self._socket.send(step)
+            sent = await self._socket.sendmsg(step)
             self.sent_bytes += sent
-            step = step[sent:]
+            while step and sent >= len(step[0]):
+                sent -= len(step.pop(0))
+            if step:
+                step[0] = step[0][sent:]
 
 
 async def resolve(address: Address) -> list[Address]:

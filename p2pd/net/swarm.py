@@ -21,7 +21,7 @@ from p2pd.net import speed
 from p2pd.net.addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
 from p2pd.net.admission import REMEDIES, Admission, rejection
 from p2pd.net.book import Book
-from p2pd.net.connection import Connection, Stream, Transport
+from p2pd.net.connection import Connection, Stream
 from p2pd.net.dialer import Dialer
 from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.fetcher import Fetcher
@@ -33,6 +33,7 @@ from p2pd.net.plans import Transfer
 from p2pd.net.seeder import Seeder
 from p2pd.net.sockets import Caps, Port
 from p2pd.net.switchboard import Switchboard
+from p2pd.net.transport import Transport
 from p2pd.net.troubles import Troubles
 from p2pd.store.store import Store
 
@@ -206,7 +207,7 @@ class Swarm:
             async with trio.open_nursery() as self._nursery:
                 self._switchboard = Switchboard(
                     self._identity.peer_id,
-                    Transport(self._key, self._nursery),
+                    Transport(self._key, self._nursery, stock=settings.transport == "stock"),
                     self._admission,
                     self._book,
                     self._troubles,

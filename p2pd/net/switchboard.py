@@ -13,12 +13,13 @@ from p2pd.core.text import short
 from p2pd.net import dialback
 from p2pd.net.admission import REMEDIES, Admission, Full
 from p2pd.net.book import Book
-from p2pd.net.connection import Connection, Transport, first_connection
+from p2pd.net.connection import Connection
 from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import Hello, Notice, Problem
 from p2pd.net.link import Link
 from p2pd.net.lobby import Lobby
 from p2pd.net.sockets import Caps, Pipe, Port
+from p2pd.net.transport import Transport, first_connection
 from p2pd.net.troubles import Troubles
 
 ALIVE_TIMEOUT_S = 8.0

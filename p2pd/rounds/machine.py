@@ -259,6 +259,13 @@ class Machine:
             return set()
         return self._proposer.awaited(now, self._excused(now)) - {self._me}
 
+    def forecast(self, now: float) -> actions.Merge | None:
+        """The likely next head. A host may merge it meanwhile, to have the answer to `Recompute` ready."""
+        idle = self.state in ("training", "serving") and not (self._proposal or self.follower.jobs)
+        if self._proposer is None or not idle:
+            return None
+        return self._proposer.forecast(now, self.rules, self._excused(now))
+
     def unshared(self, now: float) -> bool:
         """Whether a candidate of this node's would go offline with it, though a neighbour could take it."""
         held = [set(status.open) for _, status in self.neighbours.fresh(now)]

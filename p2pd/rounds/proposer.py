@@ -82,6 +82,13 @@ class Proposer:
         )
         return Proposal(merge, tuple(self._ranking[: self._rank()][:MAX_HEAD_CANDIDATES]), rules.amendments)
 
+    def forecast(self, now: float, rules: Rules, excused: set[str]) -> Merge | None:
+        """What the first in rank is about to merge, if everyone has delivered there as they have here."""
+        if self.awaited(now, excused) or not self._delivered:
+            return None
+        proposal = self.proposal(rules)
+        return proposal.merge if proposal else None
+
     def _rank(self) -> int:
         if not self._ranking:
             others = set() if self._in_front() else (self._authors & self._delivered) - self._leaving

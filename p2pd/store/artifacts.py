@@ -256,6 +256,9 @@ class Download:
             file.write(data)
         self._held.add(index)
 
+    def flush(self) -> None:
+        sync(self._path)
+
     def finish(self) -> None:
         assert not self.missing()
         self._artifacts.add(self._path, self.descriptor)

@@ -8,9 +8,10 @@ from p2pd.core.canonical import pack
 from p2pd.core.network import Address
 from p2pd.net import frames
 from p2pd.net.admission import Admission
-from p2pd.net.connection import Connection, Stream, Transport
+from p2pd.net.connection import Connection, Stream
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import Greeting, Hello, Note
+from p2pd.net.transport import Transport
 from tests.net.support import PATIENCE_S, Node, until
 
 
@@ -18,7 +19,7 @@ class Rogue:
     def __init__(self, node: Node, target: Node) -> None:
         self.node = node
         self.target = target
-        self.transport = Transport(node.key, node.nursery)
+        self.transport = Transport(node.key, node.nursery, stock=True)
         self.admission = Admission(node.key, node.identity, node.store.ledger, lambda peer_id: False)
 
     async def connect(self) -> Connection:

@@ -10,7 +10,7 @@ from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.network import Address
 from p2pd.core.tokens import Token
-from p2pd.net import admission, connection, frames, lobby
+from p2pd.net import admission, frames, lobby, transport
 from p2pd.net.errors import LinkError
 from p2pd.net.sockets import connect
 from tests.net.rogue import Rogue
@@ -179,7 +179,7 @@ async def test_a_stranger_may_send_only_so_much(run):
 
 
 async def test_idle_connections_neither_pile_up_nor_keep_a_member_out(run, monkeypatch):
-    monkeypatch.setattr(connection, "HANDSHAKE_TIMEOUT_S", 10 * PATIENCE_S)
+    monkeypatch.setattr(transport, "HANDSHAKE_TIMEOUT_S", 10 * PATIENCE_S)
     member, linked = await run.pair()
     async with AsyncExitStack() as stack:
         idle = []
@@ -194,7 +194,7 @@ async def test_idle_connections_neither_pile_up_nor_keep_a_member_out(run, monke
 
 
 async def test_a_silent_connection_is_closed(run, monkeypatch):
-    monkeypatch.setattr(connection, "HANDSHAKE_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(transport, "HANDSHAKE_TIMEOUT_S", 0.1)
     member = await run.member().start()
     async with await trio.open_tcp_stream("127.0.0.1", Address.parse(member.address).port) as stream:
         assert b"".join([data async for data in stream]) == b"\x13/multistream/1.0.0\n"

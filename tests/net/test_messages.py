@@ -1,6 +1,6 @@
 """Direct messages and gossip between admitted members."""
 
-from p2pd.net import link
+from p2pd.net import gossip, link
 from p2pd.net.gossip import MAX_GOSSIP_BYTES
 from tests.net.support import noise, until
 
@@ -66,6 +66,19 @@ async def test_gossip_crosses_a_hub_unless_the_hub_refuses_it(run):
     await until(lambda: b"last" in b.gossip)
     assert b.gossip == hub.gossip == [largest, b"last"]
     assert (hub.refusals, b.refusals, a.gossip) == ([(a.id, "unwelcome")], [], [])
+
+
+async def test_a_hub_past_its_budget_relays_nothing_but_still_hears_and_speaks(run, monkeypatch):
+    monkeypatch.setattr(gossip, "RELAYED_BURST_BYTES", 5000)
+    monkeypatch.setattr(gossip, "RELAYED_BYTES_PER_S", 0)
+    hub, (a, b, c) = await run.star(3)
+    payloads = [bytes([n]) * 1000 for n in range(5)]
+    for payload in payloads:
+        a.swarm.publish(payload)
+    await until(lambda: hub.gossip == payloads)
+    hub.swarm.publish(own := noise(2000))
+    await until(lambda: own in b.gossip and own in c.gossip)
+    assert b.gossip == c.gossip == [*payloads[:2], own]
 
 
 async def test_every_burst_reaches_every_node_of_a_star_of_16_once(run):

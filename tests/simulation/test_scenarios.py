@@ -356,3 +356,21 @@ def test_memory_and_disk_level_off_under_steady_faults():
 
     assert sizes[1][0] < 1.1 * sizes[0][0]
     assert sizes[1][1] < 1.5 * sizes[0][1]
+
+
+def test_in_a_calm_swarm_the_others_foresee_what_the_proposer_merges():
+    world, foreseen = steady(4), {}
+    for host in world.hosts:
+        host.merge_s = 1.0
+
+    def watch():
+        for host in world.hosts:
+            if merge := host.machine.forecast(host.clock()):
+                foreseen.setdefault((merge.parent.id, host.peer_id), merge.contributions)
+        return world.hosts[0].tip.round >= 8
+
+    world.until(watch, "round 8")
+
+    heads = {signed.head.parent: signed.head.contributions for signed in chain(world.hosts[0])}
+    assert len(foreseen) >= 3 * 5
+    assert all(heads[parent] == contributions for (parent, _), contributions in foreseen.items())
