@@ -22,6 +22,7 @@ async def drive(node: Node, link: LearnerLink) -> None:
         while True:
             async with node.committing:
                 machine.suspended = node.disk.trouble is not None
+                machine.follower.dials_only = node.swarm.dials_only
                 for action in machine.poll(trio.current_time()):
                     if isinstance(action, actions.Job):
                         nursery.start_soon(jobs.do, action)

@@ -136,6 +136,10 @@ class Swarm:
     def addresses(self) -> list[str]:
         return [str(address.of(self._identity.peer_id)) for address in self._addresses]
 
+    @property
+    def dials_only(self) -> bool:
+        return all(link.control.outbound for link in self._links.values())
+
     def neighbours(self) -> list[Neighbour]:
         return [
             Neighbour(

@@ -1,8 +1,10 @@
 """Getting hold of better heads than the tip.
 
-A node recomputes a head whenever it can. It downloads one only when it lacks the parent or a candidate,
-and then only a neighbour's tip, since nobody else could serve it. It finishes that one download however
-far the run moves on, and then replays the rounds in between.
+A node recomputes a head whenever it can. It downloads one when it lacks the parent or a candidate, and
+then only a neighbour's tip, since nobody else could serve it. It finishes that one download however far
+the run moves on, and then replays the rounds in between.
+
+A *thrifty* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
 """
 
 from collections.abc import Callable
@@ -13,11 +15,13 @@ from p2pd.rounds.actions import Download, Had, Outcome, Recompute
 from p2pd.rounds.neighbours import Neighbours
 from p2pd.rounds.pace import Pace
 from p2pd.rounds.pool import Pool
+from p2pd.rounds.ranking import punctual
 from p2pd.rounds.tree import MAX_REPLAY, Known, Tree
 from p2pd.rounds.validity import Judge
 
 SHORT_REPLAY = 3  # past this many rounds, one download is cheaper
 MAX_RECOMPUTES = 3
+THRIFTY_WINDOWS = 2  # if no head has come by then, others may be waiting for this node to relay
 
 
 class Follower:
@@ -25,6 +29,8 @@ class Follower:
         self.tree = Tree(judge)
         self.tip: Head | None = None
         self.jobs: dict[str, Recompute | Download] = {}
+        self.dials_only = False  # set by the host: no neighbour dialled this node, so it is nobody's hub
+        self.thrifty = False
         self._judge = judge
         self._pace = pace
         self._pool = pool
@@ -53,6 +59,22 @@ class Follower:
                     blame(culprit.signed.proposer, culprit.refusal)
         return self._better
 
+    def choose_thrift(self, now: float, has_learner: bool, adopted_at: float) -> None:
+        """Judged by the tip, since the next head is likely to have as many candidates."""
+        self.thrifty = False
+        if (
+            has_learner
+            or not self.dials_only
+            or now >= adopted_at + THRIFTY_WINDOWS * self._judge.rules.window_s
+        ):
+            return
+        if known := self.tip and self.tree.known.get(self.tip.id):
+            candidates_bytes = sum(each.candidate.delta.length for each in known.signed.candidates)
+            if sum(ref.length for ref in known.head.artifacts) < candidates_bytes:
+                # A neighbour that was late for the tip may have no other way to the proposers.
+                training = {peer_id for peer_id, status in self._neighbours.fresh(now) if status.training}
+                self.thrifty = training <= punctual(known.signed)
+
     def next_jobs(self, now: float, better: list[Known]) -> list[Recompute | Download]:
         jobs: list[Recompute | Download] = []
         covered: set[str] = set()
@@ -64,7 +86,7 @@ class Follower:
             if not target.valid or target.refusal or target.head.id in covered:
                 continue
             line = self.tree.unheld(target.head.id)
-            job: Recompute | Download | None = self._replay(line)
+            job: Recompute | Download | None = None if self.thrifty else self._replay(line)
             if job is None and not downloading:
                 job = self._download(now, target)
                 downloading = job is not None
@@ -160,6 +182,8 @@ class Follower:
 
     def _download(self, now: float, target: Known) -> Download | None:
         donors = [id_ for id_, s in self._neighbours.fresh(now) if s.tip and s.tip.id == target.head.id]
+        if self.thrifty:  # it checks no merge itself, so somebody besides the proposer must have
+            donors = [id_ for id_ in donors if id_ != target.signed.proposer]
         if not donors or now < target.retry_at or target.head.id in self.jobs:
             return None
         donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].failed_at)

@@ -114,7 +114,7 @@ class Machine:
         elif status.tip and self.tip and status.tip.id == self.tip.id:
             neighbour.doubted = False
             unknown = tuple(id_ for id_ in status.open if id_ not in self.pool.entries)
-            if unknown:
+            if unknown and not self.follower.thrifty:
                 self._send(peer_id, Want(candidates=unknown))
 
     def received(self, now: float, peer_id: str, records: Records) -> None:
@@ -244,6 +244,7 @@ class Machine:
 
     def poll(self, now: float) -> list[Action]:
         better = self._adopt_best(now)
+        self.follower.choose_thrift(now, self._cutter.attached, self._adopted_at)
         if not self.suspended:
             self._out += self.follower.next_jobs(now, better)
         self.diverged = next((known for known in better if self.follower.outvoted(known, self._me)), None)
@@ -420,7 +421,7 @@ class Machine:
         except Refusal as refusal:
             self._refuse(now, signed, refusal)
             return
-        if not self.suspended and self.pool.add(now, signed, Stage.FETCHING):
+        if not (self.suspended or self.follower.thrifty) and self.pool.add(now, signed, Stage.FETCHING):
             self._out.append(actions.Fetch(signed, self.pace.patience_s))
 
     def _refuse(self, now: float, signed: SignedCandidate, refusal: Refusal) -> None:

@@ -101,7 +101,7 @@ def test_the_signatures_of_a_peer_record_and_a_voucher():
     )
 
 
-def test_gossip(monkeypatch):
+async def test_gossip(monkeypatch):
     case = WIRE["gossip"]
     monkeypatch.setattr("secrets.randbits", lambda _: case["number"] - 1)
     gossip = Gossip(Key(SEEDS["node"]), case["run"], 8, lambda *_: True)

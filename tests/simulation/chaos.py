@@ -52,6 +52,7 @@ def _vary(world, trainers):
     world.network.delay_s = chance.choice([0.002, 0.02, 0.1])
     for host in chance.sample(world.hosts, len(world.hosts) - trainers):
         host.trains = False
+        host.dials_only = host.index % 3 > 0  # also where it is the only way between two others
     alike = chance.random() < 0.25  # then rival heads often tie on work
     for host in world.hosts:
         host.batch = 1000 if alike else 1

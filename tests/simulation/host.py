@@ -31,6 +31,7 @@ class Host:
         self.cuts, self.lost = [], []
         # What kind of machine it is.
         self.trains = True
+        self.dials_only = False
         self.speed = 1000 / world.window_s  # work per second
         self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
@@ -176,6 +177,7 @@ class Host:
     def _poll(self):
         machine, now = self.machine, self.clock()
         machine.suspended = self.disk.full
+        machine.follower.dials_only = self.dials_only
         for action in machine.poll(now):
             if self.machine is machine:
                 self._carry_out(action)
