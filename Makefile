@@ -5,7 +5,7 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools test-js simulate bench bench-tensors bench-network bench-faults lock
+.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults lock
 
 install: $(INSTALLED)
 
@@ -34,6 +34,8 @@ test-tools:
 
 test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE
+
+.PHONY: test-js bench
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
