@@ -12,7 +12,9 @@ from typing import Literal, Self
 from p2pd.core.config import NodeSettings
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
+from p2pd.core.scripts import script_command
 from p2pd.core.text import size_text
+from p2pd.data.dataset import Dataset
 from p2pd.store.store import Store
 
 Outcome = Literal["ok", "warn", "fail"]
@@ -20,7 +22,6 @@ Outcome = Literal["ok", "warn", "fail"]
 LEAST_FREE_BYTES = 64 << 20
 ROOMY_BYTES = 1 << 30
 
-_BLOCK_BYTES = 1 << 16
 _HEADS_OF_ROOM = 8  # two heads with their momentum, and a round's candidates
 
 
@@ -94,26 +95,33 @@ def genesis(home: Home, settings: NodeSettings, store: Store) -> Iterator[Check]
         yield Check("configuration", "warn", message, remedy, "no_bootstrap")
 
 
-def data(settings: NodeSettings) -> Iterator[Check]:
-    from p2pd.learner.builtin.corpus import Corpus
-
-    if not settings.data:
-        yield Check("data", "ok", "None is set, so this node starts no learner. It stores and serves.")
-    for name, path in (("data", settings.data), ("eval_data", settings.eval_data)):
-        if not path:
-            continue
+def data(home: Home, settings: NodeSettings) -> Iterator[Check]:
+    if settings.script:
         try:
-            corpus = Corpus(Path(path), _BLOCK_BYTES, name)
+            script_command(settings.script, home.path)
         except P2pdError as error:
             yield Check.of("data", error)
         else:
-            kind = "JSON Lines" if corpus.has_records else "text"
-            yield Check("data", "ok", f"{path} is {size_text(corpus.path.stat().st_size)} of {kind}.")
+            yield Check("data", "ok", f"The script `{shlex.join(settings.script)}` reads its own.")
+    elif not settings.data:
+        yield Check("data", "ok", "None is set, so this node starts no learner. It stores and serves.")
+    for path in filter(None, (settings.data, settings.eval_data)):
+        try:
+            dataset = Dataset(path, settings)
+            kinds = " and ".join(dataset.check().formats)
+        except P2pdError as error:
+            yield Check.of("data", error)
+        else:
+            yield Check("data", "ok", f"{path} is {size_text(dataset.size_bytes)} of {kinds}.")
 
 
 def devices(settings: NodeSettings) -> Check:
     if not settings.data:
-        return Check("devices", "ok", "None is needed without a learner.")
+        return Check(
+            "devices",
+            "ok",
+            "They are the script's choice." if settings.script else "None is needed without a learner.",
+        )
     try:
         from p2pd.learner.builtin.launch import choose_devices
 

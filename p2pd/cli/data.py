@@ -66,15 +66,9 @@ def survey(dataset: Dataset, samples: int) -> dict[str, Any]:
         "empty": found.empty,
         "skipped": found.skipped,
         "problems": found.problems,
-        "samples": [_as_record(example) for example in first],
+        "samples": [example.record for example in first],
         "digest": hasher.hexdigest(),
     }
-
-
-def _as_record(example: Example) -> dict[str, Any]:
-    if example.kind == "completion":
-        return dict(zip(("prompt", "completion"), example.value, strict=True))
-    return dict(example.value) if example.kind == "chat" else {"text": example.value}
 
 
 def _sample_rows(sample: dict[str, Any]) -> Iterator[tuple[str, str]]:

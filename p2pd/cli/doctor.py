@@ -40,7 +40,7 @@ def examine(home: Home) -> Iterator[Check]:
         )
         yield from checks.genesis(home, settings, store)
         yield checks.disk(home, settings, store)
-        yield from checks.data(settings)
+        yield from checks.data(home, settings)
         yield checks.devices(settings)
         links = yield from _daemon(home)
         yield from _network(key, identity, settings, store, links)

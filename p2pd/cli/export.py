@@ -15,7 +15,9 @@ commands = typer.Typer()
 @commands.command(rich_help_panel="Inspect")
 def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
-    head: Annotated[str, typer.Option(metavar="ROUND|ID", help="Which head. Default: the tip.")] = "tip",
+    head: Annotated[
+        str, typer.Option(metavar="ROUND|ID|best", help="Which head; `best` has the lowest held-out loss.")
+    ] = "tip",
     format: Annotated[
         str, typer.Option(metavar="F", help="safetensors, bin, bpk, mpk or json; the last three may add .gz.")
     ] = "safetensors",

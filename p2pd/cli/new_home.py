@@ -9,35 +9,39 @@ import tomli_w
 
 from p2pd.cli.common import warn
 from p2pd.cli.ownership import hand_to_owner, unreadable_warnings
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import DataSettings, NodeSettings, check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.files import write_atomically
 from p2pd.core.home import Home, Identity
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
+from p2pd.core.scripts import script_command
 from p2pd.core.tokens import Token
+from p2pd.data.dataset import Dataset
+from p2pd.data.files import find
 from p2pd.store.store import Store
 
 _HEADER = (
     "# This node's own settings, listed in docs/configuration.md. SIGHUP makes the daemon reload them.\n"
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # white space and byte order marks, in UTF-8 or UTF-16
-_PEEK_BYTES = 1 << 16
 
 
-def data_path(path: Path, flag: str) -> str:
-    path = path.expanduser().absolute()
-    try:
-        with path.open("rb") as file:
-            start = file.read(_PEEK_BYTES)
-    except OSError as error:
-        raise UsageError(
-            "bad_data", f"Cannot read {path}: {error.strerror}.", f"Give {flag} a text or JSON Lines file."
-        ) from None
-    if len(start) < _PEEK_BYTES and not start.strip(_BLANK):
-        raise UsageError("bad_data", f"{path} is empty.", f"Give {flag} a file with text in it.")
-    return str(path)
+def data_path(path: Path, settings: DataSettings) -> str:
+    """Absolute, once its start has been read without fault."""
+    pattern = str(path.expanduser().absolute())
+    Dataset(pattern, settings).check()
+    return pattern
+
+
+def script_words(script: str) -> list[str]:
+    """A script runs in the home, so the files that it names here become absolute."""
+    words = check_settings({"script": script}, NodeSettings, "The options").script
+    if words:
+        script_command(words, Path.cwd())
+    return [
+        str(Path(word).absolute()) if len(word) < 256 and Path(word).is_file() else word for word in words
+    ]
 
 
 def source_path(source: str, run_file: Path, *, hub: bool) -> str:
@@ -95,7 +99,8 @@ def create(
         for path in files:
             path.unlink(missing_ok=True)
         raise
-    named = (settings.data, settings.eval_data, settings.model_source, settings.checkpoint)
+    data = (str(find(pattern)[0][0]) for pattern in (settings.data, settings.eval_data) if pattern)
+    named = (*data, *settings.script, settings.model_source, settings.checkpoint)
     for warning in unreadable_warnings(home, [path for path in named if path and path.startswith("/")]):
         warn(warning)
     return key.public

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from p2pd.cli.common import HomeOption, say
-from p2pd.cli.new_home import create, data_path, source_path
+from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
+from p2pd.cli.new_home import create, data_path, script_words, source_path
 from p2pd.cli.ownership import refuse_to_run_as_root
-from p2pd.core.config import RunFile, load_settings
+from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import SERVICE_HOME, Home
 from p2pd.core.keys import Key
@@ -21,10 +22,13 @@ commands = typer.Typer()
 
 DataOption = Annotated[
     Path | None,
-    typer.Option(metavar="PATH", help="Text or JSON Lines to train on. Without it, no learner starts."),
+    typer.Option(metavar="PATH", help="A file, folder or pattern to train on; `p2pd data` previews it."),
 ]
 EvalDataOption = Annotated[
-    Path | None, typer.Option(metavar="PATH", help="Held-out text, for each head's loss.")
+    Path | None, typer.Option(metavar="PATH", help="Held-out data, for each head's loss.")
+]
+ScriptOption = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Your own training script, for the daemon to run.")
 ]
 DevicesOption = Annotated[
     str | None,
@@ -43,11 +47,18 @@ NameOption = Annotated[str | None, typer.Option(metavar="TEXT", help="What peers
 
 
 def _node_table(
-    data: Path | None, eval_data: Path | None, devices: str | None, **others: object
+    data: Path | None,
+    eval_data: Path | None,
+    reading: dict[str, Any],
+    script: str | None,
+    devices: str | None,
+    **others: object,
 ) -> dict[str, Any]:
-    table = {
-        "data": data and data_path(data, "--data"),
-        "eval_data": eval_data and data_path(eval_data, "--eval-data"),
+    settings = check_settings(reading, DataSettings, "The options")
+    table = reading | {
+        "script": script and script_words(script),
+        "data": data and data_path(data, settings),
+        "eval_data": eval_data and data_path(eval_data, settings),
         "devices": devices and [device.strip().lower() for device in devices.split(",")],
     }
     return {name: value for name, value in (table | others).items() if value}
@@ -66,6 +77,10 @@ def init(
     run_file: Annotated[Path, typer.Argument(metavar="RUN.TOML", help="The run's settings; see configs/.")],
     data: DataOption = None,
     eval_data: EvalDataOption = None,
+    field: FieldOption = None,
+    skip_bad: SkipBadOption = False,
+    encoding: EncodingOption = None,
+    script: ScriptOption = None,
     devices: DevicesOption = None,
     listen: ListenOption = None,
     announce: AnnounceOption = None,
@@ -75,8 +90,17 @@ def init(
 ) -> None:
     """Found a run, with this node as its owner."""
     settings = load_settings(run_file, RunFile)
+    reading = reading_table(field, skip_bad, encoding)
     table = _node_table(
-        data, eval_data, devices, listen=listen, announce=announce, bootstrap=bootstrap, name=name
+        data,
+        eval_data,
+        reading,
+        script,
+        devices,
+        listen=listen,
+        announce=announce,
+        bootstrap=bootstrap,
+        name=name,
     )
     if settings.model:
         table["model_source"] = source_path(settings.model.source, run_file, hub=True)
@@ -102,6 +126,10 @@ def join(
     ],
     data: DataOption = None,
     eval_data: EvalDataOption = None,
+    field: FieldOption = None,
+    skip_bad: SkipBadOption = False,
+    encoding: EncodingOption = None,
+    script: ScriptOption = None,
     devices: DevicesOption = None,
     listen: ListenOption = None,
     announce: AnnounceOption = None,
@@ -115,10 +143,21 @@ def join(
         token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
     invite, place = Token.parse(token), Home.locate(home)
     peers = [*(bootstrap or ()), *invite.bootstrap]
+    reading = reading_table(field, skip_bad, encoding)
     peer_id = create(
         place,
         invite,
-        _node_table(data, eval_data, devices, listen=listen, announce=announce, bootstrap=peers, name=name),
+        _node_table(
+            data,
+            eval_data,
+            reading,
+            script,
+            devices,
+            listen=listen,
+            announce=announce,
+            bootstrap=peers,
+            name=name,
+        ),
     )
     say(f"Joined run {short(invite.run)} in {place.path}, as peer {peer_id}.")
     _say_next(place, "run")

@@ -14,6 +14,7 @@ from p2pd.control.messages import StatusReport
 from p2pd.core.config import NodeSettings, RunFile, load_settings
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.home import Home
+from p2pd.core.scripts import script_command
 from p2pd.core.units import seconds
 
 commands = typer.Typer()
@@ -120,8 +121,9 @@ def check(
         if file is None:
             place.identity()
         settings: NodeSettings = place.settings()
-        for name in ("data", "eval_data"):
-            if path := getattr(settings, name):
-                data_path(Path(path), f"`{name}`")
+        for path in filter(None, (settings.data, settings.eval_data)):
+            data_path(Path(path), settings)
+        if settings.script:
+            script_command(settings.script, place.path)
         file = place.settings_file
     say(f"{file} is valid.")

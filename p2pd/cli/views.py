@@ -51,6 +51,20 @@ def learner_text(learner: LearnerReport) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
+def held_out_text(status: StatusReport) -> str | None:
+    if status.eval_loss is None or status.best_eval_loss in (None, status.eval_loss):
+        return loss_text(status.eval_loss)
+    return (
+        f"{loss_text(status.eval_loss)} (best: {loss_text(status.best_eval_loss)}, round {status.best_round})"
+    )
+
+
+def data_text(learner: LearnerReport) -> str | None:
+    if (data := learner.data) is None:
+        return None
+    return f"pass {data.passes + 1}" + (f", shared with {data.holders} peer(s)" if data.holders else "")
+
+
 def transfer_text(transfer: TransferReport) -> str:
     amount = f"{size_text(transfer.received_bytes)} of {size_text(transfer.size_bytes)}"
     return f"{transfer.kind or 'artifact'} {short(transfer.artifact)}: {amount}, {transfer.donors} donor(s)"
@@ -65,9 +79,10 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ("now", next_text(status, names)),
         ("head", status.head),
         ("artifact", status.artifact),
-        ("held-out loss", loss_text(status.eval_loss)),
+        ("held-out loss", held_out_text(status)),
         ("peers", status.peers),
         ("learner", learner_text(status.learner)),
+        ("data", data_text(status.learner)),
         ("last error", status.learner.last_error),
         ("own work", f"{work.merged:,} merged, {work.open:,} open, {work.lost:,} lost" if work.cut else None),
         *(("downloading", transfer_text(each)) for each in status.transfers[:_TRANSFERS_SHOWN]),

@@ -12,7 +12,7 @@ from pydantic import Field, StringConstraints
 from p2pd.core.canonical import Count, Id, Record
 from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
 from p2pd.core.manifest import RunSettings
-from p2pd.core.records import AttachId, Coverage, Start, Work
+from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
 
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
 HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -63,7 +63,7 @@ class Orders(Record):
     paused: bool  # wait inside `step` for the next orders
     finished: bool  # load the tip exactly, and stop
     count: Count | None = None
-    coverage: dict[str, Coverage] = Field(default_factory=dict)  # from each author's latest candidate
+    claims: dict[str, Claim] = Field(default_factory=dict)  # by author
 
 
 class Cut(Record):

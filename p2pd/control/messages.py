@@ -34,6 +34,16 @@ class GetStatus(Record):
     op: Literal["status"] = "status"
 
 
+class DataReport(Record):
+    """What the built-in learner has met in its data."""
+
+    passes: int
+    holders: int  # other nodes that share the dataset
+    skipped: int
+    truncated: int
+    empty: int
+
+
 class LearnerReport(Record):
     state: Literal["none", "starting", "attached", "restarting"]
     pid: int | None  # of a learner that the daemon started
@@ -44,6 +54,7 @@ class LearnerReport(Record):
     busy: float | None  # the share of recent time that it trained, and did not wait for p2pd
     restarts: int
     last_error: str | None
+    data: DataReport | None = None
 
 
 class WorkReport(Record):
@@ -93,6 +104,8 @@ class StatusReport(Record):
     count: int | None
     min_peers: int | None
     eval_loss: float | None
+    best_round: int | None = None
+    best_eval_loss: float | None = None
     waiting_for: tuple[str, ...]
     timing: TimingReport | None
     learner: LearnerReport

@@ -42,6 +42,13 @@ class Coverage(Record):
     taken: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]+$", max_length=LOTS // 4)]  # a bit a lot
 
 
+class Claim(Record):
+    """What a learner is told of an author's latest candidate."""
+
+    coverage: Coverage
+    work: Work
+
+
 class Candidate(Addressed):
     domain = "candidate"
 

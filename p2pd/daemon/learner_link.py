@@ -18,13 +18,14 @@ from p2pd.control.learner_messages import (
     Found,
     Orders,
     Progress,
+    Reading,
     Report,
     Reset,
 )
 from p2pd.control.server import Connection, parse
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.manifest import RunSettings
-from p2pd.core.records import Candidate, SignedCandidate
+from p2pd.core.records import Candidate, Claim, SignedCandidate
 from p2pd.core.text import short
 from p2pd.daemon import founding
 from p2pd.daemon.bell import Bell
@@ -32,11 +33,12 @@ from p2pd.daemon.disk import RETRY_S
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.node import Node, Run
 from p2pd.rounds.actions import Direct
+from p2pd.rounds.pool import Stage
 from p2pd.tensors.exchange import describe, encode_delta
 
 log = structlog.get_logger()
 
-_REPORT: TypeAdapter[Cut | Progress | Reset | Evaluated] = TypeAdapter(Report)
+_REPORT: TypeAdapter[Cut | Progress | Reset | Evaluated | Reading] = TypeAdapter(Report)
 _POLL_S = 0.1
 _RECENT = 300  # progress reports, which come once a second at most
 _SEAT_WAIT_S = 5.0
@@ -53,6 +55,16 @@ class Session:
     publishing: bool = False
     residual: Path | None = None  # the codec's rounding error so far
     residual_stale: bool = False
+    reading: Reading | None = None
+
+
+def _claims(run: Run) -> dict[str, Claim]:
+    """The pool holds the last few rounds, so a node that has left soon drops out."""
+    recent = [
+        entry.candidate for entry in run.machine.pool.entries.values() if entry.stage is not Stage.REFUSED
+    ]
+    recent.sort(key=lambda candidate: (candidate.start.round, candidate.sequence))
+    return {c.author: Claim(coverage=c.coverage, work=c.work) for c in recent if c.coverage}
 
 
 class LearnerLink:
@@ -104,7 +116,7 @@ class LearnerLink:
             raise P2pdError(
                 "learner_attached",
                 "This node already has a learner.",
-                "Stop it, or remove `data` from node.toml.",
+                "Stop it, or remove `data` or `script` from node.toml.",
             )
         session = self.session = Session(request.attach_id, trio.current_time())
         self.attaches += 1
@@ -113,7 +125,7 @@ class LearnerLink:
             run.machine.attached(trio.current_time())
             self._node.news.ring()
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._give_orders, session, connection)
+                nursery.start_soon(self._give_orders, run, session, connection)
                 error = await self._take_reports(run, session, connection)
                 nursery.cancel_scope.cancel()
             if error:
@@ -159,7 +171,7 @@ class LearnerLink:
                 )
         return run
 
-    async def _give_orders(self, session: Session, connection: Connection) -> None:
+    async def _give_orders(self, run: Run, session: Session, connection: Connection) -> None:
         cuts = 0
         while True:
             await session.changed.wait()
@@ -181,6 +193,7 @@ class LearnerLink:
                 paused=direction.paused,
                 finished=direction.finished,
                 count=direction.count,
+                claims=_claims(run),
             )
             await connection.send(orders)
 
@@ -201,8 +214,10 @@ class LearnerLink:
                         self._went_wrong(
                             run, f"It went non-finite, dropped work {work} and reloaded the tip."
                         )
-                    case Evaluated(head=head, loss=loss):
-                        await node.disk.insist(partial(node.store.ledger.set_eval_loss, head, loss))
+                    case Evaluated(head=head, loss=loss, sample=sample):
+                        await node.disk.insist(partial(node.store.ledger.set_eval_loss, head, loss, sample))
+                    case Reading() as reading:
+                        session.reading = reading
                 session.heard_at = trio.current_time()
         except P2pdError as error:
             return error
@@ -267,6 +282,7 @@ class LearnerLink:
                 layout_hash=genesis.layout_hash,
                 delta=descriptor.ref,
                 last=run.machine.resting or None,
+                coverage=cut.coverage,
             )
             signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)
             node.store.ledger.add_candidate(signed)

@@ -46,6 +46,7 @@ class Reports:
         node, machine, ledger, now = self._node, self._machine, self._node.store.ledger, trio.current_time()
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
+        best, session = ledger.best(), self._link.session
         used, budget, free = self._keeper.usage()
         return messages.StatusReport(
             version=__version__,
@@ -64,6 +65,8 @@ class Reports:
             count=machine.rules.count if machine else None,
             min_peers=machine.rules.min_peers if machine else None,
             eval_loss=ledger.latest_eval_loss(),
+            best_round=best.signed.head.round if best else None,
+            best_eval_loss=best.eval_loss if best else None,
             waiting_for=tuple(sorted(machine.awaited(now))) if machine else (),
             timing=_timing(machine, now) if machine else None,
             learner=self._learner(),
@@ -82,6 +85,7 @@ class Reports:
             warnings=(
                 *warnings.about_the_disk(node, self._keeper),
                 *(warnings.about_rounds(node, machine) if machine else ()),
+                *warnings.about_learning(ledger, session.reading if session else None),
                 *node.swarm.warnings(),
                 *filter(None, [self._steering.warning]),
             ),
@@ -155,6 +159,7 @@ class Reports:
         if first and last and (span_s := last.elapsed_s - first.elapsed_s) > 1e-3:
             work_per_s = (last.work - first.work) / span_s
             busy = min(1.0, max(0.0, 1 - (last.waited_s - first.waited_s) / span_s))
+        reading = session.reading if session else None
         return messages.LearnerReport(
             state=state,
             pid=supervisor.pid,
@@ -165,6 +170,7 @@ class Reports:
             busy=busy,
             restarts=supervisor.restarts,
             last_error=self._link.last_error,
+            data=messages.DataReport(**reading.model_dump(exclude={"op"})) if reading else None,
         )
 
     def _work(self) -> messages.WorkReport:

@@ -1,4 +1,4 @@
-"""Runs the built-in learner as a child process, and restarts it when it crashes or hangs."""
+"""Runs the built-in learner or a user's script as a child, and restarts it when it crashes or hangs."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ import trio
 
 from p2pd.control import wire
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.scripts import script_command
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner_link import LearnerLink
 from p2pd.daemon.node import Node
@@ -44,11 +45,17 @@ class Supervisor:
                 await trio.sleep(_WATCH_S * 4)
                 continue
             started = trio.current_time()
-            error = await self._run_once()
+            scripted = bool(self._node.settings.script) and not self._must_found()
+            error = await self._run_once(scripted)
             if self._link.session is None and not self._link.busy:
                 self._handover.clear()
             if error is None and not self._wanted():
                 continue
+            if error is None and scripted:
+                log.info("script ended", why="It exited with code 0, so it is not started again.")
+                return
+            if error is None and self._node.settings.script and self._node.run:
+                continue  # the built-in learner has made the genesis for it
             error = error or P2pdError("learner_exited", "The learner stopped before the run's end.")
             if isinstance(error, UsageError) and not self._link.attaches:
                 raise error
@@ -64,18 +71,29 @@ class Supervisor:
         node = self._node
         if node.disk.trouble:
             return False
+        trains = bool(node.settings.data or node.settings.script)
         if node.run is None:
-            return node.settings.data is not None or (
-                node.may_found and node.settings.model_source is not None
-            )
+            return trains or self._must_found()
         machine = node.run.machine
         over = machine.tip and machine.rules.reached(machine.tip)
-        return node.settings.data is not None and not (over or machine.resting)
+        return trains and not (over or machine.resting)
 
-    async def _run_once(self) -> P2pdError | None:
+    def _must_found(self) -> bool:
+        return self._node.may_found and self._node.settings.model_source is not None
+
+    async def _run_once(self, scripted: bool) -> P2pdError | None:
+        home = self._node.home.path
+        arguments = ["p2pd.learner", "--home", str(home)]
+        if scripted:
+            try:
+                arguments = ["p2pd.daemon.lifeline", *script_command(self._node.settings.script, home)]
+            except UsageError as error:
+                return error
         # The learner ends itself when its stdin closes, which is how it notices a killed daemon.
         process = await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-m", "p2pd.learner", "--home", str(self._node.home.path)],
+            [sys.executable, "-P", "-m", *arguments],
+            cwd=home if scripted else None,
+            env=os.environ | {"P2PD_HOME": str(home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -137,6 +155,7 @@ async def _read_lines(stream: trio.abc.ReceiveStream, last: deque[str], logged: 
     async with stream:
         async for data in stream:
             *lines, pending = (pending + data).split(b"\n")
+            lines = [line.rstrip().rpartition(b"\r")[2] for line in lines]  # a progress bar's last state
             pending = pending[-_MAX_LINE_BYTES:]
             for line in filter(None, (each.decode(errors="replace").rstrip() for each in lines)):
                 last.append(line)

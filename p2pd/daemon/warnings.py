@@ -2,10 +2,41 @@
 
 import trio
 
+from p2pd.control.learner_messages import Reading
 from p2pd.core.text import short, size_text
 from p2pd.daemon.keeper import Keeper
 from p2pd.daemon.node import Node
 from p2pd.rounds.machine import Machine
+from p2pd.store.ledger import Ledger
+
+# One worse head is noise.
+_CLIMBING_HEADS = 3
+_CLIMBING_SHARE = 0.02
+
+
+def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
+    warnings = []
+    if (best := ledger.best()) and best.eval_loss is not None:
+        lowest, round_ = best.eval_loss, best.signed.head.round
+        later = ledger.eval_losses_after(round_, _CLIMBING_HEADS)
+        if len(later) == _CLIMBING_HEADS and min(later) > lowest + _CLIMBING_SHARE * abs(lowest):
+            warnings.append(
+                f"The held-out loss has climbed to {later[0]:.4f}, from {lowest:.4f} in round {round_}."
+                " The run may be overfitting, or its learning rate too high."
+                " `p2pd export --head best` writes that round."
+            )
+    if reading and reading.skipped:
+        warnings.append(f"{reading.skipped:,} broken record(s) were skipped. `p2pd data` shows where.")
+    if reading and reading.truncated:
+        warnings.append(
+            f"{reading.truncated:,} example(s) were longer than `sequence_length`, and truncated."
+        )
+    if reading and reading.empty:
+        warnings.append(
+            f"{reading.empty:,} example(s) were left out: they have no answer, or it starts"
+            " past `sequence_length`."
+        )
+    return warnings
 
 
 def about_the_disk(node: Node, keeper: Keeper) -> list[str]:

@@ -42,6 +42,13 @@ class Example(NamedTuple):
         return not (self.value[1] if self.kind == "completion" else self.value).strip()
 
     @property
+    def record(self) -> dict[str, Any]:
+        """As a line of JSON Lines would have it."""
+        if self.kind == "completion":
+            return dict(zip(("prompt", "completion"), self.value, strict=True))
+        return dict(self.value) if self.kind == "chat" else {"text": self.value}
+
+    @property
     def characters(self) -> int:
         if self.kind == "chat":
             return sum(len(turn["content"]) for turn in self.value["messages"])

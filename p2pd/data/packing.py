@@ -35,12 +35,12 @@ class Packer:
             return np.array([np.concatenate([piece.tokens for piece in row]) for row in packed], np.int64)
         batch = np.zeros((len(packed), 3, self._length), np.int64)
         batch[:, 1] = IGNORED
-        for row, pieces in zip(batch, packed, strict=True):
+        for planes, pieces in zip(batch, packed, strict=True):
             at = 0
             for tokens, labels in pieces:
-                row[0, at : at + len(tokens)] = tokens
-                row[1, at + 1 : at + len(tokens)] = (tokens if labels is None else labels)[1:]
-                row[2, at:] = np.arange(self._length - at)
+                planes[0, at : at + len(tokens)] = tokens
+                planes[1, at + 1 : at + len(tokens)] = (tokens if labels is None else labels)[1:]
+                planes[2, at:] = np.arange(self._length - at)
                 at += len(tokens)
         return batch
 

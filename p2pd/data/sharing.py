@@ -3,16 +3,18 @@
 Its blocks are dealt into lots. Every candidate says which lots its author knows to be taken in this pass,
 and those claims only ever add up, so their order and their loss do no harm. Each node has a pseudo-random
 liking for each lot, and takes the free one that it likes most above every other holder. So nodes start far
-apart, and one that is faster, or whose peer has left, goes on into what the others would reach last.
+apart, and one that runs out, or whose peer has left, goes on into what the others would reach last.
 """
 
+import math
 from collections.abc import Iterator, Mapping
+from statistics import median
 
 import numpy as np
 from blake3 import blake3
 
 from p2pd.core.canonical import Count, Record, digest
-from p2pd.core.records import LOTS, MAX_PASSES, Coverage
+from p2pd.core.records import LOTS, MAX_PASSES, Claim, Coverage
 from p2pd.data.examples import Example
 from p2pd.data.spool import Spool
 
@@ -34,7 +36,12 @@ class Reader:
         self._passes = self._taken = 0
         self._block: int | None = None
         self._order: list[int] = []
-        self.holders: frozenset[str] = frozenset()  # the other nodes that train on this dataset
+        self._paces: dict[str, int] = {}
+
+    @property
+    def holders(self) -> set[str]:
+        """The other nodes that train on this dataset."""
+        return self._paces.keys() - {self._me}
 
     @property
     def coverage(self) -> Coverage:
@@ -59,15 +66,13 @@ class Reader:
             self._passes, self._taken, self._order = coverage.passes, 0, []
         self._taken |= int(coverage.taken, 16)
 
-    def hear(self, claims: Mapping[str, Coverage]) -> None:
-        """`claims` has the latest of each node that has trained lately."""
-        for coverage in claims.values():
-            self.add(coverage)
-        holders = frozenset(peer for peer, each in claims.items() if each.dataset == self._dataset) - {
-            self._me
-        }
-        if holders != self.holders:
-            self.holders, self._order = holders, []
+    def hear(self, claims: Mapping[str, Claim]) -> None:
+        """`claims` has the latest of each node that has trained lately, this one too."""
+        for claim in claims.values():
+            self.add(claim.coverage)
+        paces = {peer: each.work for peer, each in claims.items() if each.coverage.dataset == self._dataset}
+        if paces != self._paces:
+            self._paces, self._order = paces, []
 
     def __iter__(self) -> Iterator[list[Example]]:
         while True:
@@ -90,12 +95,16 @@ class Reader:
     def _by_preference(self) -> list[int]:
         """The most wanted last. A node's ranks each keep to their own lots while there are any."""
 
-        def liking(peer_id: str) -> np.ndarray:
-            stream = blake3(f"{self._dataset}/{self._passes}/{peer_id}".encode()).digest(4 * self._lots)
-            return np.frombuffer(stream, "<u4").astype(np.int64)
+        usual = median(self._paces.values()) if self._paces else 1
 
-        margin = liking(self._me) - (
-            np.max([liking(peer) for peer in self.holders], 0) if self.holders else 0
-        )
+        def liking(peer_id: str) -> np.ndarray:
+            """Gumbel noise on the log of its pace: a node likes a share of the lots best that fits its work."""
+            stream = blake3(f"{self._dataset}/{self._passes}/{peer_id}".encode()).digest(4 * self._lots)
+            noise: np.ndarray = -np.log(-np.log((np.frombuffer(stream, "<u4") + 0.5) / 2**32))
+            return noise + math.log(self._paces.get(peer_id, usual))
+
+        margin = liking(self._me)
+        if self.holders:
+            margin -= np.max([liking(peer) for peer in self.holders], 0)
         own = np.arange(self._lots) % self._ranks == self._rank
         return [int(lot) for lot in np.lexsort((margin, own))]

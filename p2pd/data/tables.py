@@ -48,7 +48,7 @@ def find_header(opening: str, chosen: Mapping[str, str]) -> Header:
 def looks_like_a_table(opening: str, chosen: Mapping[str, str]) -> bool:
     """For a file whose name does not say. Prose must never pass, so the first line has to be all names."""
     header = find_header(opening.lstrip().partition("\n")[0], chosen)
-    named = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
+    named = all(re.fullmatch(r"[\w.-]*", name) for name in header.names)
     return header.width > 1 and named and bool(layouts(header.names, chosen))
 
 

@@ -17,6 +17,8 @@ from p2pd.learner.model_state import unwrap
 from p2pd.learner.replica import Replica
 from p2pd.learner.swarm import Swarm
 
+PATIENCE_S = 600.0
+
 log = logging.getLogger("p2pd")
 
 
@@ -25,11 +27,13 @@ def attach(
     home: str | os.PathLike[str] | None = None,
     optimizer: Optimizer | None = None,
     base_id: str | None = None,
+    patience_s: float = PATIENCE_S,
 ) -> Swarm:
     """Make `model` the learner of the node at `home`, and return with the run's tip loaded into it.
 
     Waits until the run has a genesis; on the owner's node, `model` becomes the genesis if there is none.
     `optimizer` has its state cleared when the model is reset. `base_id` names the frozen weights.
+    If the daemon stops, `step` waits up to `patience_s` for it to come back, and keeps the work in hand.
     Under `torch.distributed` every rank calls this, and every method of the result.
 
     Raises `P2pdError`, with the model unchanged, if no daemon runs or the model is not the run's.
@@ -43,8 +47,9 @@ def attach(
     model = unwrap(model)
     link = Link(Home.locate(home))
     try:
-        while (genesis := link.describe().genesis) is None:
+        while (description := link.describe()).genesis is None:
             found(link, model, base_id)
+        genesis = description.genesis
         require_compatible(genesis, model, base_id, link.ranks)
         if genesis.adapter and not genesis.adapter.only_adapters and link.ranks.leads:
             other = next(spec.path for spec in genesis.exchanged if not is_leaf(spec.path))
@@ -55,9 +60,10 @@ def attach(
                 schema_hash=genesis.schema_hash,
                 layout_hash=genesis.layout_hash,
                 base_fingerprint=genesis.base.fingerprint,
-            )
+            ),
+            description,
         )
-        return Swarm(link, Replica(model, genesis.exchanged, link.ranks), optimizer, orders)
+        return Swarm(link, Replica(model, genesis.exchanged, link.ranks), optimizer, orders, patience_s)
     except BaseException:
         link.close()
         raise

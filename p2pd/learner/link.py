@@ -31,7 +31,9 @@ class Link:
     def __init__(self, home: Home) -> None:
         self.ranks = Ranks()
         self._client: Client | None = None
+        self.home = home
         self._handover = home.handover_folder
+        self._seat: tuple[Attach, Description] | None = None
         try:
             self.ranks.decide(lambda: self._connect(home))
         except P2pdError:
@@ -65,8 +67,28 @@ class Link:
         """Send rank 0's request. If another learner was faster, its genesis stands."""
         self.ranks.decide(lambda: request and self._daemon.call(request, Description, _FOUND_TIMEOUT_S))
 
-    def attach(self, request: Attach) -> Orders:
+    def attach(self, request: Attach, description: Description) -> Orders:
+        self._seat = request, description
         return self.ranks.decide(lambda: self._daemon.call(request, Orders, _ATTACH_TIMEOUT_S))
+
+    def attach_again(self) -> Orders | None:
+        """On a new connection, under the same id. None while the daemon is not ready for a learner."""
+        assert self._seat
+        request, before = self._seat
+        self._daemon.close()
+        self._client = Client(self.home)
+        if (genesis := self._client.call(Describe(), Description, _ATTACH_TIMEOUT_S).genesis) is None:
+            return None
+        if genesis != before.genesis:
+            raise P2pdError(
+                "wrong_run", f"{self.home.path} now holds another run.", "Start this script again."
+            )
+        return self._client.call(request, Orders, _ATTACH_TIMEOUT_S)
+
+    @property
+    def peer_id(self) -> str:
+        assert self._seat
+        return self._seat[1].peer_id
 
     def report(self, report: Record) -> None:
         self._daemon.send(report)

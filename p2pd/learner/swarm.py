@@ -4,18 +4,21 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reset
-from p2pd.core.canonical import Record
+from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Reset
+from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
-from p2pd.core.records import MAX_WORK
+from p2pd.core.records import MAX_WORK, Claim, Coverage
 from p2pd.learner.link import Link, open_weights
+from p2pd.learner.lull import Lull
+from p2pd.learner.reconnect import reconnect
 from p2pd.learner.replica import Replica
 
 _PROGRESS_S = 1.0
@@ -40,7 +43,12 @@ class _MeanLoss:
 class Swarm:
     """With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all."""
 
-    def __init__(self, link: Link, replica: Replica, optimizer: Optimizer | None, orders: Orders) -> None:
+    def __init__(
+        self, link: Link, replica: Replica, optimizer: Optimizer | None, orders: Orders, patience_s: float = 0
+    ) -> None:
+        self._patience_s = patience_s
+        self._coverage: Coverage | None = None
+        self._reading: Reading | None = None
         self._link, self._ranks = link, link.ranks
         self._replica = replica
         self._optimizer = optimizer
@@ -99,10 +107,24 @@ class Swarm:
         """How often the model was put back on the tip and the optimizer cleared. Warm up after each."""
         return self._resets
 
+    @property
+    def peer_id(self) -> str:
+        """This node's id. Seed the order of your data with it, so that nodes see different batches."""
+        return self._link.peer_id
+
+    @property
+    def claims(self) -> Mapping[str, Claim]:
+        """How far each recent author has got through its dataset."""
+        return self._orders.claims
+
+    def note_data(self, coverage: Coverage, reading: Reading) -> None:
+        """`coverage` goes to the peers with the next cut, and `reading` to `p2pd status`."""
+        self._coverage, self._reading = coverage, reading
+
     def step(self, work: SupportsIndex, loss: SupportsFloat | None = None) -> None:
         """Count `work`, then cut and adopt if they are due. Call it after `optimizer.step()`.
 
-        It waits for the daemon only while the node is paused. Raises `DaemonDownError` if that has gone.
+        It waits only while the node is paused or its daemon is away. Raises `DaemonDownError` if it stays so.
         """
         self._require_open()
         amount = _checked_work(work)
@@ -122,15 +144,28 @@ class Swarm:
         self._recent_loss.add(loss_sum, weight_sum)
         # The sum above waits for the step's last kernels and its slowest rank, which is training time.
         self._counted_at = time.monotonic()
-        if heard:
-            self._orders = self._ranks.decide(lambda: _raised_if_error(news)) or self._orders
-        self._obey(fresh=bool(heard))
+        self._obey(fresh=bool(heard) and self._hear(lambda: news))
         self._show_life()
         while self._orders.paused and not self._finished:
-            orders = self._ranks.decide(lambda: _raised_if_error(self._listen(_PROGRESS_S)))
-            self._orders = orders or self._orders
-            self._obey(fresh=orders is not None)
-            self._show_life()
+            self._idle()
+
+    def settle(self, *, wait: bool = True) -> None:
+        """For a loop that has no more steps to take: publish the work in hand, and end exactly on a head.
+
+        It follows the run until that finishes or nobody trains any more, so all who call it end on one head.
+        Without `wait`, it follows only until its own work is merged.
+        """
+        self._require_open()
+        if self._work and not self._finished:
+            self._cut()
+        lull = Lull(self._link.home, alone=not wait)
+        while not self._finished:
+            # Asked first, so that a head which it has seen is adopted before the end.
+            over = self._ranks.decide(lull.has_come)
+            self._idle()
+            if over and not self._work:
+                break
+        self._replica.load(self._weights)
 
     def reset(self) -> None:
         """Drop the work since the last cut, go back to `head` and clear the optimizer's state.
@@ -145,17 +180,44 @@ class Swarm:
         self._report(Reset(work=self._work))
         self._restart()
 
-    def evaluate(self, measure: Callable[[], SupportsFloat]) -> float:
+    def evaluate(self, measure: Callable[[], SupportsFloat], sample: str | None = None) -> float:
         """Call `measure` with the model exactly at `head`, and record the result as its held-out loss.
 
-        The model is then as it was. With several ranks, the result is the mean of theirs.
+        The model is then as it was. With several ranks, the result is the mean of theirs. `sample` names
+        the held-out data: when it changes, the node forgets the earlier losses.
         """
-        self._require_open()
-        with self._replica.visiting(self._weights), torch.no_grad():
+        with self.at_head(), torch.no_grad():
             loss = self._ranks.sum(float(measure()))[0] / self._ranks.size
-        if math.isfinite(loss):
-            self._report(Evaluated(head=self.head, loss=loss))
+        self.record_held_out(loss, sample)
         return loss
+
+    @contextmanager
+    def at_head(self) -> Iterator[None]:
+        """Have the model exactly at `head` for a while, and then as it was."""
+        self._require_open()
+        with self._replica.visiting(self._weights):
+            yield
+
+    def record_held_out(self, loss: float, sample: str | None = None) -> None:
+        """Record a loss that was measured `at_head`."""
+        if math.isfinite(loss):
+            name = None if sample is None else digest("sample", sample)
+            self._report(Evaluated(head=self.head, loss=float(loss), sample=name))
+
+    def _idle(self) -> None:
+        self._obey(fresh=self._hear(lambda: self._listen(_PROGRESS_S)))
+        self._show_life()
+
+    def _hear(self, news: Callable[[], Orders | P2pdError | None]) -> bool:
+        """Take up what rank 0 has heard. Returns whether there are new orders."""
+        try:
+            orders = self._ranks.decide(lambda: _raised_if_error(news()))
+        except DaemonDownError as error:
+            self._lost_daemon = error
+            orders = reconnect(self._link, error, self._patience_s)
+            self._lost_daemon, self._cuts_served = None, orders.cuts
+        self._orders = orders or self._orders
+        return orders is not None
 
     def _obey(self, *, fresh: bool) -> None:
         orders = self._orders
@@ -197,7 +259,18 @@ class Swarm:
             log.warning("%s The work stays in hand until the next cut.", error.message)
             return
         work, loss = min(self._work, MAX_WORK), self._cut_loss.take()
-        self._report(Cut(file=file, sequence=self._sequence, start=self._tip, work=work, loss=loss))
+        self._report(
+            Cut(
+                file=file,
+                sequence=self._sequence,
+                start=self._tip,
+                work=work,
+                loss=loss,
+                coverage=self._coverage,
+            )
+        )
+        if not self._ranks.all(self._lost_daemon is None):
+            return  # the work stays in hand for the next daemon
         self._replica.mark()
         self._sequence += 1
         self._work = 0
@@ -221,7 +294,7 @@ class Swarm:
             return error
 
     def _report(self, report: Record) -> None:
-        if self._ranks.leads:
+        if self._ranks.leads and not self._lost_daemon:
             try:
                 self._link.report(report)
             except DaemonDownError as error:
@@ -240,6 +313,8 @@ class Swarm:
                 waited_s=self._waited_s,
             )
             self._report(progress)
+            if self._reading:
+                self._report(self._reading)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -120,8 +120,24 @@ class Ledger:
                 self._link_ancestors(db, oldest)
         return lowest is not oldest
 
-    def set_eval_loss(self, head_id: str, loss: float) -> None:
-        self._db.write("UPDATE heads SET eval_loss = ? WHERE id = ?", loss, head_id)
+    def set_eval_loss(self, head_id: str, loss: float, sample: str | None = None) -> None:
+        """Losses on another sample cannot be compared with this one, and are forgotten."""
+        name = (sample or "").encode()
+        with self._db.transaction() as db:
+            if db.execute("SELECT record FROM facts WHERE name = 'held_out'").fetchone() != (name,):
+                db.execute("UPDATE heads SET eval_loss = NULL WHERE eval_loss IS NOT NULL")
+                db.execute("INSERT OR REPLACE INTO facts VALUES ('held_out', ?)", (name,))
+            db.execute("UPDATE heads SET eval_loss = ? WHERE id = ?", (loss, head_id))
+
+    def best(self) -> ChainEntry | None:
+        """The head on the chain with the lowest held-out loss; of equals, the first."""
+        measured = "WHERE eval_loss IS NOT NULL AND chain.round = heads.round"
+        return next(self._entries(f"{measured} ORDER BY eval_loss, heads.round LIMIT 1"), None)
+
+    def eval_losses_after(self, round_: int, limit: int) -> list[float]:
+        """The last `limit` that were measured after that round, newest first."""
+        later = f"{_CHAIN} WHERE chain.round > ? AND eval_loss IS NOT NULL ORDER BY chain.round DESC LIMIT ?"
+        return [loss for (loss,) in self._db.rows(f"SELECT eval_loss FROM ({later})", round_, limit)]
 
     def latest_eval_loss(self) -> float | None:
         """Of the newest head that has one, among the last few."""

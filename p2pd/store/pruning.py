@@ -48,6 +48,7 @@ def retention(
     """`leases` are the rounds that neighbours are catching up from."""
     needed = [*in_use, genesis.weights, *(file.artifact for file in genesis.base.files)]
     needed += [signed.head.weights for signed in ledger.pinned()]
+    needed += [best.signed.head.weights] if (best := ledger.best()) else []
     wanted: list[ArtifactRef] = []
     recent = [entry.signed for entry in ledger.chain(RECENT_ROUNDS + 1)][::-1]
     if not recent:

@@ -44,7 +44,7 @@ class Store:
         self._database.close()
 
     def find_head(self, name: str = "tip") -> SignedHead:
-        """The head that a user means by `tip`, a round, or the start of an id."""
+        """The head that a user means by `tip`, `best`, a round, or the start of an id."""
         tip = self.ledger.tip()
         if tip is None:
             raise P2pdError(
@@ -54,6 +54,14 @@ class Store:
             )
         if name == "tip":
             return tip.signed
+        if name == "best":
+            if best := self.ledger.best():
+                return best.signed
+            raise UsageError(
+                "no_eval_loss",
+                "This node has measured no held-out loss, so it knows no best head.",
+                "Set `eval_data` in node.toml, or call `swarm.evaluate` in your script.",
+            )
         if re.fullmatch(r"[0-9]{1,11}", name) and (entry := self.ledger.at_round(int(name))):
             return entry.signed
         if re.fullmatch(r"[0-9a-fA-F]{6,64}", name):

@@ -22,11 +22,9 @@ from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.learning import TrainSettings
 from p2pd.learner.adapters.leaves import cast_adapters
 from p2pd.learner.adapters.records import capture, reshard, restore
-from p2pd.learner.builtin.batches import Batches, open_corpus
 from p2pd.learner.builtin.models import base_model, files_in, with_adapter
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.builtin.resume import Bookmark
-from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.model_state import fingerprint, named_tensors, size_bytes
 from p2pd.learner.ranks import Ranks, local, topology, whole
@@ -34,6 +32,7 @@ from tests.learner import architectures
 from tests.learner.scripted import ScriptedDaemon
 from tests.learner.support import (
     awq_folder,
+    batches_of,
     first_model,
     mixed_model,
     randomize_adapters,
@@ -140,18 +139,18 @@ def records(folder, device):
 
 def resuming(optimizer, folder, device):
     """Steps 0 to 3 in one go, and again with a restart after step 1."""
-    corpus = open_corpus(write_text(folder / "data.txt"), 16, "data")
+    text = write_text(folder / f"data-{topology()[0]}.txt")
     results = []
     with closing(Ranks()) as ranks:
         for restarted in (False, True):
             trainer = new_trainer(mixed_model(), device, optimizer=optimizer, warmup_steps=10)
-            batches = Batches(corpus, tiny_tokenizer(), "seed", *topology())
-            bookmark = Bookmark(folder, "0" * 64, ranks, trainer, batches, corpus.path, device)
+            batches = batches_of(text)
+            bookmark = Bookmark(folder, "0" * 64, ranks, trainer, batches, device)
             if restarted:
                 restore(trainer.model, results.pop(0), None)
                 bookmark.restore(epoch=0, round_=2)
             for step in range(2 * restarted, 4):
-                trainer.step([batches.take(2, 16)])
+                trainer.step([batches.take(2)])
                 if step == 1:
                     bookmark.save(epoch=0, round_=1)
                     results.append(capture(trainer.model, None))
@@ -174,7 +173,7 @@ def attached(wrapper, folder, device):
     def on_rank_0(action):
         return action() if daemon else None
 
-    with p2pd.attach(wrapped, folder / "home") as swarm:
+    with p2pd.attach(wrapped, folder / "home", patience_s=0) as swarm:
         local(model[0].weight).add_(1)
         on_rank_0(lambda: daemon.order_cut())
         swarm.step(work=rank + 1, loss=float(rank))

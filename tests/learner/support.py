@@ -11,14 +11,18 @@ from bitsandbytes.functional import quantize_4bit
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from p2pd.core.config import check_settings
+from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.manifest import RunSettings
+from p2pd.data.dataset import Dataset
+from p2pd.data.spool import Spool, block_characters, spooling
+from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.genesis import founding_model
 from p2pd.learner.builtin.source import Source
 from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.learner.quantized.nf4 import Nf4Linear
+from p2pd.learner.ranks import topology
 from tests.learner import architectures
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +35,13 @@ def write_text(path: Path, part: int = 0) -> str:
     """One of four disjoint stretches of English."""
     path.write_text("\n".join(topics[name] for name in sorted(topics)[part::4]), "utf-8")
     return str(path)
+
+
+def batches_of(text: str, length: int = 16) -> Batches:
+    """This rank's stream over a small text, whose spool is whole at once."""
+    file = Path(f"{text}.{topology()[0]}.sqlite")
+    with spooling(Dataset(text, DataSettings()), file, block_characters(length)):
+        return Batches(Spool(file), tiny_tokenizer(), length, "run", "peer")
 
 
 def saved(model, folder: Path) -> str:

@@ -186,7 +186,8 @@ def test_evaluate_sees_the_tip_and_leaves_no_trace(daemon, device):
         (daemon.home.path / "first").unlink()
         assert swarm.evaluate(lambda: model.weight.mean()) == 10
         assert only(model.weight) == 12
-        assert daemon.next_report("evaluated") == {"op": "evaluated", "head": swarm.head, "loss": 10}
+        report = daemon.next_report("evaluated")
+        assert (report["head"], report["loss"]) == (swarm.head, 10)
 
 
 def test_roles_ties_and_the_base_of_an_attached_model(daemon):
@@ -259,7 +260,7 @@ def test_a_daemon_that_is_down_or_stops(daemon, tmp_path, monkeypatch):
     monkeypatch.setattr(link, "DAEMON_START_S", 0)
     with pytest.raises(DaemonDownError, match="p2pd run --home"):
         p2pd.attach(filled(1), make_home(tmp_path / "idle").path)
-    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+    with p2pd.attach(filled(1), daemon.home.path, patience_s=0) as swarm:
         daemon.close()
         with pytest.raises(DaemonDownError, match="has stopped"):
             swarm.step(work=1)

@@ -12,14 +12,23 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from p2pd.core.errors import P2pdError, UsageError
-from p2pd.learner.builtin.batches import Batches, Position, open_corpus
 from p2pd.learner.builtin.launch import choose_devices
 from p2pd.learner.builtin.resume import MAX_ROUNDS_BEHIND, Bookmark
-from p2pd.learner.builtin.tiny import tiny_model, tiny_tokenizer
+from p2pd.learner.builtin.tiny import tiny_model
 from p2pd.learner.ranks import Ranks
 from tests.learner import architectures
 from tests.learner.rank_scenarios import gathered, new_trainer
-from tests.learner.support import TRAIN, bits, edit, first_model, mixed_model, saved, tokens, write_text
+from tests.learner.support import (
+    TRAIN,
+    batches_of,
+    bits,
+    edit,
+    first_model,
+    mixed_model,
+    saved,
+    tokens,
+    write_text,
+)
 from tests.learner.watched import plain_environment
 
 CPU = torch.device("cpu")
@@ -86,19 +95,18 @@ def test_a_restart_keeps_only_what_is_still_valid(tmp_path):
     data = write_text(tmp_path / "a.txt")
 
     def start(ranks, genesis="0", **settings):
-        trainer, corpus = new_trainer(tiny_model(), CPU, **settings), open_corpus(data, 16, "data")
-        batches = Batches(corpus, tiny_tokenizer(), "seed")
-        return trainer, batches, Bookmark(tmp_path, genesis * 64, ranks, trainer, batches, corpus.path, CPU)
+        trainer, batches = new_trainer(tiny_model(), CPU, **settings), batches_of(data)
+        return trainer, batches, Bookmark(tmp_path, genesis * 64, ranks, trainer, batches, CPU)
 
     def kept(ranks, epoch=0, round_=1, **changes):
         trainer, batches, bookmark = start(ranks, **changes)
         bookmark.restore(epoch, round_)
-        return bool(trainer.optimizer.state), batches.position != Position()
+        return bool(trainer.optimizer.state), batches.resumed
 
     with closing(Ranks()) as ranks:
         assert kept(ranks) == (False, False)
         trainer, batches, bookmark = start(ranks)
-        trainer.step([batches.take(2, 16)])
+        trainer.step([batches.take(2)])
         bookmark.save(epoch=0, round_=1)
         assert kept(ranks) == (True, True)
         assert kept(ranks, epoch=1) == (False, True)

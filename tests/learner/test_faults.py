@@ -106,9 +106,9 @@ def test_data_and_devices_are_checked_before_the_model_is_read(cluster):
     assert "There is no cuda:99" in refused(node)
     node.configure(devices=["cpu"])
     data.write_text("\n")
-    assert "a.txt holds no text. Name a text or JSON Lines file as `data`" in refused(node)
+    assert "a.txt is empty: it holds no text. Name text, JSON Lines" in refused(node)
     data.unlink()
-    assert "a.txt does not exist" in refused(node)
+    assert "a.txt: No such file" in refused(node)
     assert node.cli("heads", "--offline", "--json").stdout.strip() == "[]"
 
 

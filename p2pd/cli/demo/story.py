@@ -15,7 +15,7 @@ from p2pd.cli.demo.nodes import DemoNode
 from p2pd.cli.demo.texts import share_out
 from p2pd.cli.new_home import create, data_path, source_path
 from p2pd.control.messages import HeadReport, StatusReport
-from p2pd.core.config import RunFile, check_settings
+from p2pd.core.config import DataSettings, RunFile, check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
@@ -53,7 +53,7 @@ class Plan:
 
 def play(plan: Plan, keep: Path | None) -> None:
     run_file = plan.run_file()
-    data = Path(data_path(plan.data, "--data")) if plan.data else None
+    data = Path(data_path(plan.data, DataSettings())) if plan.data else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with ExitStack() as stack:
         if keep is None:

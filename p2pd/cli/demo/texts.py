@@ -5,44 +5,47 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from p2pd.core.config import DataSettings
 from p2pd.core.errors import UsageError
-from p2pd.learner.builtin.corpus import Corpus
+from p2pd.data.dataset import Dataset
+from p2pd.data.examples import Example
 
 MAX_CHARACTERS = 32 << 20  # more than a demo gets through
-_BLOCK_BYTES = 2048
+_BLOCK_CHARACTERS = 1024
 _HELD_OUT_EVERY = 10
 
 
-def _pieces(data: Path | None) -> Iterator[str]:
+def _pieces(data: Path | None) -> Iterator[Example]:
     if data is None:
         # Topics repeat one another, and a repeat must not land in the held-out part.
         paragraphs = (
             " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
         )
-        yield from dict.fromkeys(p for p in paragraphs if len(p) > 80 and p[0].isupper() and p.endswith("."))
+        prose = dict.fromkeys(p for p in paragraphs if len(p) > 80 and p[0].isupper() and p.endswith("."))
+        yield from (Example("text", paragraph) for paragraph in prose)
         return
-    corpus = Corpus(data, _BLOCK_BYTES)
-    for block in range(corpus.blocks):
-        yield from corpus.texts(block)
+    for block in Dataset(str(data), DataSettings()).blocks(_BLOCK_CHARACTERS):
+        plain = all(example.kind in ("passage", "ending") for example in block)
+        yield from [Example("text", "".join(example.value for example in block))] if plain else block
 
 
 def share_out(data: Path | None, folder: Path, names: list[str]) -> tuple[Path, dict[str, Path]]:
     """A held-out file, and a different file for each name."""
-    held_out: list[str] = []
-    rest: list[str] = []
+    held_out: list[Example] = []
+    rest: list[Example] = []
     characters = 0
     for index, piece in enumerate(_pieces(data)):
         (rest if index % _HELD_OUT_EVERY else held_out).append(piece)
-        if (characters := characters + len(piece)) > MAX_CHARACTERS:
+        if (characters := characters + piece.characters) > MAX_CHARACTERS:
             break
     if len(rest) < len(names):
         raise UsageError(
             "bad_data", f"{data} is too short to share among {len(names)} nodes.", "Give 10 kB or more."
         )
 
-    def write(name: str, pieces: list[str]) -> Path:
+    def write(name: str, pieces: list[Example]) -> Path:
         path = folder / f"{name}.jsonl"
-        path.write_text("".join(json.dumps({"text": piece}) + "\n" for piece in pieces))
+        path.write_text("".join(json.dumps(piece.record) + "\n" for piece in pieces))
         return path
 
     return write("held-out", held_out), {

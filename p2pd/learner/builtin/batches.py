@@ -1,83 +1,90 @@
-"""Packing a corpus into batches of tokens, in an order that is a node's own and can be resumed."""
+"""A rank's endless stream of batches: its share of the node's data, from a place that can be resumed."""
 
-import math
-import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from p2pd.core.canonical import Count, Record
-from p2pd.core.errors import UsageError
-from p2pd.learner.builtin.corpus import Corpus
-
-# A block holds a few sequences: enough for most to be unbroken text, few enough to mix a batch.
-_BLOCK_BYTES_PER_TOKEN = 8
-_MIN_BLOCK_BYTES = 1024
+from p2pd.control.learner_messages import Reading
+from p2pd.core.canonical import Record
+from p2pd.core.config import NodeSettings
+from p2pd.core.home import Home
+from p2pd.data.dataset import Dataset
+from p2pd.data.encoding import Encoder, Piece
+from p2pd.data.packing import Packer
+from p2pd.data.sharing import Place, Reader
+from p2pd.data.spool import Spool, block_characters, spooling
+from p2pd.learner.ranks import Ranks, topology
+from p2pd.learner.swarm import Swarm
 
 
 class Position(Record):
-    block: Count = 0  # how many blocks this rank has finished, over all passes
-    token: Count = 0  # within the next one
+    place: Place
+    in_hand: tuple[tuple[list[int], list[int] | None], ...]  # tokens and labels that are read but not used
 
 
-def open_corpus(path: str, sequence_length: int, setting: str) -> Corpus:
-    return Corpus(Path(path), max(_MIN_BLOCK_BYTES, _BLOCK_BYTES_PER_TOKEN * sequence_length), setting)
+def spool_file(home: Home) -> Path:
+    return home.learner_folder / "data.sqlite"
+
+
+@contextmanager
+def preparing(home: Home, node: NodeSettings, length: int) -> Iterator[None]:
+    """Check the start of the node's data, and keep its spool filling meanwhile."""
+    assert node.data is not None
+    if node.eval_data:
+        Dataset(node.eval_data, node).check()
+    with spooling(Dataset(node.data, node, node.eval_data), spool_file(home), block_characters(length)):
+        yield
 
 
 class Batches:
-    """An endless stream. Each pass visits every block once, and the ranks take turns at them."""
-
-    def __init__(self, corpus: Corpus, tokenizer: Any, seed: str, rank: int = 0, ranks: int = 1) -> None:
-        self._corpus = corpus
-        self._tokenizer = tokenizer
-        self._seed, self._rank, self._ranks = seed, rank, ranks
-        self.seek(Position())
+    def __init__(
+        self, spool: Spool, tokenizer: Any, length: int, run: str, peer_id: str, skip_bad: bool = False
+    ) -> None:
+        self.resumed = False
+        self._spool = spool
+        self._reader = Reader(spool, run, peer_id, *topology())
+        self._encoder = Encoder(tokenizer, length, skip_bad)
+        self._packer = Packer(self._reader, self._encoder, length)
 
     @property
     def position(self) -> Position:
-        return Position(block=self._block, token=self._token)
+        in_hand = tuple(
+            (tokens.tolist(), None if labels is None else labels.tolist())
+            for tokens, labels in self._packer.in_hand
+        )
+        return Position(place=self._reader.place, in_hand=in_hand)
 
     def seek(self, position: Position) -> None:
-        self._block, self._token = position.block, position.token
-        self._tokens = self._encode(self._block)
+        """Does nothing if the data has changed since."""
+        if self._reader.seek(position.place):
+            self.resumed = True
+            self._packer.in_hand = [
+                Piece(np.array(tokens), None if labels is None else np.array(labels))
+                for tokens, labels in position.in_hand
+            ]
 
-    def take(self, rows: int, length: int) -> Tensor:
-        tokens: list[int] = []
-        barren = 0
-        while missing := rows * length - len(tokens):
-            piece = self._tokens[self._token : self._token + missing]
-            tokens += piece
-            self._token += len(piece)
-            barren = 0 if piece else barren + 1
-            if barren > 64 * self._corpus.blocks:
-                raise UsageError(
-                    "bad_data", f"{self._corpus.path} gives no tokens.", "Name another file in node.toml."
-                )
-            if len(piece) < missing:
-                self.seek(Position(block=self._block + 1))
-        return torch.tensor(tokens).view(rows, length)
+    def take(self, rows: int) -> Tensor:
+        return torch.from_numpy(self._packer.take(rows))
 
-    def _encode(self, turn: int) -> list[int]:
-        texts = self._corpus.texts(self._block_at(turn * self._ranks + self._rank))
-        if not texts:
-            return []
-        records = self._corpus.has_records
-        end = self._tokenizer.eos_token_id
-        tokens = []
-        for ids in self._tokenizer(texts, add_special_tokens=records, verbose=False)["input_ids"]:
-            tokens += ids
-            if records and end is not None and ids[-1:] != [end]:
-                tokens.append(end)
-        return tokens
-
-    def _block_at(self, turn: int) -> int:
-        """A stride that is coprime with the number of blocks shuffles them without a table."""
-        blocks = self._corpus.blocks
-        pass_, index = divmod(turn, blocks)
-        draw = random.Random(f"{self._seed}/{pass_}")
-        first, stride = draw.randrange(blocks), draw.randrange(blocks // 4, 3 * blocks // 4 + 1)
-        while math.gcd(stride, blocks) != 1:
-            stride += 1
-        return (first + index * stride) % blocks
+    def share(self, swarm: Swarm, ranks: Ranks) -> None:
+        """Tell the other ranks and nodes what this one has taken, and hear what they have. Collective."""
+        reader, encoder, state = self._reader, self._encoder, self._spool.state
+        told = ranks.gather((reader.coverage, encoder.skipped, encoder.truncated, encoder.empty))
+        coverages, skipped, truncated, empty = zip(*told, strict=True)
+        for coverage in coverages:
+            reader.add(coverage)
+        reader.hear(swarm.claims)
+        coverage = reader.coverage
+        reading = Reading(
+            passes=coverage.passes,
+            holders=len(reader.holders),
+            skipped=state.skipped + sum(skipped),
+            truncated=sum(truncated),
+            empty=state.empty + sum(empty),
+        )
+        swarm.note_data(coverage, reading)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from p2pd.control.wire import read_result
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
-from p2pd.learner.builtin.batches import open_corpus
+from p2pd.learner.builtin.batches import preparing
 from p2pd.learner.builtin.process import LOST_RANK
 from p2pd.learner.link import Link
 
@@ -25,6 +25,11 @@ _VERDICT_S = 5.0
 
 
 def run_learner(home: Home) -> None:
+    with ExitStack() as stack:
+        _run_learner(home, stack)
+
+
+def _run_learner(home: Home, stack: ExitStack) -> None:
     node = home.settings()
     devices = choose_devices(node.devices) if node.data else []
     scratch = home.learner_folder / "scratch"
@@ -40,10 +45,8 @@ def run_learner(home: Home) -> None:
                 "This run has no [model] table, so the built-in learner has nothing to train.",
                 "Remove `data` from node.toml, and attach your own script.",
             )
-        # Before the model, which may take an hour to download.
-        for path, setting in ((node.data, "data"), (node.eval_data, "eval_data")):
-            if path and devices:
-                open_corpus(path, description.settings.train.sequence_length, setting)
+        if devices:  # before the model, which may take an hour to download
+            stack.enter_context(preparing(home, node, description.settings.train.sequence_length))
         if description.genesis is None:
             from p2pd.learner.builtin.genesis import make_genesis
 

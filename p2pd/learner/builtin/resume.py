@@ -34,7 +34,6 @@ class _Header(Record):
     epoch: Count
     round: Count
     warm_steps: Count
-    data: str  # path, size and time of the file that `position` is in
     position: Position
 
 
@@ -48,14 +47,11 @@ class Bookmark:
         ranks: Ranks,
         trainer: Trainer,
         batches: Batches,
-        data: Path,
         device: torch.device,
     ) -> None:
         self._file = folder / f"rank-{ranks.rank}.pt"
         self._genesis, self._ranks, self._device = genesis, ranks, device
         self._trainer, self._batches = trainer, batches
-        status = data.stat()
-        self._data = f"{str(data)!a} {status.st_size} {status.st_mtime_ns}"
         self._due = 0.0
         for draft in folder.glob(f".{self._file.name}.*.tmp"):
             draft.unlink()
@@ -72,7 +68,6 @@ class Bookmark:
             epoch=epoch,
             round=round_,
             warm_steps=self._trainer.warm_steps,
-            data=self._data,
             position=self._batches.position,
         )
         optimizer = self._trainer.optimizer.state_dict()
@@ -86,7 +81,7 @@ class Bookmark:
             ],
         }
         try:
-            with replacing(self._file) as draft:
+            with replacing(self._file, 0o600) as draft:
                 torch.save(record, draft)
         except (OSError, RuntimeError) as error:
             log.warning("Cannot write %s, so a restart would warm up again: %s", self._file, error)
@@ -96,7 +91,7 @@ class Bookmark:
         header, record = self._read()
         if header and (header.genesis, header.ranks) != (self._genesis, self._ranks.size):
             header = None
-        if header and header.data == self._data:
+        if header:
             self._batches.seek(header.position)
         if header and header.device == self._device.type:
             (torch.cuda.set_rng_state if self._device.type == "cuda" else torch.set_rng_state)(record["rng"])

@@ -1,5 +1,6 @@
 """One rank's model and optimizer, and a training step on them."""
 
+import inspect
 import logging
 import math
 from collections.abc import Sequence
@@ -11,8 +12,12 @@ from torch.optim import Optimizer
 
 from p2pd.core.errors import P2pdError
 from p2pd.core.learning import TrainSettings
+from p2pd.data.packing import work_in
+from p2pd.learner.alternation import Alternation
 from p2pd.learner.builtin.placement import computing, place, uses_bf16
 from p2pd.learner.ranks import is_sharded
+from p2pd.learner.schedule import Schedule
+from p2pd.learner.swarm import Swarm
 
 _MAX_SKIPPED_STEPS = 20
 
@@ -26,8 +31,12 @@ class Trainer:
         self.model = model
         self.warm_steps = 0  # since the optimizer's state was empty
         self.skipped = 0  # steps in a row whose gradient was not finite
+        self.swarm: Swarm | None = None  # whose progress the rate and the alternation follow
         self._settings = settings
+        self._schedule = Schedule(settings)
         self._device = device
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
         self._bf16 = uses_bf16(settings.precision, device)
         if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
@@ -36,6 +45,7 @@ class Trainer:
         place(model, device, bf16=self._bf16)
         model.train()
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._alternation = Alternation(model) if settings.alternate else None
         self.optimizer = self._new_optimizer()
 
     def step(self, batches: Sequence[Tensor]) -> float | None:
@@ -45,6 +55,8 @@ class Trainer:
             loss = self._loss(batch) / len(batches)
             loss.backward()  # type: ignore[no-untyped-call]
             total += loss.detach()
+        if self._alternation and self.swarm:
+            self._alternation.hold(self.swarm.round, self.swarm._sequence)
         norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
         finite = math.isfinite(norm.full_tensor() if is_sharded(norm) else norm)
         if finite:
@@ -62,23 +74,26 @@ class Trainer:
     def mean_loss(self, batches: Sequence[Tensor]) -> float:
         self.model.eval()
         with torch.no_grad():
-            total = sum(float(self._loss(batch)) * len(batch) for batch in batches)
+            total = sum(float(self._loss(batch)) * work_in(batch) for batch in batches)
         self.model.train()
-        return total / sum(len(batch) for batch in batches)
+        return total / sum(work_in(batch) for batch in batches)
 
     def _update(self) -> None:
         if not self.optimizer.state:
             self.warm_steps = 0
         self.warm_steps += 1
-        share = min(1.0, self.warm_steps / (self._settings.warmup_steps or 1))
+        rate = self._schedule.next_rate(self.swarm, self.warm_steps)
         for group in self.optimizer.param_groups:
-            group["lr"] = share * self._settings.learning_rate
+            group["lr"] = rate
         self.optimizer.step()
 
     def _loss(self, batch: Tensor) -> Tensor:
-        tokens = batch.to(self._device)
+        batch = batch.to(self._device)
+        tokens, labels, positions = batch.unbind(1) if batch.ndim == 3 else (batch, batch, None)
+        # From positions that start anew, transformers keeps the examples in a row from seeing each other.
+        packed = {"position_ids": positions} if positions is not None and self._takes_positions else {}
         with computing(self._device, self._bf16):
-            loss: Tensor = self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss: Tensor = self.model(input_ids=tokens, labels=labels, use_cache=False, **packed).loss
         return loss
 
     def _new_optimizer(self) -> Optimizer:

@@ -7,8 +7,11 @@ import torch
 
 from p2pd.core.canonical import digest
 from p2pd.core.home import Home
+from p2pd.data.dataset import Dataset
+from p2pd.data.packing import held_out_rows, work_in
+from p2pd.data.spool import Spool
 from p2pd.learner.attach import attach
-from p2pd.learner.builtin.batches import Batches, open_corpus
+from p2pd.learner.builtin.batches import Batches, spool_file
 from p2pd.learner.builtin.models import files_in, load_tokenizer, run_model
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
@@ -26,35 +29,44 @@ def train(home: Home, device: torch.device) -> None:
         description = link.describe()
     genesis, settings = description.genesis, description.settings.train
     assert genesis is not None and description.base_folder is not None and node.data is not None
-    rank, size = topology()
+    rank, _ = topology()
     rows, length = node.batch_size or settings.batch_size, settings.sequence_length
     base = files_in(Path(description.base_folder))
     tokenizer = load_tokenizer(base)
-    corpus = open_corpus(node.data, length, "data")
-    batches = Batches(corpus, tokenizer, description.peer_id, rank, size)
+    batches = Batches(
+        Spool(spool_file(home)), tokenizer, length, genesis.run, description.peer_id, node.skip_bad_records
+    )
     held_out: tuple[torch.Tensor, ...] = ()
     if node.eval_data:
         # Neither the node nor its batch size picks them, so equal files give comparable losses.
-        sample = Batches(open_corpus(node.eval_data, length, "eval_data"), tokenizer, "held-out")
-        held_out = torch.split(sample.take(settings.eval_batches * settings.batch_size, length), rows)
+        wanted = settings.eval_batches * settings.batch_size
+        sample = held_out_rows(Dataset(node.eval_data, node), tokenizer, wanted, length)
+        held_out, sample_id = torch.split(torch.from_numpy(sample), rows), digest("rows", sample.tobytes())
     trainer = Trainer(run_model(genesis, base), settings, device)
     torch.manual_seed(int(digest("seed", [description.peer_id, rank])[:15], 16))
 
-    with attach(trainer.model, home.path, trainer.optimizer) as swarm, closing(Ranks()) as ranks:
-        bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches, corpus.path, device)
+    with (
+        attach(trainer.model, home.path, trainer.optimizer, patience_s=0) as swarm,
+        closing(Ranks()) as ranks,
+    ):
+        trainer.swarm = swarm
+        bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches, device)
         bookmark.restore(swarm.epoch, swarm.round)
+        if not ranks.all(batches.resumed):
+            batches.share(swarm, ranks)
         head = None
         while True:
             if head != swarm.head:
                 if head is not None:
                     bookmark.save(swarm.epoch, swarm.round)
                 if held_out:
-                    swarm.evaluate(lambda: trainer.mean_loss(held_out))
+                    swarm.evaluate(lambda: trainer.mean_loss(held_out), sample_id)
                 head = swarm.head
             if swarm.finished:
                 return
-            step = [batches.take(rows, length) for _ in range(settings.gradient_accumulation)]
+            step = [batches.take(rows) for _ in range(settings.gradient_accumulation)]
             if (loss := trainer.step(step)) is not None:
-                swarm.step(work=len(step) * rows * length, loss=loss)
+                batches.share(swarm, ranks)
+                swarm.step(work=sum(map(work_in, step)), loss=loss)
             elif trainer.skipped == _SKIPS_BEFORE_RESET:
                 swarm.reset()

@@ -1,0 +1,164 @@
+"""`p2pd.TrainerCallback`: one line that makes a `transformers.Trainer` a node's learner."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from p2pd.core.canonical import digest
+from p2pd.core.errors import UsageError
+from p2pd.learner.attach import PATIENCE_S, attach
+from p2pd.learner.model_state import unwrap
+from p2pd.learner.swarm import Swarm
+
+_REFUSED = {
+    "deepspeed": "DeepSpeed keeps its own copy of the weights, which would undo every adopted head.",
+    "fsdp": "The Trainer's FSDP is not supported. DDP is, and so is `fully_shard` in your own loop.",
+    "load_best_model_at_end": "It would put one node's checkpoint in place of the run's head."
+    " `p2pd export --head best` gives the best head.",
+}
+
+
+class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
+    """Training ends with the run, or when the Trainer's steps do. The model is then exactly a head.
+
+    In the second case it waits for the nodes that still train, or with `wait=False` for its own work only.
+    The other arguments are those of `p2pd.attach`.
+    """
+
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None = None,
+        base_id: str | None = None,
+        patience_s: float = PATIENCE_S,
+        wait: bool = True,
+    ) -> None:
+        self.swarm: Swarm | None = None
+        self._home, self._base_id, self._patience_s, self._wait = home, base_id, patience_s, wait
+        self._training, self._evaluating = ExitStack(), ExitStack()
+        self._at_head = self._settled = False
+        self._passes: list[tuple[Tensor | int, Tensor | None, bool]] = []
+        self._batches = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        _refuse_other_modes(args, state)
+        self._leave()  # `auto_find_batch_size` begins again after a failure
+        model = unwrap(parts["model"])
+        swarm = attach(model, self._home, parts["optimizer"], self._base_id, self._patience_s)
+        self.swarm, self._settled = self._training.enter_context(swarm), False
+        hook = torch.compiler.disable(self._note_pass)  # type: ignore[no-untyped-call]
+        self._training.enter_context(model.register_forward_hook(hook, with_kwargs=True))
+        _make_order_own(parts["train_dataloader"], swarm.peer_id, args.seed)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._leave_head()
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._batches += 1
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        assert self.swarm
+        passes, batches, self._passes, self._batches = self._passes, self._batches + 1, [], 0
+        work = int(sum(size for size, _, _ in passes)) or batches * args.train_batch_size
+        # Given the step's count of labels, a model returns its share of the step's loss.
+        ranks = args.world_size if args.average_tokens_across_devices else 1
+        losses = [
+            loss * (ranks if share else 1 / len(passes)) for _, loss, share in passes if loss is not None
+        ]
+        self.swarm.step(work, sum(map(float, losses)) if losses else None)
+        if self.swarm.finished and not control.should_training_stop:
+            control.should_training_stop = True
+            control.should_save = args.save_strategy == "steps"
+            control.should_evaluate = args.eval_strategy == "steps"
+        if control.should_training_stop:
+            self._settle()  # before the Trainer saves its last checkpoint
+        self._visit_head(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._visit_head(control)
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: Mapping[str, float], **_: Any
+    ) -> None:
+        if self.swarm and self._at_head and "eval_loss" in metrics:
+            self.swarm.record_held_out(metrics["eval_loss"])
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._settle()
+        self._leave()
+
+    def _note_pass(self, model: nn.Module, args: Any, inputs: Mapping[str, Any], output: Any) -> None:
+        if model.training and torch.is_grad_enabled():
+            loss = output.get("loss") if isinstance(output, Mapping) else None
+            loss = loss.detach().mean() if isinstance(loss, Tensor) else None
+            size = _size(args, inputs)
+            size = size.cpu() if isinstance(size, Tensor) else size
+            self._passes.append((size, loss, inputs.get("num_items_in_batch") is not None))
+
+    def _visit_head(self, control: Any) -> None:
+        """The Trainer's evaluation then measures the head, and not this node's steps beyond it."""
+        if self.swarm and control.should_evaluate and not self._at_head:
+            self._evaluating.enter_context(self.swarm.at_head())
+            self._at_head = True
+
+    def _leave_head(self) -> None:
+        self._evaluating.close()
+        self._at_head = False
+
+    def _settle(self) -> None:
+        self._leave_head()
+        if self.swarm and not self._settled:
+            self.swarm.settle(wait=self._wait)
+            self._settled = True
+
+    def _leave(self) -> None:
+        self._leave_head()
+        self._training.close()
+        self._passes, self._batches = [], 0
+
+
+def _refuse_other_modes(args: Any, state: Any) -> None:
+    for name, why in _REFUSED.items():
+        if (
+            getattr(args, name, None)
+            or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
+        ):
+            raise UsageError("unsupported_trainer", f"A Trainer with `{name}` cannot join a run.", why)
+    if state.is_hyper_param_search:
+        raise UsageError(
+            "unsupported_trainer",
+            "A Trainer cannot join a run during `hyperparameter_search`.",
+            "Search without the callback.",
+        )
+
+
+def _size(args: Any, inputs: Mapping[str, Any]) -> Tensor | int:
+    """Tokens without padding for a text model, as the built-in learner counts. Else examples."""
+    tokens, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if isinstance(tokens, Tensor):
+        return (
+            mask.count_nonzero()
+            if isinstance(mask, Tensor) and mask.shape == tokens.shape
+            else tokens.numel()
+        )
+    return next(
+        (len(each) for each in (*args, *inputs.values()) if isinstance(each, Tensor) and each.ndim), 0
+    )
+
+
+def _make_order_own(loader: Any, peer_id: str, seed: int) -> None:
+    """One script has one seed, so its nodes would all train on the same batches, and gain nothing."""
+    own = int(digest("seed", [peer_id, seed])[:7], 16)
+    parts = [loader]
+    while parts:
+        part = parts.pop()
+        if hasattr(part, "initial_seed"):  # accelerate's sampler, on which a node's ranks must agree
+            part.initial_seed = own
+        parts += [
+            inner for name in ("sampler", "batch_sampler") if (inner := getattr(part, name, None)) is not None
+        ]
+    torch.manual_seed(own)
