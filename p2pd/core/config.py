@@ -1,6 +1,8 @@
 """Reading `run.toml` and `node.toml`, with errors that name the setting to change."""
 
 import codecs
+import contextlib
+import copy
 import difflib
 import re
 import shlex
@@ -27,6 +29,11 @@ from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
 METRICS_PORT = 9471
+# Strings, to be left alone; then what pasting from a web page leaves outside them.
+_PASTED = re.compile(
+    r"""("{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*)|\xa0|^```\w*$""",
+    re.MULTILINE | re.DOTALL,
+)
 _FIELD_ROLES: tuple[tuple[set[str], set[str]], ...] = (
     ({"text"}, set()),
     ({"prompt", "completion"}, set()),
@@ -129,7 +136,7 @@ class RunFile(RunSettings):
 
 def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
     try:
-        table = tomllib.loads(_read_text(path))
+        table = tomllib.loads(_PASTED.sub(_unpasted, _read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError("bad_config", f"{path} is not valid TOML: {error}.", "Correct that line.") from None
     return check_settings(table, kind, str(path))
@@ -137,7 +144,7 @@ def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
 
 def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) -> SettingsT:
     try:
-        return kind.model_validate(_with_tuples(table))
+        return kind.model_validate(_with_tuples(_as_meant(table, kind)))
     except ValidationError as error:
         # A mistyped name also makes the intended one missing, so the typo is the better message.
         for problem in error.errors():
@@ -151,6 +158,34 @@ def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) ->
         raise UsageError(
             "bad_setting", f"{origin}: {first_problem(error)}.", "docs/configuration.md lists every setting."
         ) from None
+
+
+def _unpasted(match: re.Match[str]) -> str:
+    return match[1] or " "
+
+
+def _as_meant(table: dict[str, Any], kind: type[Record]) -> dict[str, Any]:
+    """Take a number or a truth value in quotes, and a keyword in capitals, where nothing else would do."""
+    try:
+        kind.model_validate(_with_tuples(table))
+    except ValidationError as error:
+        table = copy.deepcopy(table)
+        for problem in error.errors():
+            if (
+                problem["type"] not in ("int_type", "float_type", "bool_type", "literal_error")
+                or not problem["loc"]
+            ):
+                continue
+            *tables, name = problem["loc"]
+            inner: Any = table
+            for part in tables:
+                inner = inner.get(part) if isinstance(inner, dict) else None
+            if isinstance(inner, dict) and isinstance(text := inner.get(name), str):
+                inner[name] = text = text.strip().lower()
+                if re.fullmatch(r"true|false|[-+0-9._e]{1,40}", text):
+                    with contextlib.suppress(tomllib.TOMLDecodeError):
+                        inner[name] = tomllib.loads(f"value = {text}")["value"]
+    return table
 
 
 def setting_names(kind: type[Record], prefix: str = "") -> list[str]:

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -168,6 +169,12 @@ class Dataset:
         named, opening = SUFFIXES.get(suffix(file), "text"), opening.lstrip(" \t\n\ufeff")
         if named == "parquet":
             raise _damaged(file, "it does not start as Parquet does")
+        if named in ("json", "jsonl"):
+            opening = "\n".join(
+                dropwhile(
+                    lambda line: line.startswith(formats.ASIDES) or not line.strip(), opening.split("\n")
+                )
+            )
         if named in ("json", "jsonl") or re.match(r'(\[\s*)?\{\s*"', opening):
             first, _, rest = opening.partition("\n")
             if opening.startswith("[") or first.strip() == "{":

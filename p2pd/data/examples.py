@@ -1,6 +1,7 @@
 """What training learns from, and which fields of a record make it."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -136,6 +137,7 @@ def checked_text(value: Any, name: str) -> str:
             value.encode()
         except UnicodeEncodeError:
             raise Broken(f"has half of a surrogate pair in its `{printable(name, 40)}`") from None
+        value = unicodedata.normalize("NFC", value)
     return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
 
 

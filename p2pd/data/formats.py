@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TextIO
 
@@ -15,6 +16,10 @@ _PARQUET_ROWS = 256
 _BLANK = " \t\n\ufeff\x1a"  # a byte-order mark in the middle is where two files were joined
 _PARAGRAPH_END = re.compile(r"\n(?:[ \t]*\n)+")
 _BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
+# Lines between records, as pasting from a chat or a manual leaves them.
+ASIDES = ("```", "//", "#")
+_ASIDE_STARTS = tuple(aside[0] for aside in ASIDES)
+_TRAILING_COMMA = re.compile(r",\s*[]}]")
 _JSON = json.JSONDecoder(strict=False)
 
 # A line or row, and what starts there: a record, a finished example, or why it is broken.
@@ -54,7 +59,7 @@ def passages(text: TextIO) -> Records:
             end = gap.end()
         elif end < len(buffer):
             end = buffer.rfind("\n", at, end) + 1 or buffer.rfind(" ", at, end) + 1 or end
-        passage, at = buffer[at:end], end
+        passage, at = unicodedata.normalize("NFC", buffer[at:end]), end
         if UNDECODED in passage:
             yield line + passage.count("\n", 0, passage.index(UNDECODED)), Undecodable()
         elif "\0" in passage:
@@ -70,11 +75,11 @@ def passages(text: TextIO) -> Records:
 
 def json_lines(text: TextIO) -> Records:
     for number, line in enumerate(lines(text), 1):
-        if not (line := line.strip(_BLANK).removesuffix(",")):
+        if not (line := line.strip(_BLANK).removesuffix(",")) or line.startswith(ASIDES):
             continue
         record: Any
         try:
-            record = Undecodable() if UNDECODED in line else _JSON.decode(line)
+            record = Undecodable() if UNDECODED in line else _decoded_line(line)
         except json.JSONDecodeError as error:
             record = Broken(
                 f"is not one whole JSON record: {error.msg.removesuffix(' at')} at column {error.colno}"
@@ -82,6 +87,22 @@ def json_lines(text: TextIO) -> Records:
         except (RecursionError, ValueError):
             record = Broken("is nested too deeply, or has an endless number")
         yield number, record
+
+
+def _decoded_line(line: str) -> Any:
+    try:
+        return _JSON.decode(line)
+    except json.JSONDecodeError as error:
+        if (comma := _trailing_comma(line, error)) is None:
+            raise
+        return _decoded_line(f"{line[:comma]} {line[comma + 1 :]}")
+
+
+def _trailing_comma(text: str, error: json.JSONDecodeError) -> int | None:
+    """Where it is, if the fault is a comma before a closing bracket."""
+    comma = text.rfind(",", 0, error.pos + 1)
+    closing = _TRAILING_COMMA.match(text, comma) if comma >= 0 else None
+    return comma if closing and error.pos < closing.end() else None
 
 
 def json_values(text: TextIO, chosen: Mapping[str, str]) -> Records:
@@ -129,14 +150,26 @@ class _Scanner:
         while True:
             gap = _BETWEEN_VALUES.match(self._buffer, self._at)
             self.advance(gap.end() - self._at if gap else 0)
-            if self._at < len(self._buffer) or not self._read():
+            end = (
+                self._buffer.find("\n", self._at)
+                if self._buffer.startswith(_ASIDE_STARTS, self._at)
+                else None
+            )
+            unfinished = end == -1 and len(self._buffer) - self._at < MAX_RECORD_CHARACTERS
+            if (self._at == len(self._buffer) or unfinished) and self._read():
+                continue
+            if end is None or not self._buffer.startswith(ASIDES, self._at):
                 return self._buffer[self._at : self._at + 1]
+            self.advance((len(self._buffer) if end < 0 else end) - self._at)
 
     def value(self) -> Any:
         while True:
             try:
                 value, end = _JSON.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
+                if (comma := _trailing_comma(self._buffer, error)) is not None:
+                    self._buffer = f"{self._buffer[:comma]} {self._buffer[comma + 1 :]}"
+                    continue
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if cut_off and len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
                     raise Unreadable(self.line, Broken("starts a record longer than 16 MiB")) from None

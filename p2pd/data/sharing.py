@@ -98,7 +98,7 @@ class Reader:
         usual = median(self._paces.values()) if self._paces else 1
 
         def liking(peer_id: str) -> np.ndarray:
-            """Gumbel noise on the log of its pace: a node likes a share of the lots best that fits its work."""
+            """Gumbel noise on its log pace, so that its share of the lots fits its work."""
             stream = blake3(f"{self._dataset}/{self._passes}/{peer_id}".encode()).digest(4 * self._lots)
             noise: np.ndarray = -np.log(-np.log((np.frombuffer(stream, "<u4") + 0.5) / 2**32))
             return noise + math.log(self._paces.get(peer_id, usual))

@@ -183,7 +183,7 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
             raise
         db.rollback()
         if error.message.startswith("Cannot read"):  # mending that changes no file's time
-            return _save(db, _state(db).replace(failure=error.message.rstrip(".")))
+            return _save(db, _state(db).replace(failure=printable(error.message).rstrip(".")))
         return _save(db, _state(db).replace(refusal=(printable(error.message), error.remedy)))
     return _save(db, progress(complete=True, identity=state.identity or hasher.hexdigest()))
 

@@ -101,6 +101,8 @@ def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
             continue
         if not any(cell.strip(" \t\n\x1a") for cell in cells):
             continue
+        if cells == ["```"]:
+            continue  # the end of a Markdown block; its start passed as a title
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             record = Broken(f"has {len(cells)} cell(s), but the header in line {header.line} has {needed}")
         elif len(names) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:

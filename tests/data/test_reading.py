@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from p2pd.cli.data import survey
-from p2pd.core.config import DataSettings, check_settings
+from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.data import formats
 from p2pd.data.dataset import Dataset
@@ -61,6 +61,9 @@ FORMS = {
     "flat.JSON": json.dumps(PAIRS),
     "wrapped.json": json.dumps({"version": 2, "data": PAIRS}),
     "pretty.jsonl": "\n".join(json.dumps(pair, indent=1) for pair in PAIRS),
+    "pasted.jsonl": "```json\n// ours\n" + lines(PAIRS).replace("}", ", }") + "```",
+    "pasted.json": "```\n# ours\n" + json.dumps(PAIRS, indent=1).replace("\n }", ",\n }") + "\n```",
+    "pasted.csv": f"```csv\n{table(PAIRS)}```\n".replace("ö", "o\u0308"),
     "a.csv": table(PAIRS),
     "quoted.csv": table(PAIRS, quoting=csv.QUOTE_ALL),
     "a.CSV": "sep=;\nOur prompts, 2026;;\n\n" + table(SHOUTED, delimiter=";") + ";;\n\n",
@@ -243,3 +246,9 @@ def test_the_command_needs_no_home_or_torch_and_keeps_text_as_text(tmp_path):
         assert words in shown.stdout
     refused = p2pd("data", path, "--field", "prompt=q", check=False)
     assert (refused.returncode, "`prompt` and `completion`" in refused.stderr) == (2, True)
+
+
+def test_settings_pasted_from_a_page_mean_what_they_say(tmp_path):
+    text = '```toml\nname\xa0= "a\xa0B"  # it\'s\n[train]\nbatch_size = "8"\noptimizer = "Muon"\n```\n'
+    run = load_settings(write(tmp_path / "run.toml", text), RunFile)
+    assert (run.name, run.train.batch_size, run.train.optimizer) == ("a\xa0B", 8, "muon")
