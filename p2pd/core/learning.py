@@ -28,6 +28,9 @@ class TrainSettings(Record):
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 4
     sequence_length: Annotated[int, Field(ge=2, le=1 << 24)] = 512
     warmup_steps: Annotated[int, Field(ge=0, le=1 << 30)] = 10
+    warmup_rounds: Annotated[float, Field(ge=0, le=1 << 40)] | None = None  # None is a tenth of them
+    decay: Literal["linear", "cosine", "late", "none"] | None = None  # None is linear
+    alternate: bool | None = None
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     gradient_accumulation: Annotated[int, Field(ge=1, le=1 << 20)] = 1
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0  # 0 turns clipping off

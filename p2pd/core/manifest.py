@@ -1,8 +1,8 @@
 """A run's manifest: its owner, and the settings that all peers share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from p2pd.core.canonical import Addressed, Name, Record
 from p2pd.core.keys import PeerId
@@ -35,6 +35,12 @@ class RunSettings(Record):
     train: TrainSettings = Field(default_factory=TrainSettings)
     rounds: RoundSettings = Field(default_factory=RoundSettings)
     merge: MergeSettings = Field(default_factory=MergeSettings)
+
+    @model_validator(mode="after")
+    def _alternates_only_an_adapter(self) -> Self:
+        if self.train.alternate and self.adapter is None:
+            raise ValueError("`train.alternate` takes turns between LoRA's A and B, so it needs an [adapter]")
+        return self
 
 
 class Manifest(Addressed):
