@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= 3
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults lock
+.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults bench-learning lock
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ bench-tensors: install
 
 bench-network: install test-tools
 	$(BIN)/python -m benchmarks.network
+
+bench-learning: install
+	$(BIN)/python -m benchmarks.learning
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

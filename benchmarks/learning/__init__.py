@@ -1,0 +1,1 @@
+"""Whether a swarm learns faster than one node. See docs/learning.md."""

@@ -1,0 +1,61 @@
+"""One node, synchronous data-parallel training and a swarm, at equal steps for each node.
+
+All parts together take about half an hour of one core. Nothing is downloaded.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.learning import chart, daemons
+from benchmarks.learning.lab import Lab
+from benchmarks.learning.report import TASKS, Report, side_by_side
+from benchmarks.learning.text import Corpus, python_text
+from benchmarks.learning.trial import Trial
+
+_PARTS = ("headline", "variations", "lora", "daemons")
+
+
+def main(command_line: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(_PARTS)}; by default all")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file, in place of Python's own documentation")
+    parser.add_argument("--steps", type=int, default=Trial(task="lora").steps, help="for each node")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--cache", type=Path, help="keep results here, and reuse them even if the code changed"
+    )
+    parser.add_argument("--svg", type=Path, help="draw the loss curves")
+    arguments = parser.parse_args(command_line)
+    parts = arguments.parts or _PARTS
+    if unknown := set(parts) - set(_PARTS):
+        parser.error(f"{min(unknown)} is none of {', '.join(_PARTS)}")
+    if arguments.seeds < 1 or arguments.steps < 200 or arguments.steps % 200:
+        parser.error("it takes one seed or more, and a multiple of 200 steps, so that all rounds are whole")
+    try:
+        corpus = Corpus.of(arguments.text.read_text("utf-8") if arguments.text else python_text())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot use the text: {error}")
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory(prefix="p2pd-learning-") as folder:
+        lab = Lab(corpus, arguments.cache or Path(folder), base_steps=arguments.steps * 5 // 3)
+        report = Report(lab, Trial(task="lora", steps=arguments.steps), arguments.seeds)
+        if "headline" in parts:
+            report.headline()
+        if "variations" in parts:
+            report.variations()
+        if "lora" in parts:
+            report.lora_errors()
+        if "daemons" in parts:
+            trial = report.tuned("scratch", "swarm")
+            side_by_side(lab.result(trial), daemons.run(trial, corpus))
+        if arguments.svg:
+            arguments.svg.write_text(
+                chart.draw({title: report.curves(task) for task, title in TASKS.items()})
+            )
+
+
+if __name__ == "__main__":
+    main()

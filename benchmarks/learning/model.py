@@ -1,0 +1,83 @@
+"""A very small causal transformer, with or without LoRA.
+
+At this size a step is mostly Python's overhead, so one pass computes the losses of several nodes' models.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from benchmarks.learning.text import LENGTH, VOCABULARY
+from p2pd.core.learning import AdapterSettings
+
+WIDTH, HEADS, LAYERS = 32, 2, 2
+_ADAPTER = AdapterSettings()
+_SHAPES = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+
+
+class Projection(nn.Linear):
+    def add_adapter(self) -> None:
+        """Named and initialised as PEFT does it."""
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(self.in_features, _ADAPTER.rank, bias=False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(_ADAPTER.rank, self.out_features, bias=False)})
+        nn.init.zeros_(self.lora_B["default"].weight)
+
+
+class Model(nn.Module):
+    def __init__(self, seed: int, base: dict[str, Tensor] | None = None) -> None:
+        """With `base`, those weights are frozen under an adapter on every hidden matrix."""
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed_tokens = nn.Parameter(0.1 * torch.randn(VOCABULARY, WIDTH))
+        self.embed_places = nn.Parameter(0.1 * torch.randn(LENGTH, WIDTH))
+        hidden = {
+            f"{name}{layer}": Projection(inputs * WIDTH, outputs * WIDTH, bias=False)
+            for layer in range(LAYERS)
+            for name, (inputs, outputs) in _SHAPES.items()
+        }
+        self.hidden = nn.ModuleDict(hidden)
+        self.lm_head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        if base:
+            self.load_state_dict(base)
+            self.requires_grad_(False)
+            for projection in hidden.values():
+                projection.add_adapter()
+        self.tensors = dict(self.named_parameters())
+        self.trainable = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
+
+
+def losses(models: Sequence[Model], rows: Tensor) -> Tensor:
+    """Each model's mean loss on its own rows, which are `[model, row, token]`."""
+
+    def stacked(path: str) -> Tensor:
+        return torch.stack([model.tensors[path] for model in models])
+
+    def project(x: Tensor, name: str) -> Tensor:
+        weight = stacked(f"{name}.weight")
+        if f"{name}.lora_A.default.weight" in models[0].tensors:
+            a, b = (stacked(f"{name}.lora_{factor}.default.weight") for factor in "AB")
+            weight = weight.baddbmm(b, a, alpha=_ADAPTER.alpha / _ADAPTER.rank)
+        return x.bmm(weight.mT)
+
+    def normed(x: Tensor) -> Tensor:
+        return functional.layer_norm(x, (WIDTH,))
+
+    count = len(models)
+    inputs = rows[..., :-1] + VOCABULARY * torch.arange(count).view(-1, 1, 1)
+    x = functional.embedding(inputs, stacked("embed_tokens").flatten(0, 1))
+    x = (x + stacked("embed_places").unsqueeze(1)).flatten(1, 2)
+    for layer in range(LAYERS):
+        qkv = project(normed(x), f"hidden.qkv{layer}").view(-1, LENGTH, 3, HEADS, WIDTH // HEADS)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + project(attended.transpose(1, 2).reshape(x.shape), f"hidden.out{layer}")
+        x = x + project(project(normed(x), f"hidden.up{layer}").relu(), f"hidden.down{layer}")
+    logits = project(normed(x), "lm_head").flatten(0, 1)
+    return functional.cross_entropy(logits, rows[..., 1:].flatten(), reduction="none").view(count, -1).mean(1)
+
+
+def held_out_loss(model: Model, rows: Tensor) -> float:
+    with torch.no_grad():
+        return sum(float(losses([model], part[None])) * len(part) for part in rows.split(64)) / len(rows)
