@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= 3
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults bench-learning lock
+.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-data bench-faults bench-learning lock
 
 install: $(INSTALLED)
 
@@ -44,6 +44,9 @@ bench-network: install test-tools
 
 bench-learning: install
 	$(BIN)/python -m benchmarks.learning
+
+bench-data: install
+	$(BIN)/python -m benchmarks.data
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

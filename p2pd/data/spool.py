@@ -211,6 +211,7 @@ def _write_the_rest(file: str, settings: str, pattern: str, held_out: str) -> No
         os.read(0, 1)
         os._exit(0)
 
+    os.nice(10)  # loading the model comes first
     threading.Thread(target=leave_with_the_learner, daemon=True).start()
     try:
         with closing(sqlite3.connect(file, timeout=60)) as db:
