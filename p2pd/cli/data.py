@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +11,7 @@ from p2pd.cli.common import JsonOption, print_json, print_rows, say
 from p2pd.core.canonical import pack
 from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded
 from p2pd.core.text import printable, size_text
 from p2pd.data.dataset import Dataset
 from p2pd.data.examples import Example
@@ -92,7 +92,7 @@ def data(
 ) -> None:
     """Read data as training would, check every record, and show what it holds. Needs no home."""
     settings = check_settings(reading_table(field, skip_bad, encoding), DataSettings, "The options")
-    report = survey(Dataset(str(Path(path).expanduser()), settings), samples)
+    report = survey(Dataset(str(expanded(path)), settings), samples)
     if json:
         print_json(report)
         return

@@ -23,12 +23,13 @@ def pin(
     """Keep a head's weights on this node, whatever the disk budget."""
     with Store(Home.locate(home)) as store:
         found = store.find_head(head).head
+        was_pinned = any(signed.head.id == found.id for signed in store.ledger.pinned())
         store.ledger.set_pinned(found.id, not remove)
         if not remove:
             try:
                 store.head_files(found.id)  # after pinning, so that it cannot be pruned in between
             except P2pdError:
-                store.ledger.set_pinned(found.id, False)
+                store.ledger.set_pinned(found.id, was_pinned)
                 raise
     say(f"Round {found.round} (head {short(found.id)}) is {'no longer pinned' if remove else 'pinned'}.")
 

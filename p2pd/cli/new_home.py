@@ -8,10 +8,10 @@ from typing import Any
 import tomli_w
 
 from p2pd.cli.common import warn
-from p2pd.cli.ownership import hand_to_owner, unreadable_warnings
+from p2pd.cli.ownership import hand_to_owner, make_folder, unreadable_warnings
 from p2pd.core.config import DataSettings, NodeSettings, check_settings
 from p2pd.core.errors import UsageError
-from p2pd.core.files import write_atomically
+from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home, Identity
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
@@ -29,7 +29,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def data_path(path: Path, settings: DataSettings) -> str:
     """Absolute, once its start has been read without fault."""
-    pattern = str(path.expanduser().absolute())
+    pattern = str(expanded(path).absolute())
     Dataset(pattern, settings).check()
     return pattern
 
@@ -49,7 +49,7 @@ def source_path(source: str, run_file: Path, *, hub: bool) -> str:
     if hub and source == "tiny":
         return source
     for folder in (run_file.parent, Path.cwd()):
-        if (path := folder / Path(source).expanduser()).exists():
+        if (path := folder / expanded(source)).exists():
             return str(path.resolve())
     if hub and _HUB_ID.fullmatch(source):
         return source
@@ -82,7 +82,7 @@ def create(
     key = Key.generate()
     identity = Identity(owner=token.owner, credential=token.enrol(key.public))
     shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
-    home.path.mkdir(mode=0o750, parents=True, exist_ok=True)
+    make_folder(home)
     home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here
     try:
         key.save(home.node_key_file)

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from p2pd.core.errors import UsageError
-from p2pd.core.home import Home
+from p2pd.core.home import SERVICE_HOME, Home
 
 _PRIVATE_TO_SERVICES = (Path("/tmp"), Path("/var/tmp"))
 
@@ -21,6 +21,22 @@ def _user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return f"#{uid}"
+
+
+def instance_of(home: Home) -> str | None:
+    """The unit that would run this home."""
+    prefix, _, instance = home.path.name.partition("-")
+    if home.path.parent / prefix != SERVICE_HOME:
+        return None
+    return f"p2pd@{instance}" if instance else "p2pd"
+
+
+def make_folder(home: Home) -> None:
+    """A new home for the template unit belongs to whoever has the service's."""
+    is_new = not home.path.exists()
+    home.path.mkdir(mode=0o750, parents=True, exist_ok=True)
+    if is_new and instance_of(home) and SERVICE_HOME.exists():
+        hand_to_owner(Home(SERVICE_HOME), [home.path])
 
 
 def hand_to_owner(home: Home, paths: list[Path]) -> None:
@@ -45,9 +61,7 @@ def unreadable_warnings(home: Home, paths: list[str]) -> list[str]:
                 f"The daemon runs as {name}, who cannot read {path}. Let that user read it and enter the"
                 f" folders above it, or move it and correct {home.settings_file}."
             )
-        elif home.path.parent == Path("/var/lib") and any(
-            map(Path(path).is_relative_to, _PRIVATE_TO_SERVICES)
-        ):
+        elif instance_of(home) and any(map(Path(path).is_relative_to, _PRIVATE_TO_SERVICES)):
             warnings.append(
                 f"The service has its own /tmp, and will not see {path}."
                 f" Move it, and correct {home.settings_file}."

@@ -9,10 +9,10 @@ import typer
 from p2pd.cli.common import HomeOption, say
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
 from p2pd.cli.new_home import create, data_path, script_words, source_path
-from p2pd.cli.ownership import refuse_to_run_as_root
+from p2pd.cli.ownership import instance_of, refuse_to_run_as_root
 from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
-from p2pd.core.home import SERVICE_HOME, Home
+from p2pd.core.home import Home
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
@@ -65,11 +65,11 @@ def _node_table(
 
 
 def _say_next(home: Home, *verbs: str) -> None:
-    if home.path == SERVICE_HOME:
-        say("Next: `sudo systemctl enable --now p2pd`" + (", then `sudo p2pd invite`." if verbs[1:] else "."))
-        return
     flag = "" if home == Home.locate() else f" --home {home.path}"
-    say("Next: " + ", then ".join(f"`p2pd {verb}{flag}`" for verb in verbs) + ".")
+    steps = [f"p2pd {verb}{flag}" for verb in verbs]
+    if unit := instance_of(home):
+        steps = [f"sudo {step}" for step in (f"systemctl enable --now {unit}", *steps[1:])]
+    say("Next: " + ", then ".join(f"`{step}`" for step in steps) + ".")
 
 
 @commands.command(rich_help_panel="Start", epilog="Example: p2pd init configs/lora.toml --data corpus.txt")

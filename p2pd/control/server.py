@@ -72,6 +72,8 @@ def parse(message: dict[str, Any], kind: TypeAdapter[T]) -> T:
         return kind.validate_json(json.dumps(message))
     except ValidationError as error:
         raise UsageError("bad_request", f"Not a valid request: {first_problem(error)}.") from None
+    except RecursionError:
+        raise UsageError("bad_request", "The request is nested too deeply.") from None
 
 
 async def serve(

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` filled in. `Path.expanduser` would raise for a typo such as `~data`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def sync(path: Path) -> None:
     """Make a file's bytes, or a folder's names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from p2pd.core.canonical import Record
 from p2pd.core.config import NodeSettings, load_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded
 from p2pd.core.keys import Key, PeerId
 from p2pd.core.membership import Credential
 
@@ -39,7 +40,7 @@ class Home:
     @classmethod
     def locate(cls, given: str | os.PathLike[str] | None = None) -> Self:
         if chosen := given or os.environ.get("P2PD_HOME"):
-            return cls(Path(chosen).expanduser().absolute())
+            return cls(expanded(chosen).absolute())
         own = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2pd"
         return cls(SERVICE_HOME if SERVICE_HOME.exists() and not own.exists() else own)
 
@@ -109,7 +110,7 @@ class Home:
         settings = load_settings(self.settings_file, NodeSettings)
         paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
         return settings.replace(
-            **{name: str(self.path / Path(value).expanduser()) for name, value in paths.items() if value}
+            **{name: str(self.path / expanded(value)) for name, value in paths.items() if value}
         )
 
     def owner_key(self, path: Path | None = None) -> Key:

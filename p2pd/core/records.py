@@ -19,7 +19,8 @@ from p2pd.core.membership import Credential
 MAX_HEAD_CANDIDATES = 1024
 LOTS = 1024  # the parts in which nodes share a dataset out
 MAX_PASSES = 1 << 40
-MAX_WORK = 1 << 40  # per candidate, so that totals stay far inside 64 bits
+MAX_WORK = 1 << 40  # per candidate
+MAX_TOTAL = 1 << 62  # of a head's work or round, so that its child's still fit 64 bits
 
 AttachId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 Work = Annotated[int, Field(gt=0, le=MAX_WORK)]
@@ -78,7 +79,7 @@ class Contribution(Record):
 
     author: PeerId
     candidates: Annotated[tuple[Id, ...], Field(min_length=1, max_length=MAX_HEAD_CANDIDATES)]
-    work: Count  # after the cap
+    work: Annotated[Count, Field(gt=0)]  # after the cap
     weight: Annotated[float, Field(gt=0)]  # that work, discounted if it came late
     scale: Annotated[float, Field(ge=0, le=1)]  # below 1 when the norm was capped
 

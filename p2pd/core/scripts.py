@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded
 
 
 def script_command(script: Sequence[str], folder: Path) -> list[str]:
     """A Python file runs in p2pd's own Python, and that one's programs, such as torchrun, are found too."""
     name, *arguments = script
-    path = folder / Path(name).expanduser()
+    path = folder / expanded(name)
     if path.suffix == ".py" and path.is_file():
         return [sys.executable, "-u", str(path), *arguments]
     places = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])

@@ -1,5 +1,6 @@
 """How the daemon's tasks take turns at the store, and what they do when it cannot be written."""
 
+import errno
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -11,11 +12,13 @@ from p2pd.daemon.bell import Bell
 log = structlog.get_logger()
 
 RETRY_S = 0.5
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Disk:
     def __init__(self) -> None:
         self.trouble: str | None = None  # why the node is paused
+        self.full = False
         self.chores = Bell()  # wakes the keeper
         self.minting = 0
         self._pruning = trio.Lock()
@@ -23,13 +26,18 @@ class Disk:
     def failed(self, error: OSError) -> None:
         """Pause the node. The keeper lifts the pause once the disk can be written again."""
         if not isinstance(error, FileNotFoundError):  # a damaged input was set aside; the keeper mends that
-            self.pause(f"The disk cannot be written ({error.strerror}).")
+            self.pause(f"The disk cannot be written ({error.strerror}).", full=error.errno in _NO_ROOM)
         self.chores.ring()
 
-    def pause(self, trouble: str) -> None:
+    def pause(self, trouble: str, *, full: bool) -> None:
+        self.full |= full
         if self.trouble is None:
             log.warning("paused", why=trouble)
             self.trouble = trouble
+
+    def resume(self) -> None:
+        self.trouble, self.full = None, False
+        log.info("resumed")
 
     async def insist(self, write: Callable[[], object]) -> None:
         """Run a write that must not be skipped, until it succeeds."""

@@ -134,7 +134,7 @@ class Keeper:
         held = self._artifacts.lengths()
         self.needed_bytes = sum(held.get(id_, 0) for id_ in {ref.id for ref in kept.needed})
         # When the disk is full, going on matters more than old heads.
-        return kept.keep(held, 0 if node.disk.trouble else self.usage()[1])
+        return kept.keep(held, 0 if node.disk.full else self.usage()[1])
 
     async def _prune(self, run: Run) -> None:
         node, machine = self._node, run.machine
@@ -155,10 +155,9 @@ class Keeper:
         before, free = disk.trouble, shutil.disk_usage(node.home.path).free
         if free < needed_bytes + SPARE_BYTES:
             needed = size_text(needed_bytes + SPARE_BYTES)
-            disk.pause(f"The disk is full: {size_text(free)} is free, and a round needs {needed}.")
+            disk.pause(f"The disk is full: {size_text(free)} is free, and a round needs {needed}.", full=True)
         elif disk.trouble is not None and await trio.to_thread.run_sync(self._can_write):
-            disk.trouble = None
-            log.info("resumed")
+            disk.resume()
         if before or disk.trouble:
             node.news.ring()
 

@@ -42,7 +42,8 @@ def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
 def about_the_disk(node: Node, keeper: Keeper) -> list[str]:
     warnings, budget = [], node.settings.disk_budget
     if trouble := node.disk.trouble:
-        warnings.append(f"{trouble} Make room under {node.home.path}; the node then resumes by itself.")
+        remedy = "Make room under" if node.disk.full else "Mend that for"
+        warnings.append(f"{trouble} {remedy} {node.home.path}; the node then resumes by itself.")
     if budget and keeper.needed_bytes > budget:
         warnings.append(
             f"The artifacts that cannot be pruned take {size_text(keeper.needed_bytes)},"

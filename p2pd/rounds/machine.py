@@ -91,7 +91,8 @@ class Machine:
             known.valid, known.held = True, all(map(holds, head.head.artifacts))
         for candidate in candidates:
             if line and within_reach(candidate.candidate, line[0].head) and holds(candidate.candidate.delta):
-                self.pool.add(now, candidate, Stage.HELD)
+                revoked = self.rules.revokes(candidate.credential)
+                self.pool.add(now, candidate, Stage.REFUSED if revoked else Stage.HELD)
         if line:
             self._move_to(now, line[0].head, cut_first=False)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from p2pd.core.records import MAX_HEAD_CANDIDATES, SignedHead
+from p2pd.core.records import MAX_HEAD_CANDIDATES, MAX_TOTAL, SignedHead
 from p2pd.rounds.actions import Merge
 from p2pd.rounds.neighbours import Neighbours
 from p2pd.rounds.pace import Pace
@@ -74,12 +74,11 @@ class Proposer:
 
     def proposal(self, rules: Rules) -> Proposal | None:
         weighing = self.weighing()
-        if weighing.authors < rules.min_peers:
+        tip = self._tip.head
+        if weighing.authors < rules.min_peers or max(tip.work + weighing.work, tip.round + 1) >= MAX_TOTAL:
             return None
         ids = sorted(id_ for part in weighing.contributions for id_ in part.candidates)
-        merge = Merge(
-            self._tip.head, weighing.contributions, tuple(self._pool.entries[id_].signed for id_ in ids)
-        )
+        merge = Merge(tip, weighing.contributions, tuple(self._pool.entries[id_].signed for id_ in ids))
         return Proposal(merge, tuple(self._ranking[: self._rank()][:MAX_HEAD_CANDIDATES]), rules.amendments)
 
     def _rank(self) -> int:

@@ -7,7 +7,7 @@ a node has seen.
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
-from p2pd.core.records import Amendment, Candidate, Head, SignedHead
+from p2pd.core.records import MAX_TOTAL, Amendment, Candidate, Head, SignedHead
 from p2pd.core.text import short
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.weighing import Context, weigh
@@ -66,6 +66,8 @@ class Judge:
         rules = self._rules[head.amendments]
         if (head.epoch, head.round) != (parent.epoch, parent.round + 1) or head.epoch > len(rules.rollbacks):
             raise Refusal("bad_round", "Its epoch and round do not follow its parent's.")
+        if max(head.work, head.round) >= MAX_TOTAL:
+            raise Refusal("too_large", "Its round or its total work is beyond any run's.")
         if head.amendments < parent.amendments:
             raise Refusal("bad_round", "It ignores an amendment that its parent obeyed.")
         if rules.reached(parent):

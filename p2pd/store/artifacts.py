@@ -3,6 +3,7 @@
 Every method blocks on the disk and may be called from any thread.
 """
 
+import errno
 import os
 import secrets
 import tempfile
@@ -26,8 +27,10 @@ def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
     try:
         with path.open("rb", buffering=0) as file:
             data = os.pread(file.fileno(), chunk.length, offset)
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EIO):  # an unreadable sector is damage like any other
+            return None
+        raise
     return data if blake3(data).hexdigest() == chunk.hash else None
 
 

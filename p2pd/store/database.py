@@ -17,8 +17,10 @@ _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE amendments (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE heads (id TEXT PRIMARY KEY, round INTEGER NOT NULL, record BLOB NOT NULL,
-    adopted_at REAL, eval_loss REAL, pinned INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE heads (id TEXT PRIMARY KEY, round INTEGER NOT NULL, weights TEXT NOT NULL,
+    adopted_at REAL, eval_loss REAL, pinned INTEGER NOT NULL DEFAULT 0, record BLOB NOT NULL);
+CREATE INDEX heads_by_weights ON heads (weights);
+CREATE INDEX pinned_heads ON heads (pinned) WHERE pinned;
 CREATE INDEX heads_by_eval_loss ON heads (eval_loss, round) WHERE eval_loss IS NOT NULL;
 CREATE TABLE chain (round INTEGER PRIMARY KEY, head TEXT NOT NULL REFERENCES heads,
     own_work INTEGER NOT NULL);

@@ -7,6 +7,7 @@ from sqlite3 import Connection
 from typing import TypeVar
 
 from p2pd.core.canonical import Record
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 from p2pd.store.database import Database
@@ -152,6 +153,14 @@ class Ledger:
             SignedHead.decode(record) for (record,) in self._db.rows("SELECT record FROM heads WHERE pinned")
         ]
 
+    def held_weights(self) -> list[tuple[int, ArtifactRef]]:
+        """Of heads on any branch, with their rounds. The latest come first, and of those the chain's."""
+        rows = self._db.rows(
+            "SELECT heads.round, weights, length FROM artifacts CROSS JOIN heads ON weights = artifacts.id"
+            " LEFT JOIN chain ON chain.round = heads.round ORDER BY heads.round DESC, head = heads.id DESC"
+        )
+        return [(round_, ArtifactRef(id=id_, length=length)) for round_, id_, length in rows]
+
     def add_candidate(self, signed: SignedCandidate) -> None:
         """Record a candidate whose delta is held and screened."""
         candidate = signed.candidate
@@ -190,8 +199,8 @@ class Ledger:
             yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned))
 
     def _insert_head(self, db: Connection, signed: SignedHead) -> None:
-        row = (signed.head.id, signed.head.round, signed.encode())
-        db.execute("INSERT OR IGNORE INTO heads (id, round, record) VALUES (?, ?, ?)", row)
+        row = (signed.head.id, signed.head.round, signed.head.weights.id, signed.encode())
+        db.execute("INSERT OR IGNORE INTO heads (id, round, weights, record) VALUES (?, ?, ?, ?)", row)
 
     def _adopt(self, db: Connection, signed: SignedHead) -> None:
         self._insert_head(db, signed)

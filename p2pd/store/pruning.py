@@ -63,7 +63,11 @@ def retention(
             wanted += _deltas(entry.signed)
     for signed in recent:
         wanted += [*signed.head.artifacts, *_deltas(signed)]
-    wanted += [
-        older.signed.head.weights for round_ in milestones(tip_round) if (older := ledger.at_round(round_))
-    ]
+    # A node that was away, or was led onto another branch, keeps the nearest heads that it does have.
+    held = ledger.held_weights()
+    for milestone in milestones(tip_round):
+        wanted += [ref for round_, ref in held if round_ <= milestone][:1]
+    # Until its history is whole again, it cannot tell which of the older ones matter.
+    oldest = ledger.oldest()
+    wanted += [ref for round_, ref in held if oldest and round_ < oldest.signed.head.round]
     return Retention(needed, wanted)

@@ -1,9 +1,11 @@
 """`init` and `join`, through the real command line."""
 
 import tomllib
+from pathlib import Path
 
 import pytest
 
+from p2pd.cli.ownership import instance_of
 from p2pd.core import home as home_module
 from p2pd.core.home import Home
 from tests.harness import ROOT, p2pd
@@ -77,3 +79,8 @@ def test_where_the_home_is(tmp_path, monkeypatch):
     assert Home.locate().path == service
     own.mkdir(parents=True)
     assert Home.locate().path == own
+
+
+def test_which_unit_runs_a_home():
+    homes = ("/var/lib/p2pd", "/var/lib/p2pd-gpu-1", "/var/lib/p2pdx", "/srv/p2pd")
+    assert [instance_of(Home(Path(each))) for each in homes] == ["p2pd", "p2pd@gpu-1", None, None]

@@ -1,10 +1,12 @@
 """Each rule that a head must obey, broken once."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from p2pd.core.errors import Refusal
-from p2pd.core.records import Amendment, Head
+from p2pd.core.records import MAX_TOTAL, Amendment, Head
 from p2pd.rounds.validity import Judge
 from p2pd.rounds.weighing import LOOKBACK, WORK_CAP, Context, weigh
 from tests.simulation import records
@@ -78,6 +80,14 @@ def test_which_candidates_may_join():
     assert verdict(with_extra(altered(schema_hash="2" * 64))) == "schema_hash"
     assert verdict(with_extra(altered(layout_hash="2" * 64))) == "layout_hash"
     assert verdict(with_extra(altered(delta=GENESIS.weights.replace(length=1 << 40)))) == "too_large"
+
+
+def test_forged_ancestors_cannot_break_the_arithmetic():
+    """A joiner judges a head by ancestors that it cannot judge in turn."""
+    with pytest.raises(ValidationError):
+        LINE[0].head.contributions[0].replace(work=0)
+    forged = [LINE[0].replace(head=LINE[0].head.replace(work=MAX_TOTAL - 1)), *LINE[1:]]
+    assert verdict(extend(forged, cuts(forged, A, B))) == "too_large"
 
 
 def test_an_amendment_binds_only_the_heads_that_count_it():

@@ -41,8 +41,12 @@ class Disk:
     def chain(self, limit):
         return [ChainEntry(each, None, None, False) for each in self.ancestry(self.tip.head.id, limit)[::-1]]
 
+    # Old heads play no part in rounds.
+
     def pinned(self):
         return []
 
-    def at_round(self, _round):
-        return None  # old milestones play no part in rounds
+    def best(self):
+        return None
+
+    held_weights, oldest = pinned, best

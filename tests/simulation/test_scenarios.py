@@ -263,6 +263,20 @@ def test_raising_the_count_restarts_a_finished_run():
     assert authors(world.hosts[0].disk.tip) == set(world.by_id)
 
 
+def test_a_restart_does_not_reopen_a_revoked_peers_candidates():
+    world = World(2, min_peers=3).start()
+    owner, revoked = world.hosts
+    world.run(15)
+    owner.amend(revoke_peer=revoked.peer_id, min_peers=1)
+    for host in world.hosts:
+        host.crash()
+    owner.start()
+    world.until_round(1)
+
+    assert revoked.cuts[0].id in owner.disk.candidates
+    assert authors(owner.disk.tip) == {owner.peer_id}
+
+
 def test_a_revoked_peer_counts_no_more_and_its_past_stays():
     world = steady(4)
     owner, revoked = world.hosts[0], world.hosts[3]

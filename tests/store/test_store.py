@@ -1,5 +1,7 @@
 """Artifact files, the ledger and the pruning policy, on a real disk."""
 
+import errno
+import os
 import sqlite3
 from contextlib import closing
 
@@ -11,7 +13,7 @@ from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Home
 from p2pd.core.records import Head
 from p2pd.rounds.weighing import Context, weigh
-from p2pd.store.pruning import milestones
+from p2pd.store.pruning import milestones, retention
 from p2pd.store.store import Store
 from tests.simulation import records
 
@@ -117,6 +119,34 @@ def test_a_joiners_history_grows_backwards_only_where_ids_link(store):
     assert ledger.extend_history(tuple(line[:100]))
     assert [entry.signed.head.round for entry in ledger.chain()] == list(range(301))
     assert [entry.signed.head.round for entry in ledger.chain(2, before_round=7)] == [5, 6]
+
+
+def test_a_node_that_was_away_keeps_its_old_heads(store):
+    line, ledger, genesis = [FIRST, *branch(FIRST, OTHER, 60)], store.ledger, records.found("store")[1]
+
+    def adopt_and_prune(round_, ancestors=()):
+        weights = line[round_].head.weights
+        store._database.write("INSERT OR IGNORE INTO artifacts VALUES (?, 1, 0, x'')", weights.id)
+        ledger.adopt(line[round_], ancestors)
+        held = store.artifacts.lengths()
+        store.artifacts.remove(held.keys() - retention(ledger, genesis, [], []).keep(held, 1000))
+        return [round_ for round_, _ in ledger.held_weights()]
+
+    for round_ in range(41):
+        before = adopt_and_prune(round_)
+    assert before == [40, 39, 38, 37, 36, 32, 16, 0]
+    assert adopt_and_prune(60, tuple(line[49:60])) == [60, *before]
+    ledger.extend_history(tuple(line[:49]))
+    assert adopt_and_prune(60) == [60, 40, 32, 0]
+
+
+def test_an_unreadable_sector_counts_as_damage(store, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    descriptor = put(store, b"bytes")
+    monkeypatch.setattr(os, "pread", fail)
+    assert (store.artifacts.check(descriptor.id), store.artifacts.take_damaged()) == (False, [descriptor.ref])
 
 
 def test_milestones_are_few_and_a_dropped_one_is_never_wanted_again():

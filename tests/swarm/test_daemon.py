@@ -100,6 +100,9 @@ def test_bad_requests_and_a_stuck_client_harm_nobody(cluster):
         b'{"op": ["status"]}': "unknown_op",
         b'{"op": "status", "version": 2}': "control_version",
     }
+    lines |= {
+        b'{"op": "heads", "limit": %s%s}' % (b"[" * n, b"]" * n): "bad_request" for n in range(940, 1000)
+    }
     with connect() as stuck:
         stuck.sendall(b'{"op": "status"}\n' * 2000 + b'{"op": "sta')
         for line, reason in lines.items():

@@ -213,5 +213,5 @@ def test_version_completion_and_config_check(cluster):
     ]
     assert "is valid" in run("config", "check", ROOT / "configs/lora.toml")
     node = cluster.found()
-    node.configure(data="gone.txt")
+    node.configure(data="~typo/gone.txt")
     assert "gone.txt: No such file" in node.cli("config", "check", check=False).stderr
