@@ -29,9 +29,9 @@ def main(command: list[str]) -> None:
         code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
     except OSError as error:
         sys.exit(f"Cannot run {command[0]}: {error.strerror}.")
-    if code < 0:
-        os.killpg(os.getpid(), signal.SIGKILL) if code == -signal.SIGKILL else sys.exit(128 - code)
-    sys.exit(code)
+    if code == -signal.SIGKILL:
+        os.kill(os.getpid(), signal.SIGKILL)  # the daemon has advice for that death
+    sys.exit(128 - code if code < 0 else code)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,8 @@ def checked_text(value: Any, name: str) -> str:
         except UnicodeEncodeError:
             raise Broken(f"has half of a surrogate pair in its `{printable(name, 40)}`") from None
         value = unicodedata.normalize("NFC", value)
-    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+    text: str = value
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _listed(value: Any, name: str) -> list[Any]:

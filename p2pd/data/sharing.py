@@ -100,8 +100,9 @@ class Reader:
         def liking(peer_id: str) -> np.ndarray:
             """Gumbel noise on its log pace, so that its share of the lots fits its work."""
             stream = blake3(f"{self._dataset}/{self._passes}/{peer_id}".encode()).digest(4 * self._lots)
-            noise: np.ndarray = -np.log(-np.log((np.frombuffer(stream, "<u4") + 0.5) / 2**32))
-            return noise + math.log(self._paces.get(peer_id, usual))
+            liked: np.ndarray = -np.log(-np.log((np.frombuffer(stream, "<u4") + 0.5) / 2**32))
+            liked += math.log(self._paces.get(peer_id, usual))
+            return liked
 
         margin = liking(self._me)
         if self.holders:
