@@ -28,7 +28,8 @@ h1 { margin-bottom: 0; overflow-wrap: anywhere; } h2 { margin: 1.8em 0 .4em; fon
 p { margin: .3em 0; opacity: .8; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884; vertical-align: top; }
-td { font-variant-numeric: tabular-nums; overflow-wrap: anywhere; } td:first-child { white-space: nowrap; }
+td { font-variant-numeric: tabular-nums; } td:first-child { white-space: nowrap; }
+td:last-child { overflow-wrap: anywhere; }
 svg { width: 100%; font-size: 12px; } text { fill: currentColor; } line { stroke: #8884; }
 meter { width: 8em; }
 """

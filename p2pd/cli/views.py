@@ -7,7 +7,7 @@ from p2pd.core.text import short, size_text
 
 Row = tuple[object, ...]
 
-PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "WORK", "RTT", "TRAFFIC", "REFUSED", "ADDRESS")
+PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "WORK", "REFUSED", "RTT", "TRAFFIC", "ADDRESS")
 HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
 _NAME_CHARACTERS = 16
 _TRANSFERS_SHOWN = 4
@@ -116,9 +116,9 @@ def peer_row(peer: PeerReport) -> Row:
         peer.round,
         "yes" if peer.holds_tip else "no",
         f"{peer.work_share:.0%}",
+        peer.last_refusal and peer.last_refusal.reason,
         _rtt_text(peer),
         size_text(peer.sent_bytes + peer.received_bytes).replace(" ", ""),
-        peer.last_refusal and peer.last_refusal.reason,
         peer.address,
     )
 

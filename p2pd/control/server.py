@@ -82,7 +82,7 @@ async def serve(
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """The caller holds the home's lock, so any socket file that is there already is stale."""
-    by_op = {kind.model_fields["op"].default: (kind, handler) for kind, handler in handlers.items()}
+    by_op = {kind.model_fields["op"].default: (TypeAdapter(kind), call) for kind, call in handlers.items()}
     clients, group = trio.CapacityLimiter(MAX_CLIENTS), home.path.stat().st_gid
 
     async def answer(message: dict[str, Any], connection: Connection) -> Record | None:
@@ -92,7 +92,7 @@ async def serve(
                 "unknown_op", f"There is no op {printable(repr(op), 40)}.", f"Use one of: {', '.join(by_op)}."
             )
         kind, handler = by_op[op]
-        return await handler(parse(message, TypeAdapter(kind)), connection)
+        return await handler(parse(message, kind), connection)
 
     async def talk(stream: trio.SocketStream) -> None:
         connection = Connection(stream)

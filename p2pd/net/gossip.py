@@ -36,7 +36,7 @@ MAX_RPC_BYTES = MAX_GOSSIP_BYTES + 1024
 PUBLISHED_PER_S = 100
 MAX_UNPUBLISHED = 256
 MAX_QUEUED_RPCS = 1024
-MAX_SEEN = 1 << 15
+MAX_SEEN = 1 << 13
 
 _ID_BYTES = 38 + 8  # a peer id and a sequence number
 
@@ -134,6 +134,7 @@ class Gossip:
         # The router's heartbeat would age these. It is not run, since the mesh needs no upkeep.
         self._router.mcache.shift()
         self._router.recent_message_deliveries.clear()
+        self._router.equivocation_detection.clear()
 
     async def _write(self, link: Link, queue: RpcQueue) -> None:
         stream = await link.control.open(GOSSIP)

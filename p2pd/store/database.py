@@ -31,7 +31,7 @@ CREATE TABLE artifacts (id TEXT PRIMARY KEY, length INTEGER NOT NULL, suspect IN
 CREATE TABLE chunks (hash TEXT NOT NULL, artifact TEXT NOT NULL REFERENCES artifacts ON DELETE CASCADE,
     offset INTEGER NOT NULL, PRIMARY KEY (hash, artifact)) WITHOUT ROWID;
 CREATE INDEX chunks_by_artifact ON chunks (artifact);
-CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record BLOB NOT NULL);
+CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record TEXT NOT NULL);
 CREATE INDEX events_by_kind ON events (fault, number);
 PRAGMA user_version = {VERSION};
 COMMIT;

@@ -14,7 +14,8 @@ class Events:
 
     def add(self, events: Sequence[Event]) -> None:
         with self._db.transaction() as db:
-            rows = ((event.number, event.level != "info", event.encode()) for event in events)
+            # JSON, since the canonical encoding would sort the fields.
+            rows = ((event.number, event.level != "info", event.model_dump_json()) for event in events)
             db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?)", rows)
             for fault in {event.level != "info" for event in events}:
                 db.execute(
@@ -26,4 +27,6 @@ class Events:
     def last(self, limit: int = 2 * KEPT, after: int = 0) -> list[Event]:
         """Oldest first."""
         query = "SELECT record FROM events WHERE number > ? ORDER BY number DESC LIMIT ?"
-        return [Event.decode(record) for (record,) in reversed(self._db.rows(query, after, limit))]
+        return [
+            Event.model_validate_json(record) for (record,) in reversed(self._db.rows(query, after, limit))
+        ]

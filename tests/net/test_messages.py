@@ -1,5 +1,9 @@
 """Direct messages and gossip between admitted members."""
 
+import gc
+
+from libp2p.pubsub.pb.rpc_pb2 import Message
+
 from p2pd.net import link
 from p2pd.net.gossip import MAX_GOSSIP_BYTES
 from tests.net.support import noise, until
@@ -34,6 +38,18 @@ async def test_a_full_queue_drops_messages_and_keeps_the_link(run):
     a.swarm.send("nobody", b"lost")
     await until(lambda: b.messages[-1][1] == b"last")
     assert len(b.messages) == link.MAX_QUEUED_FRAMES + 1
+
+
+async def test_gossip_is_not_kept_once_it_is_passed_on(run):
+    def kept():
+        gc.collect()
+        return sum(type(each) is Message for each in gc.get_objects())
+
+    (a, b), before = await run.pair(), kept()
+    for number in range(60):
+        a.swarm.publish(bytes([number]))
+    await until(lambda: len(b.gossip) == 60)
+    assert kept() - before < 30
 
 
 async def test_a_listener_that_raises_ends_nothing(run):
