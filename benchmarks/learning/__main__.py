@@ -1,6 +1,6 @@
 """One node, synchronous data-parallel training and a swarm, at equal steps for each node.
 
-All parts together take about half an hour of one core. Nothing is downloaded.
+It runs on one core. Nothing is downloaded.
 """
 
 import argparse

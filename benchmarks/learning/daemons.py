@@ -5,6 +5,9 @@
 Steps are paced, so that a round has about as many as the virtual one however fast the machine is.
 """
 
+# The harness has no annotations.
+# mypy: allow-untyped-calls
+
 import sys
 import tempfile
 import time
@@ -15,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import p2pd
-from benchmarks.learning.model import Model, held_out_loss, losses
+from benchmarks.learning.model import Model, backpropagate, held_out_loss
 from benchmarks.learning.text import LENGTH, Corpus
 from benchmarks.learning.trial import Learner, Result, Trial, batches
 from tests.harness import Cluster, finish, until
@@ -37,7 +40,8 @@ def run(trial: Trial, corpus: Corpus, round_s: float = 3.0) -> Result:
             node.spawn("-m", __name__, node.home, index, job)
         until(lambda: len(list(job.parent.glob("*.ready"))) == size, "the scripts to load")
         job.with_suffix(".go").touch()
-        model, curve, work = Model(trial.seed), [], 0
+        model, work = Model(trial.seed), 0
+        curve: list[tuple[float, float]] = []
         while len(curve) < trial.count:
             founder.wait_round(len(curve) + 1)
             # Measured at once, since the store prunes old heads.
@@ -65,8 +69,7 @@ def _learn(home: str, node: int, job_file: Path) -> None:
             # No round gets more steps than the virtual one, so the real run has no advantage.
             allowed = learner.steps < (swarm.round + 1) * trial.round_steps
             if allowed:
-                loss = losses([learner.model], next(rows)[None]).sum()
-                loss.backward()
+                backpropagate([learner.model], next(rows)[None])
                 learner.update(swarm)
             swarm.step(work=trial.train.batch_size * LENGTH if allowed else 0)
             due = max(due + job["step_s"], time.monotonic() - job["step_s"])

@@ -21,8 +21,9 @@ class Projection(nn.Linear):
     def add_adapter(self) -> None:
         """Named and initialised as PEFT does it."""
         self.lora_A = nn.ModuleDict({"default": nn.Linear(self.in_features, _ADAPTER.rank, bias=False)})
-        self.lora_B = nn.ModuleDict({"default": nn.Linear(_ADAPTER.rank, self.out_features, bias=False)})
-        nn.init.zeros_(self.lora_B["default"].weight)
+        b = nn.Linear(_ADAPTER.rank, self.out_features, bias=False)
+        nn.init.zeros_(b.weight)
+        self.lora_B = nn.ModuleDict({"default": b})
 
 
 class Model(nn.Module):
@@ -78,6 +79,11 @@ def losses(models: Sequence[Model], rows: Tensor) -> Tensor:
     return functional.cross_entropy(logits, rows[..., 1:].flatten(), reduction="none").view(count, -1).mean(1)
 
 
+def backpropagate(models: Sequence[Model], rows: Tensor) -> None:
+    torch.autograd.backward(losses(models, rows).sum())
+
+
 def held_out_loss(model: Model, rows: Tensor) -> float:
     with torch.no_grad():
-        return sum(float(losses([model], part[None])) * len(part) for part in rows.split(64)) / len(rows)
+        totals = [float(losses([model], part[None])) * len(part) for part in torch.split(rows, 64)]
+    return sum(totals) / len(rows)

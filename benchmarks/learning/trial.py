@@ -62,7 +62,7 @@ def batches(trial: Trial, rows: Tensor, node: int) -> Iterator[Tensor]:
     for turn in itertools.count(node, 0 if trial.own_text else 1):
         share = rows[shares[turn % len(shares)]]
         shuffled = share[torch.randperm(len(share), generator=random)]
-        yield from shuffled[: len(share) // size * size].split(size)
+        yield from torch.split(shuffled[: len(share) // size * size], size)
 
 
 class Learner:
@@ -71,9 +71,11 @@ class Learner:
     def __init__(self, model: Model, settings: TrainSettings) -> None:
         self.model = model
         self.optimizer: Optimizer = (
-            ShardedMuon(model, weight_decay=settings.weight_decay)
+            ShardedMuon(model, betas=settings.betas, weight_decay=settings.weight_decay)
             if settings.optimizer == "muon"
-            else torch.optim.AdamW(model.trainable, weight_decay=settings.weight_decay, fused=True)
+            else torch.optim.AdamW(
+                model.trainable, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+            )
         )
         self.steps = 0
         self._max_norm = settings.max_grad_norm

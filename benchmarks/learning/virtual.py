@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from benchmarks.learning.model import Model, held_out_loss, losses
+from benchmarks.learning.model import Model, backpropagate, held_out_loss
 from benchmarks.learning.text import LENGTH, Corpus
 from benchmarks.learning.trial import Learner, Result, Trial, batches
 from p2pd.learner.model_state import describe
@@ -59,7 +59,7 @@ def _in_step(trial: Trial, corpus: Corpus, model: Model) -> Result:
     learner, clock, curve = Learner(model, trial.train), _Clock(trial.count), []
     while clock.round < clock.count:
         for _ in range(trial.round_steps):
-            losses([model], torch.cat([next(stream) for stream in streams])[None]).sum().backward()
+            backpropagate([model], torch.cat([next(stream) for stream in streams])[None])
             learner.update(clock)
         clock.round += 1
         if _is_measured(clock):
@@ -146,7 +146,7 @@ def _train(nodes: Sequence[_Node], ticks: range, clock: _Clock) -> None:
     for tick in ticks:
         due = [node for node in nodes if (tick + 1) % node.pace == 0]
         rows = torch.stack([next(node.batches) for node in due])
-        losses([node.model for node in due], rows).sum().backward()
+        backpropagate([node.model for node in due], rows)
         for node in due:
             node.learner.update(clock, node.cuts)
             node.work += rows.shape[1] * LENGTH

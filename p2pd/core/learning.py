@@ -30,6 +30,7 @@ class TrainSettings(Record):
     warmup_steps: Annotated[int, Field(ge=0, le=1 << 30)] = 10
     warmup_rounds: Annotated[float, Field(ge=0, le=1 << 40)] | None = None  # None is a tenth of them
     decay: Literal["linear", "cosine", "late", "none"] | None = None  # None is linear
+    beta1: Annotated[float, Field(ge=0, lt=1)] | None = None  # AdamW's; None is 0.9
     alternate: bool | None = None
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     gradient_accumulation: Annotated[int, Field(ge=1, le=1 << 20)] = 1
@@ -37,3 +38,7 @@ class TrainSettings(Record):
     gradient_checkpointing: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_batches: Annotated[int, Field(ge=1, le=1 << 12)] = 4
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return 0.9 if self.beta1 is None else self.beta1, 0.999

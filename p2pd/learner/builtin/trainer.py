@@ -102,5 +102,5 @@ class Trainer:
             from p2pd.learner.muon import ShardedMuon
 
             # What it updates is float32 in every precision, so those tensors are the master weights.
-            return ShardedMuon(self.model, lr=rate, weight_decay=decay)
-        return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay)
+            return ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=self._settings.betas)
+        return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay, betas=self._settings.betas)
