@@ -5,7 +5,7 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-faults lock
+.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-data bench-faults bench-learning lock
 
 install: $(INSTALLED)
 
@@ -60,6 +60,12 @@ bench-tensors: install
 
 bench-network: install test-tools
 	$(BIN)/python -m benchmarks.network
+
+bench-learning: install
+	$(BIN)/python -m benchmarks.learning
+
+bench-data: install
+	$(BIN)/python -m benchmarks.data
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +11,7 @@ from p2pd.cli.common import JsonOption, print_json, print_rows, say
 from p2pd.core.canonical import pack
 from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded
 from p2pd.core.text import printable, size_text
 from p2pd.data.dataset import Dataset
 from p2pd.data.examples import Example
@@ -66,15 +66,9 @@ def survey(dataset: Dataset, samples: int) -> dict[str, Any]:
         "empty": found.empty,
         "skipped": found.skipped,
         "problems": found.problems,
-        "samples": [_as_record(example) for example in first],
+        "samples": [example.record for example in first],
         "digest": hasher.hexdigest(),
     }
-
-
-def _as_record(example: Example) -> dict[str, Any]:
-    if example.kind == "completion":
-        return dict(zip(("prompt", "completion"), example.value, strict=True))
-    return dict(example.value) if example.kind == "chat" else {"text": example.value}
 
 
 def _sample_rows(sample: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -98,7 +92,7 @@ def data(
 ) -> None:
     """Read data as training would, check every record, and show what it holds. Needs no home."""
     settings = check_settings(reading_table(field, skip_bad, encoding), DataSettings, "The options")
-    report = survey(Dataset(str(Path(path).expanduser()), settings), samples)
+    report = survey(Dataset(str(expanded(path)), settings), samples)
     if json:
         print_json(report)
         return

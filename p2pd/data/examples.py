@@ -1,6 +1,7 @@
 """What training learns from, and which fields of a record make it."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -40,6 +41,13 @@ class Example(NamedTuple):
             turns = (turn for turn in self.value["messages"] if turn["role"] == "assistant")
             return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
         return not (self.value[1] if self.kind == "completion" else self.value).strip()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """As a line of JSON Lines would have it."""
+        if self.kind == "completion":
+            return dict(zip(("prompt", "completion"), self.value, strict=True))
+        return dict(self.value) if self.kind == "chat" else {"text": self.value}
 
     @property
     def characters(self) -> int:
@@ -129,7 +137,9 @@ def checked_text(value: Any, name: str) -> str:
             value.encode()
         except UnicodeEncodeError:
             raise Broken(f"has half of a surrogate pair in its `{printable(name, 40)}`") from None
-    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+        value = unicodedata.normalize("NFC", value)
+    text: str = value
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _listed(value: Any, name: str) -> list[Any]:

@@ -183,7 +183,7 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
             raise
         db.rollback()
         if error.message.startswith("Cannot read"):  # mending that changes no file's time
-            return _save(db, _state(db).replace(failure=error.message.rstrip(".")))
+            return _save(db, _state(db).replace(failure=printable(error.message).rstrip(".")))
         return _save(db, _state(db).replace(refusal=(printable(error.message), error.remedy)))
     return _save(db, progress(complete=True, identity=state.identity or hasher.hexdigest()))
 
@@ -211,6 +211,7 @@ def _write_the_rest(file: str, settings: str, pattern: str, held_out: str) -> No
         os.read(0, 1)
         os._exit(0)
 
+    os.nice(10)  # loading the model comes first
     threading.Thread(target=leave_with_the_learner, daemon=True).start()
     try:
         with closing(sqlite3.connect(file, timeout=60)) as db:

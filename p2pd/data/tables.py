@@ -48,7 +48,7 @@ def find_header(opening: str, chosen: Mapping[str, str]) -> Header:
 def looks_like_a_table(opening: str, chosen: Mapping[str, str]) -> bool:
     """For a file whose name does not say. Prose must never pass, so the first line has to be all names."""
     header = find_header(opening.lstrip().partition("\n")[0], chosen)
-    named = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
+    named = all(re.fullmatch(r"[\w.-]*", name) for name in header.names)
     return header.width > 1 and named and bool(layouts(header.names, chosen))
 
 
@@ -101,6 +101,8 @@ def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
             continue
         if not any(cell.strip(" \t\n\x1a") for cell in cells):
             continue
+        if cells == ["```"]:
+            continue  # the end of a Markdown block; its start passed as a title
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             record = Broken(f"has {len(cells)} cell(s), but the header in line {header.line} has {needed}")
         elif len(names) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:

@@ -36,7 +36,7 @@ MAX_RPC_BYTES = MAX_GOSSIP_BYTES + 1024
 PUBLISHED_PER_S = 100
 MAX_UNPUBLISHED = 256
 MAX_QUEUED_RPCS = 1024
-MAX_SEEN = 1 << 15
+MAX_SEEN = 1 << 13
 # For passing on others' gossip, to all neighbours together. Statuses bring whatever that leaves out.
 RELAYED_BYTES_PER_S = 64 << 10
 RELAYED_BURST_BYTES = 2 << 20
@@ -138,6 +138,7 @@ class Gossip:
         # The router's heartbeat would age these. It is not run, since the mesh needs no upkeep.
         self._router.mcache.shift()
         self._router.recent_message_deliveries.clear()
+        self._router.equivocation_detection.clear()
 
     async def _write(self, link: Link, queue: RpcQueue) -> None:
         stream = await link.control.open(GOSSIP)

@@ -17,8 +17,11 @@ _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE amendments (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE heads (id TEXT PRIMARY KEY, round INTEGER NOT NULL, record BLOB NOT NULL,
-    adopted_at REAL, eval_loss REAL, pinned INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE heads (id TEXT PRIMARY KEY, round INTEGER NOT NULL, weights TEXT NOT NULL,
+    adopted_at REAL, eval_loss REAL, pinned INTEGER NOT NULL DEFAULT 0, record BLOB NOT NULL);
+CREATE INDEX heads_by_weights ON heads (weights);
+CREATE INDEX pinned_heads ON heads (pinned) WHERE pinned;
+CREATE INDEX heads_by_eval_loss ON heads (eval_loss, round) WHERE eval_loss IS NOT NULL;
 CREATE TABLE chain (round INTEGER PRIMARY KEY, head TEXT NOT NULL REFERENCES heads,
     own_work INTEGER NOT NULL);
 CREATE TABLE candidates (id TEXT PRIMARY KEY, round INTEGER NOT NULL, record BLOB NOT NULL);
@@ -28,7 +31,7 @@ CREATE TABLE artifacts (id TEXT PRIMARY KEY, length INTEGER NOT NULL, suspect IN
 CREATE TABLE chunks (hash TEXT NOT NULL, artifact TEXT NOT NULL REFERENCES artifacts ON DELETE CASCADE,
     offset INTEGER NOT NULL, PRIMARY KEY (hash, artifact)) WITHOUT ROWID;
 CREATE INDEX chunks_by_artifact ON chunks (artifact);
-CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record BLOB NOT NULL);
+CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record TEXT NOT NULL);
 CREATE INDEX events_by_kind ON events (fault, number);
 PRAGMA user_version = {VERSION};
 COMMIT;

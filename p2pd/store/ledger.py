@@ -7,6 +7,7 @@ from sqlite3 import Connection
 from typing import TypeVar
 
 from p2pd.core.canonical import Record
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 from p2pd.store.database import Database
@@ -120,8 +121,24 @@ class Ledger:
                 self._link_ancestors(db, oldest)
         return lowest is not oldest
 
-    def set_eval_loss(self, head_id: str, loss: float) -> None:
-        self._db.write("UPDATE heads SET eval_loss = ? WHERE id = ?", loss, head_id)
+    def set_eval_loss(self, head_id: str, loss: float, sample: str | None = None) -> None:
+        """Losses on another sample cannot be compared with this one, and are forgotten."""
+        name = (sample or "").encode()
+        with self._db.transaction() as db:
+            if db.execute("SELECT record FROM facts WHERE name = 'held_out'").fetchone() != (name,):
+                db.execute("UPDATE heads SET eval_loss = NULL WHERE eval_loss IS NOT NULL")
+                db.execute("INSERT OR REPLACE INTO facts VALUES ('held_out', ?)", (name,))
+            db.execute("UPDATE heads SET eval_loss = ? WHERE id = ?", (loss, head_id))
+
+    def best(self) -> ChainEntry | None:
+        """The head on the chain with the lowest held-out loss; of equals, the first."""
+        measured = "WHERE eval_loss IS NOT NULL AND chain.round = heads.round"
+        return next(self._entries(f"{measured} ORDER BY eval_loss, heads.round LIMIT 1"), None)
+
+    def eval_losses_after(self, round_: int, limit: int) -> list[float]:
+        """The last `limit` that were measured after that round, newest first."""
+        later = f"{_CHAIN} WHERE chain.round > ? AND eval_loss IS NOT NULL ORDER BY chain.round DESC LIMIT ?"
+        return [loss for (loss,) in self._db.rows(f"SELECT eval_loss FROM ({later})", round_, limit)]
 
     def latest_eval_loss(self) -> float | None:
         """Of the newest head that has one, among the last few."""
@@ -135,6 +152,14 @@ class Ledger:
         return [
             SignedHead.decode(record) for (record,) in self._db.rows("SELECT record FROM heads WHERE pinned")
         ]
+
+    def held_weights(self) -> list[tuple[int, ArtifactRef]]:
+        """Of heads on any branch, with their rounds. The latest come first, and of those the chain's."""
+        rows = self._db.rows(
+            "SELECT heads.round, weights, length FROM artifacts CROSS JOIN heads ON weights = artifacts.id"
+            " LEFT JOIN chain ON chain.round = heads.round ORDER BY heads.round DESC, head = heads.id DESC"
+        )
+        return [(round_, ArtifactRef(id=id_, length=length)) for round_, id_, length in rows]
 
     def add_candidate(self, signed: SignedCandidate) -> None:
         """Record a candidate whose delta is held and screened."""
@@ -174,8 +199,8 @@ class Ledger:
             yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned))
 
     def _insert_head(self, db: Connection, signed: SignedHead) -> None:
-        row = (signed.head.id, signed.head.round, signed.encode())
-        db.execute("INSERT OR IGNORE INTO heads (id, round, record) VALUES (?, ?, ?)", row)
+        row = (signed.head.id, signed.head.round, signed.head.weights.id, signed.encode())
+        db.execute("INSERT OR IGNORE INTO heads (id, round, weights, record) VALUES (?, ?, ?, ?)", row)
 
     def _adopt(self, db: Connection, signed: SignedHead) -> None:
         self._insert_head(db, signed)
