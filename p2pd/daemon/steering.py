@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 LEAVE_S = 30.0
 _POLL_S = 0.05
-_NEED_RESTART = ("listen", "announce", "max_peers", "metrics", "data", "script", "model_source")
+_NEED_RESTART = ("listen", "announce", "max_peers", "transport", "metrics", "data", "script", "model_source")
 
 
 class Steering:
