@@ -18,7 +18,6 @@ class Variation:
     change: Callable[[Trial], Trial]
     baselines: tuple[Method, ...] = ()  # those that it changes too
     tasks: tuple[Task, ...] = ("scratch", "lora")
-    retune: int = 0  # the stride of a new search for the rates
 
 
 _BOTH: tuple[Method, ...] = ("alone", "parallel")
@@ -34,7 +33,7 @@ VARIATIONS = {
     "fp32": Variation(lambda t: t.merging(codec="fp32"), tasks=("scratch",)),
     "bf16": Variation(lambda t: t.merging(codec="bf16"), tasks=("scratch",)),
     "int4": Variation(lambda t: t.merging(codec="int4"), tasks=("scratch",)),
-    "Muon": Variation(lambda t: t.training(optimizer="muon"), _BOTH, ("scratch",), retune=2),
+    "Muon": Variation(lambda t: t.training(optimizer="muon"), _BOTH, ("scratch",)),
     "No overlap": Variation(lambda t: t.replace(overlap=0.0)),
 }
 
@@ -108,9 +107,6 @@ class Report:
         trial = self.tuned(task, method)
         if method == "swarm" or method in variation.baselines:
             trial = variation.change(trial)
-            if variation.retune:
-                rung = self._lab.best_rung(trial, self._rung(task, method), variation.retune)
-                trial = trial.training(learning_rate=rate(rung))
         return self._lab.result(trial)
 
 
