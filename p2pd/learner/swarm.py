@@ -103,6 +103,11 @@ class Swarm:
         return self._orders.count
 
     @property
+    def cuts(self) -> int:
+        """How many candidates this learner has cut since it attached."""
+        return self._sequence
+
+    @property
     def resets(self) -> int:
         """How often the model was put back on the tip and the optimizer cleared. Warm up after each."""
         return self._resets

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.learner import model_state
-from p2pd.tensors.dtypes import DTYPES, Array, cast, dtype_name
+from p2pd.tensors.dtypes import COMMON_NAMES, DTYPES, Array, cast, dtype_name
 from p2pd.tensors.inventory import Inventory
 from p2pd.tensors.state import Tensors
 
-_TORCH: dict[str, torch.dtype] = {name: getattr(torch, dtype.name) for name, dtype in DTYPES.items()}
+_TORCH: dict[str, torch.dtype] = {name: getattr(torch, common) for name, common in COMMON_NAMES.items()}
 _NAMES = {dtype: name for name, dtype in _TORCH.items()}
 
 

@@ -1,9 +1,10 @@
 """Element types under their safetensors names, and conversions between them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,28 +17,54 @@ Progress = Callable[[int], None]  # told how many more values are done, from any
 BLOCK = 1 << 15  # values; three float64 blocks fit a core's own cache
 WIDE_BLOCK = 4 * BLOCK  # for the C kernel, which needs no such scratch, and gains from fewer calls and writes
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype("<f8"),
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (8, 4, 2, 1)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (8, 4, 2, 1)},
-    "BOOL": np.dtype("?"),
+# What numpy, ml_dtypes and torch all call them.
+COMMON_NAMES = {
+    **{f"F{bits}": f"float{bits}" for bits in (64, 32, 16)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)},
+    **{f"U{bits}": f"uint{bits}" for bits in (64, 32, 16, 8)},
+    "BOOL": "bool",
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SHORT_NAMES = {common: name for name, common in COMMON_NAMES.items()}
+
+
+@cache
+def _dtype(name: str) -> np.dtype[Any]:
+    # Importing ml_dtypes takes a third of a daemon's start, and most processes never meet its types.
+    common = COMMON_NAMES[name]
+    return np.dtype(getattr(np if hasattr(np, common) else import_module("ml_dtypes"), common))
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMON_NAMES)
+
+    def __len__(self) -> int:
+        return len(COMMON_NAMES)
+
+
+DTYPES = _Dtypes()
+
+
+@cache
+def name_of(dtype: np.dtype[Any]) -> str | None:
+    name = _SHORT_NAMES.get(dtype.name)
+    return name if name and DTYPES[name] == dtype else None
 
 
 def dtype_name(array: Array, path: str = "A tensor") -> str:
-    if array.dtype not in _NAMES:
+    if (name := name_of(array.dtype)) is None:
         raise P2pdError(
             "unsupported_dtype",
             f"{path} has the element type {array.dtype}.",
             "Convert it to a float, integer or boolean type.",
         )
-    return _NAMES[array.dtype]
+    return name
 
 
 def kind_of(dtype: str) -> Kind:

@@ -5,13 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
-from p2pd.tensors.dtypes import DTYPES, Array
+from p2pd.tensors.dtypes import Array, name_of
 
 Block = tuple[str, Array, Array | None]  # a format, contiguous values, and the scales of "int8" or "int4"
 
 LANES = 256
-
-_FLOATS = {DTYPES[name]: name for name in ("F64", "F32", "BF16")}
 
 
 class Kernel(Protocol):
@@ -57,6 +55,6 @@ kernel = _load()
 
 def floats(values: Array) -> Block:
     """A view if C reads the dtype. The other floats are narrower than float32, and widen to it exactly."""
-    if name := _FLOATS.get(values.dtype):
+    if (name := name_of(values.dtype)) in ("F64", "F32", "BF16"):
         return name, np.ascontiguousarray(values), None
     return "F32", values.astype(np.float32), None

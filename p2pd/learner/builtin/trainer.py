@@ -56,7 +56,7 @@ class Trainer:
             loss.backward()  # type: ignore[no-untyped-call]
             total += loss.detach()
         if self._alternation and self.swarm:
-            self._alternation.hold(self.swarm.round, self.swarm._sequence)
+            self._alternation.hold(self.swarm.round, self.swarm.cuts)
         norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
         finite = math.isfinite(norm.full_tensor() if is_sharded(norm) else norm)
         if finite:
