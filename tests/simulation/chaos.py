@@ -68,6 +68,7 @@ def _vary(world, trainers):
 
 def check_progress(world):
     """Every group that can talk, and has `min_peers` learners, gets past the best head that it holds."""
+    world.run(0)  # so that what was just mended counts
     standing = world.referee.standing
     best = {host: host.tip for host in world.hosts}
 
@@ -101,6 +102,8 @@ def check_agreement(world):
     world.until_agreed()
     best = max((each.head for each in world.referee.heads.values()), key=world.referee.standing)
     assert hosts[0].tip.id == best.id, "the swarm agreed on a head that is not the best"
+    rollbacks = sum(each.amendment.rollback is not None for each in hosts[0].disk.amendments)
+    assert hosts[0].tip.epoch == rollbacks, "a rollback was ignored"
 
 
 def check_memory(world):

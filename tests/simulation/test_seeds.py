@@ -1,5 +1,7 @@
 """Random faults. Replay a failure with `python -m tests.simulation SEED`."""
 
+import re
+
 import pytest
 
 from p2pd.rounds.rules import Rules
@@ -49,7 +51,7 @@ def first_failure():
 def test_broken_fork_choice_is_caught(monkeypatch, merit):
     monkeypatch.setattr(Rules, "merit", merit)
     failure = first_failure()
-    assert any(words in failure for words in ("worse head", "not the best", "no agreement", "no progress"))
+    assert re.search("worse head|not the best|no agreement|no progress|rollback was ignored", failure)
 
 
 def test_counting_a_candidate_twice_is_caught(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import pytest
@@ -67,6 +68,10 @@ def test_pruning_keeps_to_the_budget_and_spares_pins(cluster):
     held = [head["round"] for head in owner.heads() if head["held"]]
     assert {0, 1, 39, 40} <= set(held)
     assert len(held) < 10
+    owner.configure(disk_budget="1MB")
+    owner.daemon.send_signal(signal.SIGHUP)
+    owner.wait(lambda status: any("cannot be pruned" in each for each in status["warnings"]), "a warning")
+    assert owner.heads()[1]["held"]
     owner.cli("pin", "1", "--remove")
     until(lambda: not owner.heads()[1]["held"], "the unpinned head to go")
 
