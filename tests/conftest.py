@@ -1,5 +1,6 @@
 import os
 
+import ml_dtypes  # noqa: F401 - so that tests may write "bfloat16" for a numpy dtype
 import pytest
 from hypothesis import HealthCheck, settings
 

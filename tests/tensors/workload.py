@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from blake3 import blake3
 
@@ -19,7 +20,7 @@ def fingerprint():
     rng, hasher = np.random.default_rng(5), blake3()
     rows = np.ldexp(rng.integers(-(2**23), 2**23, (6, 40_001)), rng.integers(-30, -20, (6, 40_001)))
     rows[:, :999] *= rng.integers(0, 2, (6, 999)) * 1e-40  # subnormals, and zeros of both signs
-    for dtype in ("float64", "float32", "float16", "bfloat16"):
+    for dtype in ("float64", "float32", "float16", ml_dtypes.bfloat16):
         base, *others = ({"w": row.astype(dtype)} for row in rows)
         hasher.update(weights.to_bytes(weights.merge(base, [(each, 0.7) for each in others], root_ema=0.9)))
     with tempfile.TemporaryDirectory() as name:
