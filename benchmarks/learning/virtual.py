@@ -87,9 +87,9 @@ class _Node:
         self._stem = folder / f"node{index}"
 
     def cut(self) -> tuple[Term, Weights]:
-        delta, file = self.replica.delta(), self._stem.with_suffix
+        file = self._stem.with_suffix
+        self.replica.write_delta(file(".cut"))
         self.replica.mark()
-        save_file(delta, file(".cut"))
         earlier, later = file(f".residual{self.cuts}"), file(f".residual{self.cuts + 1}")
         file(".delta").unlink(missing_ok=True)
         encode_delta(
@@ -103,7 +103,7 @@ class _Node:
         earlier.unlink(missing_ok=True)
         term = Term((file(".delta"),), self.work)
         self.work, self.cuts = 0, self.cuts + 1
-        return term, delta
+        return term, load(file(".cut").read_bytes())
 
 
 def _in_rounds(trial: Trial, corpus: Corpus, base: Weights | None, folder: Path) -> Result:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import structlog
 import trio
 
-from p2pd.daemon.bell import Bell
+from p2pd.core.bell import Bell
 
 log = structlog.get_logger()
 

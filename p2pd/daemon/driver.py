@@ -33,7 +33,7 @@ async def drive(node: Node, link: LearnerLink) -> None:
             if machine.state != state:
                 state = machine.state
                 log.info("state", state=state)
-            await node.news.wait(machine.wake_at)
+            await node.news.wait(max(0.0, machine.wake_at - trio.current_time()))
 
 
 async def _carry_out(node: Node, link: LearnerLink, action: actions.Action) -> None:

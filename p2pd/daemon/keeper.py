@@ -61,7 +61,7 @@ class Keeper:
                 # A round writes a cut, its residual, the next weights and the next momentum.
                 await self._watch_space(4 * run.genesis.weights.length)
                 await trio.sleep(_RETRY_S if disk.trouble else 0.05)
-                await disk.chores.wait(trio.current_time() + (0 if disk.trouble else _IDLE_S))
+                await disk.chores.wait(0 if disk.trouble else _IDLE_S)
 
     async def _get_base(self, run: Run) -> None:
         for file in run.genesis.base.files:

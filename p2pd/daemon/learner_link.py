@@ -23,12 +23,12 @@ from p2pd.control.learner_messages import (
     Reset,
 )
 from p2pd.control.server import Connection, parse
+from p2pd.core.bell import Bell
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.manifest import RunSettings
 from p2pd.core.records import Candidate, Claim, SignedCandidate
 from p2pd.core.text import short
 from p2pd.daemon import founding
-from p2pd.daemon.bell import Bell
 from p2pd.daemon.disk import RETRY_S
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.node import Node, Run

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.config import NodeSettings
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Home, Identity
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import Head, SignedCandidate, SignedHead
-from p2pd.daemon.bell import Bell
 from p2pd.daemon.disk import Disk
 from p2pd.net.swarm import Swarm
 from p2pd.rounds.machine import Machine

@@ -3,7 +3,8 @@
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -99,25 +100,29 @@ class Link:
             latest = orders
         return latest
 
-    def hand_over_tensors(self, tensors: Mapping[str, Tensor]) -> str:
-        path = self._new_handover_file()
+    def hand_over(self, write: Callable[[Path], object]) -> str:
+        """Have `write` make a file for the daemon, and return its name. `write` may be collective."""
+        path = self._handover / f"learner-{secrets.token_hex(8)}"
         try:
-            save_file(dict(tensors), path, metadata={"format": "pt"})
-            path.chmod(_HANDOVER_MODE)
+            write(path)
+            if self.ranks.leads:
+                path.chmod(_HANDOVER_MODE)
         except (OSError, SafetensorError) as error:
-            path.unlink(missing_ok=True)
-            raise self._handover_failed(error) from None
+            with suppress(OSError):
+                path.unlink()
+            raise P2pdError(
+                "handover_failed",
+                f"Cannot write to {self._handover}: {error}.",
+                "Check permissions and free space.",
+            ) from None
         return path.name
+
+    def hand_over_tensors(self, tensors: Mapping[str, Tensor]) -> str:
+        return self.hand_over(lambda path: save_file(dict(tensors), path, metadata={"format": "pt"}))
 
     def hand_over_file(self, file: Path) -> str:
         """Move `file` to the daemon."""
-        path = self._new_handover_file()
-        try:
-            shutil.move(file, path)
-            path.chmod(_HANDOVER_MODE)
-        except OSError as error:
-            raise self._handover_failed(error) from None
-        return path.name
+        return self.hand_over(lambda path: shutil.move(file, path))
 
     @property
     def _daemon(self) -> Client:
@@ -133,16 +138,6 @@ class Link:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(_POLL_S)
-
-    def _new_handover_file(self) -> Path:
-        return self._handover / f"learner-{secrets.token_hex(8)}"
-
-    def _handover_failed(self, error: Exception) -> P2pdError:
-        return P2pdError(
-            "handover_failed",
-            f"Cannot write to {self._handover}: {error}.",
-            "Check permissions and free space.",
-        )
 
 
 def open_weights(orders: Orders) -> dict[str, Tensor] | None:

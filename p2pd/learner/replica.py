@@ -4,11 +4,13 @@
     adopt:  local = head + (local - reference);   reference = head
 
 So every step lands in exactly one delta. `reference` has the model's own dtype, so that rounding is never
-taken for progress. Each rank keeps it for its own shards, in host memory. Every method is collective.
+taken for progress. Each rank keeps it for its own shards, in host memory, pinned beside a GPU.
+Every method is collective.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from torch import Tensor, nn
 from p2pd.core.genesis import TensorSpec
 from p2pd.learner.model_state import named_tensors
 from p2pd.learner.ranks import Ranks, local, whole
+from p2pd.tensors.safetensors_file import Writer
+from p2pd.tensors.state import Entry
 
 # A head's float32 tensors on rank 0, and empty on the others.
 Weights = Mapping[str, Tensor]
@@ -24,39 +28,44 @@ Weights = Mapping[str, Tensor]
 class Replica:
     def __init__(self, model: nn.Module, exchanged: Sequence[TensorSpec], ranks: Ranks) -> None:
         self._model = model
-        self._paths = [spec.path for spec in exchanged]
+        self._entries = [Entry(spec.path, "F32", spec.shape) for spec in exchanged]
         self._trainable = {spec.path for spec in exchanged if spec.role == "trainable"}
         self._ranks = ranks
         self._reference: dict[str, Tensor] = {}
 
     def is_finite(self) -> bool:
-        return self._ranks.all(all(bool(local(tensor).isfinite().all()) for _, tensor in self._tensors()))
+        return self._ranks.all(all(_is_finite(local(tensor)) for _, tensor in self._tensors()))
 
-    def delta(self) -> dict[str, Tensor]:
-        """On rank 0, the whole deltas of trainable tensors and the values of buffers. Changes nothing."""
-        deltas = {}
-        for path, tensor in self._tensors():
-            part = self._progress(path, tensor) if path in self._trainable else local(tensor)
-            gathered = whole(part.float(), tensor)
+    def write_delta(self, file: Path) -> None:
+        """Rank 0 writes the whole deltas of trainable tensors and the values of buffers. Changes nothing."""
+        deltas = self._deltas()
+        try:
             if self._ranks.leads:
-                deltas[path] = gathered.to("cpu", copy=path not in self._trainable).contiguous()
-        return deltas
+                with Writer(file, self._entries) as writer:
+                    for path, delta in deltas:
+                        writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
+        finally:
+            for _ in deltas:  # every rank joins every gather, even if rank 0's disk is full
+                pass
 
     def mark(self) -> None:
         """Count progress from here."""
         for path, tensor in self._tensors():
             if path in self._trainable:
-                self._reference[path] = _host_copy(local(tensor))
+                self._remember(path, local(tensor))
 
     def adopt(self, head: Weights) -> None:
         """Move onto a head, and keep the steps taken since the last mark."""
         for path, tensor in self._tensors():
-            value = self._ranks.spread(head.get(path), tensor).to(tensor.dtype)
-            if path in self._trainable:
-                local(tensor).copy_(self._progress(path, tensor) + value)
-                self._reference[path] = _host_copy(value)
+            values, new = local(tensor), self._ranks.spread(head.get(path), tensor).to(tensor.dtype)
+            if path not in self._trainable:
+                values.copy_(new)
+                continue
+            if values.dtype == torch.float32:
+                values.sub_(self._reference[path].to(values.device)).add_(new)
             else:
-                local(tensor).copy_(value)
+                values.copy_(self._progress(path, tensor) + new)
+            self._remember(path, new)
 
     def load(self, head: Weights) -> None:
         """Become exactly a head."""
@@ -66,7 +75,7 @@ class Replica:
     @contextmanager
     def visiting(self, head: Weights) -> Iterator[None]:
         """Be exactly a head for a while, and then exactly as before."""
-        before = {path: _host_copy(local(tensor)) for path, tensor in self._tensors()}
+        before = {path: local(tensor).to("cpu", copy=True) for path, tensor in self._tensors()}
         self._overwrite(head)
         try:
             yield
@@ -76,7 +85,20 @@ class Replica:
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
         tensors = named_tensors(self._model)
-        return [(path, tensors[path]) for path in self._paths]
+        return [(entry.path, tensors[entry.path]) for entry in self._entries]
+
+    def _deltas(self) -> Iterator[tuple[str, Tensor]]:
+        """One at a time, so that a cut needs memory for no more than the largest tensor."""
+        for path, tensor in self._tensors():
+            part = self._progress(path, tensor) if path in self._trainable else local(tensor)
+            yield path, whole(part.float(), tensor)
+
+    def _remember(self, path: str, values: Tensor) -> None:
+        kept = self._reference.get(path)
+        if kept is not None and (kept.shape, kept.dtype) == (values.shape, values.dtype):
+            kept.copy_(values)
+        else:
+            self._reference[path] = _host_copy(values)
 
     def _overwrite(self, head: Weights) -> None:
         for path, tensor in self._tensors():
@@ -88,5 +110,12 @@ class Replica:
         return values.to(wide) - self._reference[path].to(values.device, wide)
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True)
+def _is_finite(values: Tensor) -> bool:
+    # A sum is one pass and allocates nothing. Only an overflow needs the second look.
+    return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+def _host_copy(values: Tensor) -> Tensor:
+    return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda).copy_(
+        values
+    )

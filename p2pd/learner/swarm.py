@@ -257,11 +257,12 @@ class Swarm:
         if not self._replica.is_finite():
             self.reset()
             return
-        delta = self._replica.delta()
+        file = None
         try:
-            file = self._ranks.decide(lambda: self._link.hand_over_tensors(delta))
+            file = self._link.hand_over(self._replica.write_delta)
         except P2pdError as error:
             log.warning("%s The work stays in hand until the next cut.", error.message)
+        if (file := self._ranks.decide(lambda: file)) is None:
             return
         work, loss = min(self._work, MAX_WORK), self._cut_loss.take()
         self._report(

@@ -7,6 +7,7 @@ from functools import partial
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
@@ -14,7 +15,7 @@ from p2pd.core.network import Address
 from p2pd.net.frames import MAX_RECORDS_PER_NOTE, PeerRecord, Peers
 from p2pd.net.known import BOOK_FACT, MAX_KNOWN, Known, SavedBook, saved_book
 from p2pd.net.link import Link
-from p2pd.net.pacing import Allowance, Bell
+from p2pd.net.pacing import Allowance
 from p2pd.store.ledger import Ledger
 
 _SHARE_INTERVAL_S = 0.1

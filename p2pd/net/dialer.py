@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.errors import P2pdError
 from p2pd.core.network import Address
 from p2pd.net.book import Book
-from p2pd.net.pacing import Bell
 
 TARGET_LINKS = 8
 MAX_DIALS = 8

@@ -13,6 +13,7 @@ from functools import partial
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.descriptor import ArtifactRef, Descriptor
 from p2pd.core.errors import P2pdError, Refusal
@@ -21,7 +22,6 @@ from p2pd.net.connection import Stream
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import CHUNKS, MAX_WANTS, Coming, Get, Have, Unwant, Want
 from p2pd.net.link import BULK_WINDOW_BYTES, Link
-from p2pd.net.pacing import Bell
 from p2pd.net.plans import Donor, Job, Offer, Part, Request, Transfer
 from p2pd.store.artifacts import Artifacts, Download
 

@@ -12,6 +12,7 @@ from typing import Any
 import structlog
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import short
@@ -30,7 +31,7 @@ from p2pd.net.frames import (
     Pong,
     Problem,
 )
-from p2pd.net.pacing import Allowance, Bell, Pacer
+from p2pd.net.pacing import Allowance, Pacer
 from p2pd.net.sockets import Caps
 
 PING_INTERVAL_S = 5.0

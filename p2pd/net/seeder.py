@@ -7,11 +7,11 @@ from functools import partial
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.net.fetcher import Fetcher
 from p2pd.net.frames import CHUNKS, MAX_GETS, MAX_INDEXES_PER_NOTE, MAX_WANTS, Coming, Get, Have, Unwant, Want
 from p2pd.net.link import Link
-from p2pd.net.pacing import Bell
 from p2pd.store.artifacts import Artifacts
 
 # A merge or a cut puts an artifact in the store without passing through here.

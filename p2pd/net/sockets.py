@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import trio
 
+from p2pd.core.bell import Bell
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.network import Address
 from p2pd.net.errors import LinkError
-from p2pd.net.pacing import Bell, Pacer
+from p2pd.net.pacing import Pacer
 from p2pd.net.pieces import Pieces
 
 RESOLVE_TIMEOUT_S = 10.0
