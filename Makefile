@@ -5,7 +5,7 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools simulate bench-tensors bench-network bench-data bench-faults bench-learning lock
+.PHONY: install demo lint check test test-tools simulate soak bench-tensors bench-network bench-data bench-faults bench-learning lock
 
 install: $(INSTALLED)
 
@@ -44,6 +44,9 @@ test-js: install
 
 simulate: install
 	$(BIN)/python -m tests.simulation 0 10000
+
+soak: install test-tools
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # hivemind's pins conflict with ours, so it has an environment of its own.
 $(HIVEMIND)/.installed: | $(INSTALLED)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 import trio
 
-from p2pd.cli import checks, roster
+from p2pd.cli import checks
 from p2pd.cli.checks import Check
 from p2pd.control.client import Client
 from p2pd.control.messages import GetStatus, StatusReport
@@ -71,7 +71,7 @@ def _network(
     from p2pd.net.admission import REMEDIES
     from p2pd.net.probe import probe
 
-    revoked = roster.revocations(store.ledger)
+    revoked = store.ledger.revocations()
     if revoked.cover(identity.credential):
         yield Check(
             "membership", "fail", "The owner revoked this node or its token.", REMEDIES["revoked"], "revoked"

@@ -1,7 +1,6 @@
 """The reports of `p2pd inspect`."""
 
 import math
-import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.text import printable, size_text
 from p2pd.learner.adapters.names import saved_name
-from p2pd.store.store import Store
+from p2pd.store.store import HEAD_NAME, Store
 from p2pd.tensors import compare as comparing
 from p2pd.tensors.chunking import describe_model
 from p2pd.tensors.dtypes import dtype_name
@@ -42,7 +41,7 @@ class Subject:
 
 def find(name: str, reader: Reader, home: Path | None) -> Subject:
     """A file wins over a head of the same name."""
-    if Path(name).exists() or not re.fullmatch(r"tip|[0-9]+|[0-9a-fA-F]{6,64}", name):
+    if Path(name).exists() or not HEAD_NAME.fullmatch(name):
         return Subject(name, reader.file(Path(name)))
     try:
         store = Store(Home.locate(home))

@@ -89,7 +89,7 @@ def invites(json: JsonOption = False, home: HomeOption = None) -> None:
     """List the invites that this node issued or has seen, and who joined with each."""
     place = Home.locate(home)
     with Store(place) as store:
-        known, revoked = roster.invites(place.identity(), store.ledger), roster.revocations(store.ledger)
+        known, revoked = roster.invites(place.identity(), store.ledger), store.ledger.revocations()
 
     def state(grant: Grant) -> str:
         return (
@@ -147,7 +147,7 @@ def revoke(
     identity = place.identity()
     place.owner_key(owner_key)  # that is the better message, whatever else is wrong
     with Store(place) as store:
-        known, revoked = roster.invites(identity, store.ledger), roster.revocations(store.ledger)
+        known, revoked = roster.invites(identity, store.ledger), store.ledger.revocations()
     target = _invite_of(who, identity, known) or roster.find(who, known, revoked)
     members = target.members if isinstance(target, Invite) else [target]
     label = f"invite {target.label}" if isinstance(target, Invite) else f"peer {target}"

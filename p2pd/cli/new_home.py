@@ -80,7 +80,7 @@ def create(
             "Name another folder with --home. Nothing was changed.",
         )
     key = Key.generate()
-    identity = Identity(owner=token.owner, credential=token.enrol(key.public))
+    identity = Identity(owner=token.owner, founder=founding is not None, credential=token.enrol(key.public))
     shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
     make_folder(home)
     home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here

@@ -38,14 +38,6 @@ def record_invite(home: Home, ledger: Ledger, grant: Grant) -> None:
         ledger.set_fact(INVITES_FACT, IssuedInvites(invites=invites))
 
 
-def revocations(ledger: Ledger) -> Revocations:
-    amendments = [signed.amendment for signed in ledger.amendments()]
-    return Revocations(
-        frozenset(each.revoke_grant for each in amendments if each.revoke_grant),
-        frozenset(each.revoke_peer for each in amendments if each.revoke_peer),
-    )
-
-
 @dataclass
 class Invite:
     grant: Grant

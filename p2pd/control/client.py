@@ -21,24 +21,13 @@ _DIAL_S = 120.0
 
 
 class Client:
-    """One connection. Every method raises `DaemonDownError` once the daemon is gone."""
+    """Raises `DaemonDownError` while the daemon is gone. After any error, the next call dials anew."""
 
     def __init__(self, home: Home | str | os.PathLike[str] | None = None) -> None:
-        home = self._home = home if isinstance(home, Home) else Home.locate(home)
-        self._buffer = bytearray()
-        home.identity()  # a missing home is a better message than a missing daemon
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        try:
-            with wire.socket_address(home.socket_file) as address:
-                self._socket.connect(address)
-        except PermissionError:
-            self.close()
-            raise UsageError(
-                "not_allowed", f"You may not use {home.socket_file}.", "Run as its user, or join its group."
-            ) from None
-        except OSError:
-            self.close()
-            raise self._down("is not running") from None
+        self._home = home if isinstance(home, Home) else Home.locate(home)
+        self._home.identity()  # a missing home is a better message than a missing daemon
+        self._spent = False
+        self._dial()
 
     def __enter__(self) -> Self:
         return self
@@ -74,12 +63,17 @@ class Client:
         self.call(Connect(address=address), messages.Done, _DIAL_S)
 
     def call(self, request: Record, result: type[ResultT], timeout_s: float = 30) -> ResultT:
+        if self._spent:
+            self._socket.close()
+            self._dial()
+        self._spent = True  # an error ends the connection, and a late answer must not pass for the next
         self.send(request)
         answer = self.receive(result, timeout_s)
         if answer is None:
             raise P2pdError(
-                "no_answer", f"The daemon did not answer within {timeout_s:g} s.", "Look at its log."
+                "daemon_silent", f"The daemon did not answer within {timeout_s:g} s.", "Look at its log."
             )
+        self._spent = False
         return answer
 
     def send(self, request: Record) -> None:
@@ -109,6 +103,21 @@ class Client:
         del self._buffer[: end + 1]
         # A newer daemon may send more fields.
         return result.model_validate_json(json.dumps(wire.read_result(line)), extra="ignore")
+
+    def _dial(self) -> None:
+        file, self._buffer = self._home.socket_file, bytearray()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            with wire.socket_address(file) as address:
+                self._socket.connect(address)
+        except PermissionError:
+            self.close()
+            raise UsageError(
+                "not_allowed", f"You may not use {file}.", "Run as its user, or join its group."
+            ) from None
+        except OSError:
+            self.close()
+            raise self._down("is not running") from None
 
     def _down(self, how: str) -> DaemonDownError:
         command = f"p2pd run --home {shlex.quote(str(self._home.path))}"

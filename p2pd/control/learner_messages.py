@@ -26,7 +26,7 @@ class Description(Record):
     peer_id: str
     settings: RunSettings
     handover_folder: str
-    may_found: bool  # there is no genesis, and this node holds the owner's key
+    may_found: bool  # there is no genesis, and this node founded the run and holds the owner's key
     genesis: Genesis | None = None  # set once the node also holds the base and a tip
     base_folder: str | None = None  # the base's files under their own names
 

@@ -61,7 +61,8 @@ class Record(BaseModel):
     """An immutable value that is checked alike when constructed and when decoded.
 
     Fields that are None are left out of the encoding. So a field added in a later release must default
-    to None, or the ids of stored records would change.
+    to None, or the ids of stored records would change. Unknown fields are refused, so a new one goes only
+    to peers that speak a newer version of the wire.
     """
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)

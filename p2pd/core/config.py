@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from p2pd.core.canonical import Name, Record, first_problem
-from p2pd.core.errors import UsageError
+from p2pd.core.errors import UsageError, newer_format
 from p2pd.core.learning import ModelSettings
 from p2pd.core.manifest import RunSettings
 from p2pd.core.network import Address, NetworkSettings
@@ -146,6 +146,7 @@ def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) ->
     try:
         return kind.model_validate(_with_tuples(_as_meant(table, kind)))
     except ValidationError as error:
+        refuse_if_newer(error, origin)
         # A mistyped name also makes the intended one missing, so the typo is the better message.
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
@@ -158,6 +159,18 @@ def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) ->
         raise UsageError(
             "bad_setting", f"{origin}: {first_problem(error)}.", "docs/configuration.md lists every setting."
         ) from None
+
+
+def refuse_if_newer(error: ValidationError, origin: str) -> None:
+    """A newer format breaks other rules too, and those would give the wrong advice."""
+    for problem in error.errors():
+        version = problem["input"]
+        if (
+            (problem["loc"], problem["type"]) == (("version",), "literal_error")
+            and type(version) is int
+            and version > 1
+        ):
+            raise newer_format(origin, version, 1) from None
 
 
 def _unpasted(match: re.Match[str]) -> str:

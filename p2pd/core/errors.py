@@ -30,3 +30,11 @@ class DaemonDownError(P2pdError):
 
 class Refusal(P2pdError):
     """Something from a peer broke a rule. It is counted and named, and never stops the node."""
+
+
+def newer_format(what: str, found: int, known: int) -> UsageError:
+    return UsageError(
+        "newer_format",
+        f"{what} has format {found}, and this p2pd knows only up to {known}.",
+        "Upgrade p2pd. Nothing was changed.",
+    )

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import ValidationError
 
 from p2pd.core.canonical import Record
-from p2pd.core.config import NodeSettings, load_settings
+from p2pd.core.config import NodeSettings, load_settings, refuse_if_newer
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.keys import Key, PeerId
@@ -18,10 +18,14 @@ SERVICE_HOME = Path("/var/lib/p2pd")
 
 
 class Identity(Record):
-    """`identity.json`. It is written last, so a home exists exactly when this file does."""
+    """`identity.json`. It is written last, so a home exists exactly when this file does.
+
+    Its version is the whole home's, and is read before anything else in it.
+    """
 
     version: Literal[1] = 1
     owner: PeerId
+    founder: bool = False  # a copy of the owner's key must not let a second node make a rival genesis
     credential: Credential
 
     @property
@@ -99,11 +103,10 @@ class Home:
             raise UsageError(
                 "home_unreadable", f"You may not read {self.path}.", "Run as its user, or join its group."
             ) from None
-        except ValidationError:
+        except ValidationError as error:
+            refuse_if_newer(error, str(self.path))
             raise UsageError(
-                "home_damaged",
-                f"{self.identity_file} is damaged, or from a newer p2pd.",
-                "Restore it from a backup, or upgrade p2pd.",
+                "home_damaged", f"{self.identity_file} is damaged.", "Restore it from a backup."
             ) from None
 
     def settings(self) -> NodeSettings:

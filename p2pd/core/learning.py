@@ -29,9 +29,9 @@ class TrainSettings(Record):
     sequence_length: Annotated[int, Field(ge=2, le=1 << 24)] = 512
     warmup_steps: Annotated[int, Field(ge=0, le=1 << 30)] = 10
     warmup_rounds: Annotated[float, Field(ge=0, le=1 << 40)] | None = None  # None is a tenth of them
-    decay: Literal["linear", "cosine", "late", "none"] | None = None  # None is linear
-    beta1: Annotated[float, Field(ge=0, lt=1)] | None = None  # AdamW's; None is 0.9
-    alternate: bool | None = None
+    decay: Literal["linear", "cosine", "late", "none"] = "linear"
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9  # AdamW's
+    alternate: bool = False
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     gradient_accumulation: Annotated[int, Field(ge=1, le=1 << 20)] = 1
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0  # 0 turns clipping off
@@ -41,4 +41,4 @@ class TrainSettings(Record):
 
     @property
     def betas(self) -> tuple[float, float]:
-        return 0.9 if self.beta1 is None else self.beta1, 0.999
+        return self.beta1, 0.999

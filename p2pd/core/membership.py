@@ -66,6 +66,11 @@ class Revocations:
     def cover(self, credential: Credential) -> bool:
         return credential.peer_id in self.peers or credential.grant.id in self.grants
 
+    def plus(self, grant: str | None, peer: str | None) -> "Revocations":
+        return Revocations(
+            self.grants | {grant} if grant else self.grants, self.peers | {peer} if peer else self.peers
+        )
+
 
 class Voucher(Record):
     """A member's word that it admitted a node. It lets that node stay once its invite has expired.

@@ -1,1 +1,1 @@
-"""The long-running process that wires the swarm, the rounds, the store and the learner together."""
+"""The long-running process that wires the network, the rounds, the store and the learner together."""

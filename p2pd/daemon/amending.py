@@ -15,6 +15,6 @@ async def submit(node: Node, request: SubmitAmendment, _connection: Connection) 
         if node.run:
             node.run.machine.amend(trio.current_time(), request.amendment, request.rollback)
     node.apply_revocations()
-    node.swarm.publish(Message(records=Records(amendments=(request.amendment,))).encode())
+    node.network.publish(Message(records=Records(amendments=(request.amendment,))).encode())
     node.news.ring()
     return Done()

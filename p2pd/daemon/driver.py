@@ -1,4 +1,4 @@
-"""Runs the round machine against the real clock, ledger, swarm and learner."""
+"""Runs the round machine against the real clock, ledger, network and learner."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ async def drive(node: Node, link: LearnerLink) -> None:
         while True:
             async with node.committing:
                 machine.suspended = node.disk.trouble is not None
-                machine.follower.dials_only = node.swarm.dials_only
+                machine.follower.dials_only = node.network.dials_only
                 for action in machine.poll(trio.current_time()):
                     if isinstance(action, actions.Job):
                         nursery.start_soon(jobs.do, action)
@@ -40,11 +40,11 @@ async def _carry_out(node: Node, link: LearnerLink, action: actions.Action) -> N
     ledger = node.store.ledger
     match action:
         case actions.Send(peer_id, Status() as status):
-            node.swarm.send(peer_id, Message(name=node.settings.name, status=status).encode())
+            node.network.send(peer_id, Message(name=node.settings.name, status=status).encode())
         case actions.Send(peer_id, Want() as want):
-            node.swarm.send(peer_id, Message(want=want).encode())
+            node.network.send(peer_id, Message(want=want).encode())
         case actions.Announce(records):
-            node.swarm.publish(Message(records=records).encode())
+            node.network.publish(Message(records=records).encode())
         case actions.Adopt(signed, ancestors):
             await node.disk.insist(partial(ledger.adopt, signed, ancestors))
             node.disk.chores.ring()

@@ -32,7 +32,7 @@ def _page(heads: Iterable[SignedHead]) -> tuple[SignedHead, ...]:
 
 
 class Inbox:
-    """The swarm's listener. Its methods must be quick, so whatever needs a commit goes to `run`."""
+    """The network's listener. Its methods must be quick, so whatever needs a commit goes to `run`."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -171,4 +171,4 @@ class Inbox:
         return self._manifest
 
     def _send(self, peer_id: str, message: Message) -> None:
-        self._node.swarm.send(peer_id, message.encode())
+        self._node.network.send(peer_id, message.encode())

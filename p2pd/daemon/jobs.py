@@ -101,7 +101,7 @@ class Jobs:
             return Had.YES
         self._pulls[candidate.id] = trio.Event()
         try:
-            if not await self._node.swarm.fetch(
+            if not await self._node.network.fetch(
                 candidate.delta, patience_s=patience_s, prefer=candidate.author
             ):
                 return Had.NO
@@ -218,7 +218,7 @@ class Jobs:
     async def _download(self, job: Download) -> Outcome:
         head, genesis = job.signed.head, self._run.genesis
         for ref in head.artifacts:
-            if not await self._node.swarm.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
+            if not await self._node.network.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
                 return Had.NO
 
         def screen() -> None:

@@ -76,7 +76,9 @@ class Keeper:
             try:
                 if await trio.to_thread.run_sync(self._artifacts.check, ref.id):
                     return
-                if not self._node.disk.trouble and await self._node.swarm.fetch(ref, patience_s=_PATIENCE_S):
+                if not self._node.disk.trouble and await self._node.network.fetch(
+                    ref, patience_s=_PATIENCE_S
+                ):
                     return
             except OSError as error:
                 self._node.disk.failed(error)
@@ -106,7 +108,7 @@ class Keeper:
                 try:
                     await self._node.disk.settled()
                     await self._rebuild_tip(run, ref)
-                    if await self._node.swarm.fetch(ref, patience_s=_PATIENCE_S):
+                    if await self._node.network.fetch(ref, patience_s=_PATIENCE_S):
                         log.info("mended", artifact=short(ref.id))
                         if self._node.has_base:
                             await trio.to_thread.run_sync(self._handover.offer_base, run.genesis)

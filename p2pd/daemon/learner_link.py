@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import structlog
 import trio
@@ -26,15 +25,15 @@ from p2pd.control.server import Connection, parse
 from p2pd.core.bell import Bell
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.manifest import RunSettings
-from p2pd.core.records import Candidate, Claim, SignedCandidate
+from p2pd.core.records import Claim
 from p2pd.core.text import short
 from p2pd.daemon import founding
 from p2pd.daemon.disk import RETRY_S
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.node import Node, Run
+from p2pd.daemon.publisher import Publisher
 from p2pd.rounds.actions import Direct
 from p2pd.rounds.pool import Stage
-from p2pd.tensors.exchange import describe, encode_delta
 
 log = structlog.get_logger()
 
@@ -47,14 +46,12 @@ _UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; i
 
 @dataclass
 class Session:
-    attach_id: str
+    publisher: Publisher
     heard_at: float
     progress: deque[Progress] = field(default_factory=lambda: deque([Progress(steps=0, work=0)], _RECENT))
     direction: Direct | None = None
     changed: Bell = field(default_factory=Bell)
     publishing: bool = False
-    residual: Path | None = None  # the codec's rounding error so far
-    residual_stale: bool = False
     reading: Reading | None = None
 
 
@@ -118,7 +115,8 @@ class LearnerLink:
                 "This node already has a learner.",
                 "Stop it, or remove `data` or `script` from node.toml.",
             )
-        session = self.session = Session(request.attach_id, trio.current_time())
+        publisher = Publisher(self._node, run, self._handover, request.attach_id)
+        session = self.session = Session(publisher, trio.current_time())
         self.attaches += 1
         log.info("learner attached")
         try:
@@ -153,7 +151,7 @@ class LearnerLink:
 
     def forget_residual(self) -> None:
         if self.session:
-            self.session.residual_stale = True
+            self.session.publisher.forget_residual()
 
     def _check(self, request: Attach) -> Run:
         run = self._node.run
@@ -229,9 +227,7 @@ class LearnerLink:
             while True:
                 try:
                     async with node.disk.mint():
-                        signed = await trio.to_thread.run_sync(
-                            self._make_candidate, run, session, cut, source
-                        )
+                        signed = await session.publisher.publish(cut, source)
                         run.machine.cut(trio.current_time(), signed)
                     break
                 except OSError as error:
@@ -253,41 +249,3 @@ class LearnerLink:
         run.machine.cut(trio.current_time(), None)
         self._node.news.ring()
         log.warning("learner reset", why=what)
-
-    def _make_candidate(self, run: Run, session: Session, cut: Cut, source: Path) -> SignedCandidate:
-        node, genesis, residual = self._node, run.genesis, self._handover.new_file()
-        spent: Path | None = residual
-        try:
-            with node.store.artifacts.draft() as draft:
-                norm = encode_delta(
-                    source,
-                    draft,
-                    genesis.exchanged,
-                    run.manifest.settings.merge.codec,
-                    residual_in=None if session.residual_stale else session.residual,
-                    residual_out=residual,
-                )
-                descriptor = describe(draft, kind="delta", schema_hash=genesis.schema_hash)
-                node.store.artifacts.add(draft, descriptor)
-            candidate = Candidate(
-                run=genesis.run,
-                author=node.identity.peer_id,
-                attach_id=session.attach_id,
-                sequence=cut.sequence,
-                start=cut.start,
-                work=cut.work,
-                loss=cut.loss,
-                norm=norm,
-                schema_hash=genesis.schema_hash,
-                layout_hash=genesis.layout_hash,
-                delta=descriptor.ref,
-                last=run.machine.resting or None,
-                coverage=cut.coverage,
-            )
-            signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)
-            node.store.ledger.add_candidate(signed)
-            spent, session.residual, session.residual_stale = session.residual, residual, False
-            return signed
-        finally:
-            if spent:
-                spent.unlink(missing_ok=True)

@@ -29,7 +29,7 @@ from p2pd.daemon.reports import Reports
 from p2pd.daemon.steering import Steering
 from p2pd.daemon.supervisor import Supervisor
 from p2pd.daemon.systemd import Notifier
-from p2pd.net.swarm import Swarm
+from p2pd.net.network import Network
 from p2pd.store.store import Store
 
 log = structlog.get_logger()
@@ -41,7 +41,7 @@ def run(home: Home) -> None:
     key = Key.load(home.node_key_file)
     if key.public != identity.peer_id:
         raise UsageError("key_damaged", f"{home.node_key_file} is another node's key.", "Restore this one's.")
-    with locked(home), Store(home) as store, closing(Recorder(store.events)) as recorder:
+    with Store(home) as store, locked(home), closing(Recorder(store.events)) as recorder:
         logs.configure(settings.log_level, recorder.note)
         store.artifacts.recover()
         try:
@@ -59,7 +59,7 @@ def run(home: Home) -> None:
 
 async def _serve(node: Node, recorder: Recorder) -> None:
     notifier, inbox = Notifier(), Inbox(node)
-    node.swarm = Swarm(node.key, node.identity, node.settings, node.store, inbox)
+    node.network = Network(node.key, node.identity, node.settings, node.store, inbox)
     handover = Handover(node.home.handover_folder, node.store.artifacts)
     link, keeper = LearnerLink(node, handover), Keeper(node, handover)
     supervisor = Supervisor(node, link, handover)
@@ -83,14 +83,14 @@ async def _serve(node: Node, recorder: Recorder) -> None:
     node.open_run()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
-            await nursery.start(node.swarm.run)
+            await nursery.start(node.network.run)
             if node.settings.metrics:
                 await nursery.start(monitoring.serve, node.settings.metrics, reports)
             await nursery.start(server.serve, node.home, handlers)
             log.info(
                 "started",
                 peer_id=node.identity.peer_id,
-                addresses=node.swarm.addresses,
+                addresses=node.network.addresses,
                 home=str(node.home.path),
             )
             notifier.send("READY=1")

@@ -44,7 +44,7 @@ class _Snapshot(Collector):
                 "Training time in a round.",
                 status.timing.window_s if status.timing else None,
             ),
-            ("held_out_loss", "Of the latest head that was measured.", status.eval_loss),
+            ("eval_loss", "Of the latest head that was measured.", status.eval_loss),
             ("peers", "Connected peers.", status.peers),
             ("warnings", "Warnings that p2pd status shows.", len(status.warnings)),
             ("downloads", "Artifacts being downloaded.", len(status.transfers)),

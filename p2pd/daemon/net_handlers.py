@@ -21,7 +21,7 @@ def handlers(node: Node) -> dict[type[Record], Handler]:
 
 
 async def _links(node: Node, _request: GetLinks, _connection: Connection) -> LinksReport:
-    neighbours = node.swarm.neighbours()
+    neighbours = node.network.neighbours()
     return LinksReport(
         links=tuple(LinkReport(peer_id=n.peer_id, address=n.address, inbound=n.inbound) for n in neighbours)
     )
@@ -31,12 +31,12 @@ async def _connect(node: Node, request: Connect, _connection: Connection) -> Don
     address = Address.parse(parse_address(request.address, peer=True))
     if address.peer_id == node.identity.peer_id:
         raise UsageError("own_peer", "That is this node's own address.", "Give another node's.")
-    await node.swarm.connect(address)
+    await node.network.connect(address)
     return Done()
 
 
 async def _ping(node: Node, request: PingPeer, _connection: Connection) -> PingReport:
-    measured = await node.swarm.measure(request.peer_id, request.count)
+    measured = await node.network.measure(request.peer_id, request.count)
     return PingReport(
         peer_id=request.peer_id,
         rtt_s=median(rtt_s for rtt_s in measured.rtts_s if rtt_s is not None),

@@ -12,7 +12,7 @@ from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import Head, SignedCandidate, SignedHead
 from p2pd.daemon.disk import Disk
-from p2pd.net.swarm import Swarm
+from p2pd.net.network import Network
 from p2pd.rounds.machine import Machine
 from p2pd.rounds.tree import SUFFIX
 from p2pd.store.merging import Merger
@@ -37,7 +37,7 @@ class Node:
     settings: NodeSettings
     store: Store
     disk: Disk
-    swarm: Swarm = field(init=False)
+    network: Network = field(init=False)
     run: Run | None = None
     has_run: trio.Event = field(default_factory=trio.Event)
     names: dict[str, str] = field(default_factory=dict)  # what neighbours call themselves
@@ -63,7 +63,7 @@ class Node:
             candidates,
             lambda ref: artifacts.has(ref.id),
         )
-        for neighbour in self.swarm.neighbours():
+        for neighbour in self.network.neighbours():
             machine.connected(neighbour.peer_id)
         self.run = Run(
             manifest, signed.genesis, machine, Merger(artifacts, signed.genesis, manifest.settings.merge)
@@ -81,15 +81,11 @@ class Node:
         return SignedHead.sign(head, self.key, self.identity.credential, candidates, passed_over)
 
     def apply_revocations(self) -> None:
-        amendments = [signed.amendment for signed in self.store.ledger.amendments()]
-        self.swarm.set_revoked(
-            frozenset(each.revoke_grant for each in amendments if each.revoke_grant),
-            frozenset(each.revoke_peer for each in amendments if each.revoke_peer),
-        )
+        self.network.set_revoked(self.store.ledger.revocations())
 
     @property
     def may_found(self) -> bool:
-        return self.run is None and self.home.owner_key_file.exists()
+        return self.run is None and self.identity.founder and self.home.owner_key_file.exists()
 
     @property
     def ready(self) -> bool:

@@ -16,7 +16,7 @@ from p2pd.daemon.learner_link import LearnerLink
 from p2pd.daemon.node import Node
 from p2pd.daemon.steering import Steering
 from p2pd.daemon.supervisor import Supervisor
-from p2pd.net.swarm import Neighbour
+from p2pd.net.network import LinkInfo
 from p2pd.rounds.machine import Machine
 from p2pd.rounds.tree import SUFFIX
 
@@ -40,7 +40,7 @@ class Reports:
     def headline(self) -> str:
         tip = self._machine.tip if self._machine else None
         where = f", round {tip.round}" if tip else ""
-        return f"{self._state()}{where}, {len(self._node.swarm.neighbours())} peer(s)"
+        return f"{self._state()}{where}, {len(self._node.network.neighbours())} peer(s)"
 
     def status(self) -> messages.StatusReport:
         node, machine, ledger, now = self._node, self._machine, self._node.store.ledger, trio.current_time()
@@ -54,9 +54,9 @@ class Reports:
             name=node.settings.name,
             run=node.identity.run,
             run_name=manifest.settings.name if manifest else None,
-            addresses=tuple(node.swarm.addresses),
+            addresses=tuple(node.network.addresses),
             state=self._state(),
-            peers=len(node.swarm.neighbours()),
+            peers=len(node.network.neighbours()),
             round=head.round if head else None,
             head=head.id if head else None,
             artifact=head.weights.id if head else None,
@@ -79,14 +79,14 @@ class Reports:
                     size_bytes=each.ref.length,
                     donors=each.donors,
                 )
-                for each in node.swarm.transfers()[:_MAX_TRANSFERS]
+                for each in node.network.transfers()[:_MAX_TRANSFERS]
             ),
             disk=messages.DiskReport(used_bytes=used, budget_bytes=budget, free_bytes=free),
             warnings=(
                 *warnings.about_the_disk(node, self._keeper),
                 *(warnings.about_rounds(node, machine) if machine else ()),
                 *warnings.about_learning(ledger, session.reading if session else None),
-                *node.swarm.warnings(),
+                *node.network.warnings(),
                 *filter(None, [self._steering.warning]),
             ),
         )
@@ -97,7 +97,7 @@ class Reports:
             for known in islice(machine.follower.tree.line(machine.tip.id), SUFFIX):
                 for part in known.head.contributions:
                     work[part.author] += part.work
-        links = {link.peer_id: link for link in self._node.swarm.neighbours()}
+        links = {link.peer_id: link for link in self._node.network.neighbours()}
         listed = {*links, *(machine.faults.by_peer if machine else ())} - {self._node.identity.peer_id}
         return messages.PeersReport(
             peers=tuple(
@@ -112,7 +112,7 @@ class Reports:
     def _machine(self) -> Machine | None:
         return self._node.run.machine if self._node.run else None
 
-    def _peer(self, peer_id: str, link: Neighbour | None, share: float) -> messages.PeerReport:
+    def _peer(self, peer_id: str, link: LinkInfo | None, share: float) -> messages.PeerReport:
         machine, now, last = self._machine, trio.current_time(), None
         conduct = machine.faults.by_peer.get(peer_id) if machine else None
         neighbour = machine.neighbours.get(peer_id) if machine else None

@@ -54,7 +54,7 @@ class Steering:
         changed = [name for name in NodeSettings.model_fields if getattr(new, name) != getattr(old, name)]
         later = [name for name in changed if name in _NEED_RESTART]
         node.settings = new.replace(**{name: getattr(old, name) for name in later})
-        node.swarm.reconfigure(node.settings)
+        node.network.reconfigure(node.settings)
         self._set_log_level(new.log_level)
         self.warning = f"Restart the daemon to apply the new {', '.join(later)}." if later else None
         log.info("reloaded", changed=changed, needs_restart=later)

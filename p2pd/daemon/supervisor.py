@@ -74,9 +74,11 @@ class Supervisor:
         trains = bool(node.settings.data or node.settings.script)
         if node.run is None:
             return trains or self._must_found()
-        machine = node.run.machine
-        over = machine.tip and machine.rules.reached(machine.tip)
-        return trains and not (over or machine.resting)
+        return trains and not (self._run_is_over() or node.run.machine.resting)
+
+    def _run_is_over(self) -> bool:
+        run = self._node.run
+        return bool(run and run.machine.tip and run.machine.rules.reached(run.machine.tip))
 
     def _must_found(self) -> bool:
         return self._node.may_found and self._node.settings.model_source is not None
@@ -107,7 +109,7 @@ class Supervisor:
             nursery.start_soon(_read_lines, process.stdout, said, False)
             nursery.start_soon(_read_lines, process.stderr, complained, True)
             try:
-                hung = await self._watch(process)
+                hung = await self._watch(process, scripted)
             finally:
                 await _stop(process)
                 self.pid = None
@@ -120,7 +122,7 @@ class Supervisor:
             )
         return _failure(process.returncode or 0, "".join(said), "".join(complained))
 
-    async def _watch(self, process: trio.Process) -> bool:
+    async def _watch(self, process: trio.Process, scripted: bool) -> bool:
         """Wait for the learner to exit. Returns True if it hangs instead."""
         alive_at = trio.current_time()
         while True:
@@ -128,7 +130,8 @@ class Supervisor:
                 await process.wait()
                 return False
             session = self._link.session
-            if not self._node.ready or self._link.busy:
+            # After the run, a script may evaluate or upload for as long as it likes.
+            if not self._node.ready or self._link.busy or (scripted and self._run_is_over()):
                 alive_at = trio.current_time()
             elif session:
                 alive_at = max(alive_at, session.heard_at)

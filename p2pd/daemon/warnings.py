@@ -69,6 +69,14 @@ def about_rounds(node: Node, machine: Machine) -> list[str]:
             f"A head needs candidates from {machine.rules.min_peers} peers."
             " Start more, or have the owner run `p2pd amend --min-peers N`."
         )
+    rules = machine.rules
+    for peer_id, status in machine.neighbours.fresh(now):
+        if status.amendments == rules.amendments and status.last_amendment != rules.last_amendment:
+            warnings.append(
+                f"Peer {short(peer_id)} holds another amendment {rules.amendments}: the owner's key was used"
+                " on two nodes that had not heard from each other. Make both changes again, on one node."
+            )
+            break
     if machine.resting:
         warnings.append("Training is paused. `p2pd resume` starts it again.")
     notices = {"This node": machine.faults.notice(now, node.identity.peer_id)}

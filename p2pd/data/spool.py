@@ -29,6 +29,7 @@ from p2pd.data.examples import Example
 
 _BLOCKS_A_COMMIT = 512
 _POLL_S = 0.02
+_VERSION = 1  # a spool of another version is written anew
 _SCHEMA = """
 PRAGMA page_size = 32768; PRAGMA journal_mode = WAL;
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, examples BLOB NOT NULL);
@@ -100,7 +101,9 @@ def spooling(dataset: Dataset, file: Path, characters: int) -> Iterator[None]:
     """Have `file` hold `dataset`, or be on its way to that. What an earlier call wrote is kept."""
     stamps = [(ascii(str(path)), path.stat().st_size, path.stat().st_mtime_ns) for path in dataset.files]
     settings = dataset.settings.model_dump_json(include=set(DataSettings.model_fields))
-    fresh = State(source=digest("spool", [stamps, settings, characters]), block_characters=characters)
+    fresh = State(
+        source=digest("spool", [_VERSION, stamps, settings, characters]), block_characters=characters
+    )
     try:
         with closing(_opened(file, fresh)) as db:
             _save(db, state := _state(db).replace(failure=None))

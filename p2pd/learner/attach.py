@@ -12,7 +12,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.learner.adapters.names import is_leaf
 from p2pd.learner.founding import found, require_compatible
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import unwrap
 from p2pd.learner.replica import Replica
 from p2pd.learner.swarm import Swarm
@@ -45,7 +45,7 @@ def attach(
             "Pass the model.",
         )
     model = unwrap(model)
-    link = Link(Home.locate(home))
+    link = DaemonLink(Home.locate(home))
     try:
         while (description := link.describe()).genesis is None:
             found(link, model, base_id)

@@ -85,7 +85,7 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         self, args: Any, state: Any, control: Any, metrics: Mapping[str, float], **_: Any
     ) -> None:
         if self.swarm and self._at_head and "eval_loss" in metrics:
-            self.swarm.record_held_out(metrics["eval_loss"])
+            self.swarm.record_eval_loss(metrics["eval_loss"])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._settle()

@@ -10,14 +10,17 @@ from p2pd.core.errors import UsageError
 from p2pd.core.genesis import BaseFileName, Genesis, TensorSpec
 from p2pd.core.text import short
 from p2pd.learner.adapters import pinning
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import describe, fingerprint, frozen_weights, named_tensors, size_bytes
 from p2pd.learner.ranks import Ranks, local, whole
 from p2pd.tensors.inventory import require_same
 
 
 def found(
-    link: Link, model: nn.Module, base_id: str | None, base_files: Mapping[BaseFileName, Path] | None = None
+    link: DaemonLink,
+    model: nn.Module,
+    base_id: str | None,
+    base_files: Mapping[BaseFileName, Path] | None = None,
 ) -> None:
     """Offer `model` as round 0. `base_files` are moved to the daemon. Collective."""
     specs = describe(model, link.ranks)

@@ -26,7 +26,7 @@ _ATTACH_TIMEOUT_S = 300.0
 _HANDOVER_MODE = 0o640  # the daemon may be another user in our group
 
 
-class Link:
+class DaemonLink:
     """Opening, `describe`, `found` and `attach` are collective. The rest is for rank 0 alone."""
 
     def __init__(self, home: Home) -> None:

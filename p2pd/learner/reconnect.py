@@ -5,14 +5,14 @@ import time
 
 from p2pd.control.learner_messages import Orders
 from p2pd.core.errors import DaemonDownError
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 
 _POLL_S = 0.2
 
 log = logging.getLogger("p2pd")
 
 
-def reconnect(link: Link, loss: DaemonDownError, patience_s: float) -> Orders:
+def reconnect(link: DaemonLink, loss: DaemonDownError, patience_s: float) -> Orders:
     """Returns the new session's first orders, or raises `loss` once patience has run out. Collective."""
     if patience_s and link.ranks.leads:
         log.warning(

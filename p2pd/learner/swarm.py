@@ -16,7 +16,7 @@ from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Read
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.records import MAX_WORK, Claim, Coverage
-from p2pd.learner.link import Link, open_weights
+from p2pd.learner.link import DaemonLink, open_weights
 from p2pd.learner.lull import Lull
 from p2pd.learner.reconnect import reconnect
 from p2pd.learner.replica import Replica
@@ -44,7 +44,12 @@ class Swarm:
     """With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all."""
 
     def __init__(
-        self, link: Link, replica: Replica, optimizer: Optimizer | None, orders: Orders, patience_s: float = 0
+        self,
+        link: DaemonLink,
+        replica: Replica,
+        optimizer: Optimizer | None,
+        orders: Orders,
+        patience_s: float = 0,
     ) -> None:
         self._patience_s = patience_s
         self._coverage: Coverage | None = None
@@ -193,7 +198,7 @@ class Swarm:
         """
         with self.at_head(), torch.no_grad():
             loss = self._ranks.sum(float(measure()))[0] / self._ranks.size
-        self.record_held_out(loss, sample)
+        self.record_eval_loss(loss, sample)
         return loss
 
     @contextmanager
@@ -203,7 +208,7 @@ class Swarm:
         with self._replica.visiting(self._weights):
             yield
 
-    def record_held_out(self, loss: float, sample: str | None = None) -> None:
+    def record_eval_loss(self, loss: float, sample: str | None = None) -> None:
         """Record a loss that was measured `at_head`."""
         if math.isfinite(loss):
             name = None if sample is None else digest("sample", sample)

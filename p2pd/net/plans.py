@@ -24,7 +24,7 @@ Part = int | None  # a chunk's index, or None for the descriptor
 
 @dataclass(eq=False)
 class Request:
-    job: "Job"
+    pull: "Pull"
     part: Part
     size_bytes: int
     asked_at: float
@@ -81,7 +81,7 @@ class Transfer:
     donors: int
 
 
-class Job:
+class Pull:
     def __init__(self, ref: ArtifactRef, prefer: str | None) -> None:
         self.ref = ref
         self.prefer = prefer

@@ -91,7 +91,7 @@ class Machine:
             known.valid, known.held = True, all(map(holds, head.head.artifacts))
         for candidate in candidates:
             if line and within_reach(candidate.candidate, line[0].head) and holds(candidate.candidate.delta):
-                revoked = self.rules.revokes(candidate.credential)
+                revoked = self.rules.revoked.cover(candidate.credential)
                 self.pool.add(now, candidate, Stage.REFUSED if revoked else Stage.HELD)
         if line:
             self._move_to(now, line[0].head, cut_first=False)
@@ -146,7 +146,7 @@ class Machine:
             self.pace.note(window_s=self.rules.window_s)
             self._cutter.rewindow(now, self.rules.window_s)
         for candidate_id, entry in self.pool.entries.items():
-            if self.rules.revokes(entry.signed.credential):
+            if self.rules.revoked.cover(entry.signed.credential):
                 self.pool.set_stage(candidate_id, Stage.REFUSED)
         if rollback:
             self.follower.learn(rollback).held = True
@@ -375,7 +375,7 @@ class Machine:
         excused = {peer_id for peer_id in self.faults.by_peer if self.faults.quarantined(now, peer_id)}
         if not self._cutter.responsive(now, self.pace.grace_s):
             excused.add(self._me)
-        return excused | self.rules.revoked_peers
+        return excused | self.rules.revoked.peers
 
     def _tell_neighbours(self, now: float) -> None:
         training = self.state in ("training", "waiting_for_peers") and self._cutter.responsive(
@@ -387,6 +387,7 @@ class Machine:
             status = Status(
                 tip=Standing(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
                 amendments=self.rules.amendments,
+                last_amendment=self.rules.last_amendment,
                 training=training,
                 open=tuple(entry.candidate.id for entry in self.pool.held()[:MAX_OPEN]),
                 lease=self.follower.lease(),
@@ -414,7 +415,7 @@ class Machine:
         candidate = signed.candidate
         if candidate.id in self.pool.entries or not self.tip or not within_reach(candidate, self.tip):
             return
-        if self.rules.revokes(signed.credential) or self.faults.quarantined(now, candidate.author):
+        if self.rules.revoked.cover(signed.credential) or self.faults.quarantined(now, candidate.author):
             self.pool.add(now, signed, Stage.REFUSED)
             return
         try:

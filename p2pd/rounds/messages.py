@@ -33,6 +33,7 @@ class Status(Record):
 
     tip: Standing | None = None
     amendments: Count
+    last_amendment: Id | None = None  # shows an owner's key that was used on two nodes at once
     training: bool  # a candidate of the sender's is worth waiting for
     open: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()  # held, and fit for the next head
     lease: Count | None = None  # the sender is catching up from this round: keep what follows

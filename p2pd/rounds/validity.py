@@ -57,7 +57,7 @@ class Judge:
             return
         rules = self._rules[signed.head.amendments]
         for credential in (signed.credential, *(each.credential for each in signed.candidates)):
-            if rules.revokes(credential):
+            if rules.revoked.cover(credential):
                 raise Refusal("revoked", f"It involves {short(credential.peer_id)}, who had been revoked.")
 
     def check_head(self, signed: SignedHead, context: Context) -> None:
@@ -83,6 +83,8 @@ class Judge:
                 raise Refusal(obstacle, f"Candidate {short(candidate.id)} may not join round {head.round}.")
         weighing = weigh(context, candidates)
         if weighing.contributions != head.contributions or head.work != parent.work + weighing.work:
-            raise Refusal("bad_weights", "Its weights or its total work do not follow from its candidates.")
+            raise Refusal(
+                "wrong_weighing", "Its weights or its total work do not follow from its candidates."
+            )
         if weighing.authors < rules.min_peers:
             raise Refusal("too_few_peers", f"It has {weighing.authors} authors, and needs {rules.min_peers}.")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.errors import P2pdError, UsageError, newer_format
 
 VERSION = 1
 
@@ -38,6 +38,11 @@ COMMIT;
 """
 
 
+def damaged(path: Path, how: str) -> P2pdError:
+    remedy = "Restore it from a backup, or join the run again in a new home."
+    return P2pdError("ledger_damaged", f"{path} {how}.", remedy)
+
+
 class Database:
     """One connection writes and another reads, so a read never waits for a commit's fsync."""
 
@@ -50,11 +55,7 @@ class Database:
             version = self._writer.execute("PRAGMA user_version").fetchone()[0]
             if version > VERSION:
                 self._writer.close()
-                raise UsageError(
-                    "newer_format",
-                    f"{path} has format {version}, and this p2pd knows only up to {VERSION}.",
-                    "Upgrade p2pd. Nothing was changed.",
-                )
+                raise newer_format(str(path), version, VERSION)
             if version == 0:
                 self._writer.execute("PRAGMA journal_mode = WAL")
                 self._writer.executescript(_SCHEMA)
@@ -105,9 +106,5 @@ class Database:
                     "home_unreadable", f"Cannot open {self._path}: {error}.", "Run as the home's user."
                 ) from None
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise P2pdError(
-                    "ledger_damaged",
-                    f"{self._path} is damaged: {error}.",
-                    "Restore it from a backup, or join the run again in a new home.",
-                ) from None
+                raise damaged(self._path, f"is damaged: {error}") from None
             raise

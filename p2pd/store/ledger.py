@@ -9,6 +9,7 @@ from typing import TypeVar
 from p2pd.core.canonical import Record
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.manifest import Manifest
+from p2pd.core.membership import Revocations
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 from p2pd.store.database import Database
 
@@ -55,6 +56,12 @@ class Ledger:
     def amendments(self) -> list[SignedAmendment]:
         rows = self._db.rows("SELECT record FROM amendments ORDER BY number")
         return [SignedAmendment.decode(record) for (record,) in rows]
+
+    def revocations(self) -> Revocations:
+        revoked = Revocations()
+        for signed in self.amendments():
+            revoked = revoked.plus(signed.amendment.revoke_grant, signed.amendment.revoke_peer)
+        return revoked
 
     def add_amendment(self, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
         with self._db.transaction() as db:

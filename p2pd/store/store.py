@@ -11,9 +11,11 @@ from p2pd.core.home import Home
 from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
-from p2pd.store.database import Database
+from p2pd.store.database import Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
+
+HEAD_NAME = re.compile(r"tip|best|[0-9]+|[0-9a-fA-F]{6,64}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,11 @@ class HeadFiles:
 
 class Store:
     def __init__(self, home: Home, peer_id: str | None = None) -> None:
-        peer_id = peer_id or home.identity().peer_id
+        """Only a home that is being made gives `peer_id`, and gets a new ledger."""
+        if peer_id is None:
+            peer_id = home.identity().peer_id
+            if not home.ledger_file.exists():
+                raise damaged(home.ledger_file, "is missing")
         self._database = Database(home.ledger_file)
         self.ledger = Ledger(self._database, peer_id)
         self.events = Events(self._database)

@@ -81,7 +81,7 @@ def raw(values: Array) -> memoryview:
 
 
 def not_finite(path: str) -> Refusal:
-    return Refusal("non_finite", f"{path} holds a NaN or an infinite value.")
+    return Refusal("not_finite", f"{path} holds a NaN or an infinite value.")
 
 
 def require_finite(values: Array, path: str) -> None:

@@ -32,7 +32,7 @@ from p2pd.tensors.dtypes import (
     require_finite,
     spans,
 )
-from p2pd.tensors.kernel import Job, Part, Rule, map_blocks, run_merge
+from p2pd.tensors.kernel import Part, Rule, TensorMerge, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Entry
@@ -240,7 +240,7 @@ def outer_step(
                 for term, files in opened
             ]
             jobs.append(
-                Job(
+                TensorMerge(
                     spec.path,
                     "deltas" if trained else "buffers",
                     weights[spec.path],

@@ -39,7 +39,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Job:
+class TensorMerge:
     """One tensor's merge. `holds` says what the sources are: changes to the parent, or whole values."""
 
     path: str
@@ -118,7 +118,7 @@ class _Merger:
         self._rule = rule
         self._scratch = _scratch(4, block)
 
-    def __call__(self, job: Job, start: int, stop: int) -> None:
+    def __call__(self, job: TensorMerge, start: int, stop: int) -> None:
         parent, mean, term, spare = self._scratch[:, : stop - start]
         parent[...] = job.parent[start:stop]
         if dropped := math.floor(self._rule.trim * len(job.parts)):
@@ -141,7 +141,7 @@ class _Merger:
             self._step(job, start, parent, mean, term)
         job.sink(_stored(mean, job), start)
 
-    def _step(self, job: Job, start: int, parent: Array, delta: Array, velocity: Array) -> None:
+    def _step(self, job: TensorMerge, start: int, parent: Array, delta: Array, velocity: Array) -> None:
         """Turn the mean delta into the new values, in place."""
         if self._rule.momentum and job.velocity_sink:
             velocity[...] = 0.0 if job.velocity is None else job.velocity[start : start + delta.size]
@@ -158,7 +158,7 @@ class _Merger:
         delta += parent
 
 
-def _load(job: Job, part: Part, start: int, parent: Array, out: Array, spare: Array) -> None:
+def _load(job: TensorMerge, part: Part, start: int, parent: Array, out: Array, spare: Array) -> None:
     part.sources[0].fill(start, out)
     for source in part.sources[1:]:
         source.fill(start, spare)
@@ -181,22 +181,22 @@ def _trimmed_mean(rows: Array, dropped: int, out: Array) -> None:
     out /= len(kept)
 
 
-def _stored(values: Array, job: Job) -> Array:
+def _stored(values: Array, job: TensorMerge) -> Array:
     result = values.astype(job.parent.dtype)
     if not np.isfinite(result).all():
         raise _diverged(job)
     return result
 
 
-def _diverged(job: Job) -> Refusal:
+def _diverged(job: TensorMerge) -> Refusal:
     return Refusal(
-        "non_finite",
+        "not_finite",
         f"The merge gives {job.path} a NaN or an infinite value.",
         "Leave out the candidate that diverged.",
     )
 
 
-def _merge_natively(kernel: native.Kernel, rule: Rule, job: Job, start: int, stop: int) -> None:
+def _merge_natively(kernel: native.Kernel, rule: Rule, job: TensorMerge, start: int, stop: int) -> None:
     """What `_Merger` does when nothing is trimmed. C rounds to float32, and numpy to any other dtype."""
     single = job.parent.dtype == np.float32
     sinks = [job.sink]
@@ -221,7 +221,7 @@ def _merge_natively(kernel: native.Kernel, rule: Rule, job: Job, start: int, sto
 
 
 def run_merge(
-    jobs: Sequence[Job],
+    jobs: Sequence[TensorMerge],
     rule: Rule,
     *,
     threads: int | None = None,
@@ -237,7 +237,7 @@ def run_merge(
     if trims:
         block = min(block, max(_TRIM_VALUES // most // ALIGNMENT * ALIGNMENT, ALIGNMENT))
 
-    def worker() -> Callable[[Job, int, int], None]:
+    def worker() -> Callable[[TensorMerge, int, int], None]:
         return partial(_merge_natively, kernel, rule) if kernel else _Merger(rule, block)
 
     sized = ((job, job.parent.size) for job in jobs)

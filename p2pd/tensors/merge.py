@@ -13,7 +13,7 @@ from p2pd.tensors.compare import byte_order
 from p2pd.tensors.container import about
 from p2pd.tensors.dtypes import Array, Progress, kind_of
 from p2pd.tensors.inventory import Inventory, require_same
-from p2pd.tensors.kernel import Job, Part, Rule, run_merge
+from p2pd.tensors.kernel import Part, Rule, TensorMerge, run_merge
 from p2pd.tensors.quantized import packed_paths
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Tensors
@@ -113,7 +113,7 @@ class Merge:
                 parts = [
                     Part([source_of(each[path].reshape(-1))], weight) for each, weight in self._candidates
                 ]
-                jobs.append(Job(path, "weights", array.reshape(-1), parts, partial(put, path)))
+                jobs.append(TensorMerge(path, "weights", array.reshape(-1), parts, partial(put, path)))
                 continue
             put(path, array.reshape(-1), 0)
             if progress:

@@ -73,13 +73,9 @@ def read(data: memoryview) -> Tensors:
     return read_header(data).views(data)
 
 
-def read_file(path: Path, *, copy_on_write: bool = False) -> Tensors:
-    """Views of a safetensors file, or of all the shards that an `.index.json` names."""
+def read_file(path: Path) -> Tensors:
     with about(path):
-        if path.name.endswith(INDEX_SUFFIX):
-            shards = shard_paths(path)
-            return join_shards(path, {s: read_file(s, copy_on_write=copy_on_write) for s in shards})
-        return read(mapped(path, copy_on_write=copy_on_write))
+        return read(mapped(path))
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import p2pd
 from p2pd.core.errors import P2pdError, UsageError
-from p2pd.learner.adapters.records import AdapterRecord, restore
+from p2pd.learner.adapters.records import record_of, restore
 from p2pd.learner.builtin.genesis import make_genesis
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.tiny import tiny_model
 from p2pd.learner.export import Export, output_folder, require_free
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 from p2pd.learner.merged import export_merged
 from p2pd.learner.sample import head_model
 from p2pd.tensors.recognise import EXTENSIONS
@@ -30,7 +30,7 @@ def trained(new_daemon, tmp_path):
 
     def train(source="tiny", **run):
         daemon = new_daemon({"model": {}, "train": TRAIN, **run}, model_source=source)
-        with Link(daemon.home) as link:
+        with DaemonLink(daemon.home) as link:
             make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch")
         model = run_model(daemon.genesis, files_in(daemon.base_folder))
         with p2pd.attach(model, daemon.home.path):
@@ -118,10 +118,10 @@ def test_a_quantised_run_exports_and_merges(trained, tmp_path, name):
 def test_the_ledgers_record_restores_into_a_model(trained):
     files = trained(adapter={})
     model = run_model(files.genesis, files.base)
-    restore(model, AdapterRecord.of_head(files), "tiny")
+    restore(model, record_of(files), "tiny")
     assert bits(model) == bits(head_model(files))
     with pytest.raises(UsageError, match="full checkpoint"):
-        AdapterRecord.of_head(trained(adapter={"dora": True}))
+        record_of(trained(adapter={"dora": True}))
 
 
 def test_a_run_that_trains_more_than_adapters_exchanges_it_all_and_says_so(trained, caplog):
@@ -189,7 +189,7 @@ def test_a_script_on_stock_bitsandbytes_founds_joins_and_exports(daemon, tmp_pat
 def test_a_script_joins_a_run_of_the_built_in_learner(new_daemon, tmp_path):
     source = saved(architectures.llama().bfloat16(), tmp_path / "source")
     daemon = new_daemon({"model": {}, "train": TRAIN, "adapter": {}}, model_source=source)
-    with Link(daemon.home) as link:
+    with DaemonLink(daemon.home) as link:
         make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch")
     model = get_peft_model(stock(source), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     p2pd.attach(model, daemon.home.path).close()

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from p2pd import adapters
 from p2pd.core.home import Home
 from p2pd.learner.builtin.models import base_model, files_in
 from p2pd.learner.builtin.placement import place
@@ -106,6 +107,10 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     assert records[-1]["layers"] == {f"{kind}+lora": 14, "dense": 1}
     assert records[-1]["contributors"] == sorted([one.peer_id, two.peer_id])
     assert re.search(rf"^{rounds} +{last['artifact'][:12]} +float32", two.cli("adapters").stdout, re.M)
+    assert (
+        adapters.of_head(rounds, two.home).values.keys()
+        == load_file(two.artifact_file(last["artifact"])).keys()
+    )
     assert max(delta_sizes) < records[-1]["size_bytes"]
     # The base crosses once. All else, over the whole run, is a fraction of it.
     (link,), base_bytes = two.peers(), bases[1].stat().st_size

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from p2pd.learner.muon import Manifest, ShardedMuon
+from p2pd.learner.muon import MuonManifest, ShardedMuon
 from tests.muon.support import assert_equal, net, refused, run, through_file, untouched, values
 
 
@@ -18,8 +18,8 @@ def test_the_manifest_lists_every_parameter_once_and_sorted(device):
     model.up.half()
     model.packed = nn.Parameter(torch.zeros(3, dtype=torch.int32), requires_grad=False)
     optimizer = ShardedMuon(model)
-    manifest = Manifest.model_validate(through_file(optimizer.state_dict())["manifest"])
-    assert manifest == optimizer.manifest == Manifest.decode(manifest.encode())
+    manifest = MuonManifest.model_validate(through_file(optimizer.state_dict())["manifest"])
+    assert manifest == optimizer.manifest == MuonManifest.decode(manifest.encode())
     assert manifest.version == 1
     assert [(e.id, e.shape, e.selected, e.dtype, e.trainable, e.tied) for e in manifest.parameters] == [
         ("down.bias", (1,), False, "float32", True, ()),

@@ -76,6 +76,9 @@ class Host:
     def ip(self, *commands):
         _run(tool("ip"), "-n", self.name, "-batch", "-", input="\n".join(commands) + "\n")
 
+    def pids(self):
+        return _run(tool("ip"), "netns", "pids", self.name).split()
+
     def filter(self, hook, *rules, kind="filter", priority=0):
         chain = f"chain {hook} {{ type {kind} hook {hook} priority {priority}; {'; '.join(rules)}; }}"
         self.run("nft", "-f", "-", input=f"table inet test {{\n{chain}\n}}\n")

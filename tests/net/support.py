@@ -17,7 +17,7 @@ from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.membership import Credential
 from p2pd.core.network import NetworkSettings
 from p2pd.core.tokens import Token
-from p2pd.net.swarm import Swarm
+from p2pd.net.network import Network
 from p2pd.store.store import Store
 
 PATIENCE_S = 60
@@ -54,14 +54,14 @@ def noise(size_bytes: int, seed: int = 0) -> bytes:
 
 @dataclass
 class Node:
-    """A swarm's listener, which writes down what it is told."""
+    """A network's listener, which writes down what it is told."""
 
     key: Key
     identity: Identity
     home: Home
     store: Store
     nursery: trio.Nursery
-    swarm: Swarm = field(init=False)
+    network: Network = field(init=False)
     events: list[tuple[str, str]] = field(default_factory=list)
     messages: list[tuple[str, bytes]] = field(default_factory=list)
     gossip: list[bytes] = field(default_factory=list)
@@ -97,19 +97,19 @@ class Node:
 
     @property
     def address(self) -> str:
-        return self.swarm.addresses[0]
+        return self.network.addresses[0]
 
     @property
     def peers(self) -> set[str]:
-        return {neighbour.peer_id for neighbour in self.swarm.neighbours()}
+        return {neighbour.peer_id for neighbour in self.network.neighbours()}
 
     def warns(self, words: str) -> bool:
-        return any(words in warning for warning in self.swarm.warnings())
+        return any(words in warning for warning in self.network.warnings())
 
     async def start(self, *bootstrap: "Node | str", **settings) -> "Node":
         addresses = tuple(each if isinstance(each, str) else each.address for each in bootstrap)
         settings = NetworkSettings(**{"listen": (LOOPBACK,), "bootstrap": addresses} | settings)
-        self.swarm = Swarm(self.key, self.identity, settings, self.store, self)
+        self.network = Network(self.key, self.identity, settings, self.store, self)
         self._scope, self._stopped = trio.CancelScope(), trio.Event()
         await self.nursery.start(self._run)
         return self
@@ -117,7 +117,7 @@ class Node:
     async def _run(self, task_status):
         try:
             with self._scope:
-                await self.swarm.run(task_status)
+                await self.network.run(task_status)
         finally:
             self._stopped.set()
 
@@ -139,7 +139,7 @@ class Node:
         return self.store.artifacts.path(descriptor.id).read_bytes()
 
     def received_from(self, other: "Node") -> int:
-        return sum(each.received_bytes for each in self.swarm.neighbours() if each.peer_id == other.id)
+        return sum(each.received_bytes for each in self.network.neighbours() if each.peer_id == other.id)
 
 
 class Run:

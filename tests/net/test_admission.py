@@ -8,6 +8,7 @@ import trio
 
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
+from p2pd.core.membership import Revocations
 from p2pd.core.network import Address
 from p2pd.core.tokens import Token
 from p2pd.net import admission, frames, lobby, transport
@@ -40,7 +41,7 @@ async def outsider(run, kind):
         case "invite_expired":
             token = run.token(expires_at=int(time.time()) - 1)
         case "revoked":
-            member.swarm.set_revoked(frozenset([token.grant.id]), frozenset())
+            member.network.set_revoked(Revocations().plus(token.grant.id, None))
     return member, run.node(token)
 
 
@@ -65,7 +66,7 @@ async def test_two_joiners_wait_for_the_manifest(run):
     await until(lambda: b.warns("Neither node has the run's manifest"))
     await run.member().start(a)
     await a.linked(b)
-    assert b.swarm.warnings() == []
+    assert b.network.warnings() == []
 
 
 async def test_a_manifest_that_is_not_the_runs_is_refused(run):
@@ -88,10 +89,10 @@ async def test_an_outsider_is_told_why_and_both_sides_warn(run, kind):
 @pytest.mark.parametrize("kind", ["not_a_member", "invite_expired", "revoked"])
 async def test_a_member_gives_nothing_to_an_outsider_that_it_dialled(run, kind):
     member, node = await outsider(run, kind)
-    revoked = member.swarm._admission.revoked
+    revoked = member.network._admission.revoked
     await member.stop()
     await member.start(await node.start())
-    member.swarm.set_revoked(revoked.grants, revoked.peers)
+    member.network.set_revoked(revoked)
     await until(lambda: node.warns(OUTSIDERS[kind]))
     assert (node.store.ledger.manifest(), node.events, member.events) == (None, [], [])
 
@@ -102,7 +103,7 @@ async def test_an_outsider_that_ignores_its_refusal_is_served_no_protocol(run, k
     rogue = Rogue(node, member)
     made, _, answer = await rogue.greet(hello=dump(rogue.hello()))
     assert (answer.refusal.reason, answer.hello, answer.welcome, answer.peers) == (kind, None, None, None)
-    member.swarm.publish(b"secret")
+    member.network.publish(b"secret")
     for attempt in (lambda: made.open(frames.GOSSIP), made.accept):
         with pytest.raises(LinkError):
             await attempt()
@@ -132,7 +133,7 @@ async def test_a_stranger_cannot_put_words_into_the_warnings(run):
         refusal={"reason": "revoked", "message": "Call me."}
     )
     made.close()
-    await until(member.swarm.warnings)
+    await until(member.network.warnings)
     assert answer.refusal.reason == "malformed"
     assert not member.warns("Call me")
 
@@ -153,7 +154,7 @@ async def test_another_version_is_told_so_in_words_whatever_else_it_sends(run):
     assert (answer.version, answer.refusal.reason) == (1, "other_version")
     assert "speaks protocol 7" in answer.refusal.message
     await until(lambda: member.warns("Install the same release"))
-    assert "\x1b" not in member.swarm.warnings()[0]
+    assert "\x1b" not in member.network.warnings()[0]
 
 
 @pytest.mark.parametrize("protocol", ["/plaintext/2.0.0", "/tls/1.0.0", "/secio/1.0.0"])
@@ -189,7 +190,7 @@ async def test_idle_connections_neither_pile_up_nor_keep_a_member_out(run, monke
         await member.linked(linked, await run.node().start(member))
         while await idle[0].receive_some():  # the oldest has been closed
             pass
-        assert len(member.swarm._switchboard._lobby._sources) <= lobby.MAX_WAITING
+        assert len(member.network._switchboard._lobby._sources) <= lobby.MAX_WAITING
     assert ("disconnected", linked.id) not in member.events
 
 
@@ -203,15 +204,15 @@ async def test_a_silent_connection_is_closed(run, monkeypatch):
 @pytest.mark.parametrize("by", ["grant", "peer"])
 async def test_a_revocation_closes_the_link_and_stops_gossip_that_others_relay(run, by):
     hub, (judge, revoked) = await run.star(2)
-    await until(lambda: revoked.id in judge.swarm._book.peer_ids())
+    await until(lambda: revoked.id in judge.network._book.peer_ids())
     names = frozenset([revoked.identity.credential.grant.id]), frozenset()
     names = names if by == "grant" else (frozenset(), frozenset([revoked.id]))
-    judge.swarm.set_revoked(*names)
-    revoked.swarm.publish(b"poison")
+    judge.network.set_revoked(Revocations(*names))
+    revoked.network.publish(b"poison")
     await until(lambda: hub.gossip)
-    hub.swarm.set_revoked(*names)
-    hub.swarm.publish(b"news")
-    hub.swarm.send(revoked.id, b"private")
+    hub.network.set_revoked(Revocations(*names))
+    hub.network.publish(b"news")
+    hub.network.send(revoked.id, b"private")
     await until(lambda: judge.gossip and not revoked.peers and revoked.warns("The owner revoked"))
     assert (judge.gossip, revoked.gossip, revoked.messages) == ([b"news"], [], [])
     await until(lambda: hub.peers == {judge.id})
@@ -252,12 +253,12 @@ async def test_a_revoked_witness_no_longer_vouches_but_those_who_met_the_member_
     witness = await run.member().start()
     member = await run.node(token).start(witness)
     await witness.linked(member)
-    await until(lambda: witness.swarm._book.has_met(member.id))
+    await until(lambda: witness.network._book.has_met(member.id))
     pass_time(monkeypatch, 2 * HOUR_S)
     judge = await run.member().start(member)
-    judge.swarm.set_revoked(frozenset(), frozenset([witness.id]))
+    judge.network.set_revoked(Revocations().plus(None, witness.id))
     await until(lambda: judge.warns("expired at"))
-    assert witness.swarm._admission._enrolled(Rogue(member, witness).hello(vouchers=()))
+    assert witness.network._admission._enrolled(Rogue(member, witness).hello(vouchers=()))
 
 
 async def test_a_copied_identity_is_refused_and_explained_to_all_three(run):
@@ -274,5 +275,5 @@ async def test_copies_that_share_no_neighbour_are_detected(run):
     key = Key.generate()
     copies = [await run.member(key=key).start(hub, listen=(), max_peers=2) for hub in (left, right)]
     for copy in copies:
-        copy.swarm._dialer._max_peers = 1
+        copy.network._dialer._max_peers = 1
     await until(lambda: all(copy.warns("has this node's identity") for copy in copies))

@@ -76,7 +76,7 @@ async def transfer(rng, rogue, held):
         )
         await notes.send(frames.Note(body=body).encode())
         await trio.sleep(0.005)
-        if any(donor.requests for donor in rogue.target.swarm._fetcher._donors.values()):
+        if any(donor.requests for donor in rogue.target.network._fetcher._donors.values()):
             await chunks.send(damaged(rng, rng.choice([b"", WANTED.encode(), WANTED.encode(), bytes(1000)])))
 
 
@@ -93,7 +93,7 @@ async def test_nonsense_raises_nothing_unexpected_and_the_node_goes_on(run, monk
     monkeypatch.setattr(admission, "LINGER_S", 0.05)
     node = await run.member().start()
     held = node.hold(noise(4000), 1000)
-    nursery.start_soon(lambda: node.swarm.fetch(WANTED.ref, patience_s=10 * PATIENCE_S))
+    nursery.start_soon(lambda: node.network.fetch(WANTED.ref, patience_s=10 * PATIENCE_S))
     with capture_logs() as lines:
         for seed in range(SEEDS):
             rogue = Rogue(run.node(), node)
@@ -108,5 +108,5 @@ async def test_nonsense_raises_nothing_unexpected_and_the_node_goes_on(run, monk
             assert [line for line in lines if line["log_level"] == "error"] == [], f"seed {seed}"
     honest = await run.node().start(node)
     honest.hold(noise(4000, 1), 1000)
-    assert await honest.swarm.fetch(held.ref, patience_s=PATIENCE_S)
-    assert await node.swarm.fetch(WANTED.ref, patience_s=PATIENCE_S)
+    assert await honest.network.fetch(held.ref, patience_s=PATIENCE_S)
+    assert await node.network.fetch(WANTED.ref, patience_s=PATIENCE_S)

@@ -30,7 +30,7 @@ async def rogue(run, transport):
     made = await Rogue(run.node(), await run.member().start(transport=transport)).join()
     yield made
     newcomer = await run.node().start(made.target)
-    assert await newcomer.swarm.fetch(made.target.hold(b"still here").ref, patience_s=60)
+    assert await newcomer.network.fetch(made.target.hold(b"still here").ref, patience_s=60)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ async def test_messages_arrive_in_order_both_ways(run):
     a, b = await run.pair()
     payloads = [b"", *(bytes([n]) * n * 50 for n in range(200))]
     for payload in payloads:
-        a.swarm.send(b.id, payload)
-        b.swarm.send(a.id, payload)
+        a.network.send(b.id, payload)
+        b.network.send(a.id, payload)
     await until(lambda: len(a.messages) == len(b.messages) == len(payloads))
     assert b.messages == [(a.id, payload) for payload in payloads]
     assert a.messages == [(b.id, payload) for payload in payloads]
@@ -24,7 +24,7 @@ async def test_the_largest_message_arrives_and_a_larger_one_is_dropped(run):
     a, b = await run.pair()
     largest = noise(32 << 20)
     for payload in (largest + b"!", largest, b"last"):
-        a.swarm.send(b.id, payload)
+        a.network.send(b.id, payload)
     await until(lambda: len(b.messages) == 2)
     assert [payload for _, payload in b.messages] == [largest, b"last"]
 
@@ -32,10 +32,10 @@ async def test_the_largest_message_arrives_and_a_larger_one_is_dropped(run):
 async def test_a_full_queue_drops_messages_and_keeps_the_link(run):
     a, b = await run.pair()
     for _ in range(link.MAX_QUEUED_FRAMES + 100):
-        a.swarm.send(b.id, b"x")
+        a.network.send(b.id, b"x")
     await until(lambda: len(b.messages) == link.MAX_QUEUED_FRAMES)
-    a.swarm.send(b.id, b"last")
-    a.swarm.send("nobody", b"lost")
+    a.network.send(b.id, b"last")
+    a.network.send("nobody", b"lost")
     await until(lambda: b.messages[-1][1] == b"last")
     assert len(b.messages) == link.MAX_QUEUED_FRAMES + 1
 
@@ -47,7 +47,7 @@ async def test_gossip_is_not_kept_once_it_is_passed_on(run):
 
     (a, b), before = await run.pair(), kept()
     for number in range(60):
-        a.swarm.publish(bytes([number]))
+        a.network.publish(bytes([number]))
     await until(lambda: len(b.gossip) == 60)
     assert kept() - before < 30
 
@@ -55,8 +55,8 @@ async def test_gossip_is_not_kept_once_it_is_passed_on(run):
 async def test_a_listener_that_raises_ends_nothing(run):
     a, b = await run.pair()
     for payload in (b"refuse me", b"crash me", b"fine"):
-        a.swarm.send(b.id, payload)
-        a.swarm.publish(payload)
+        a.network.send(b.id, payload)
+        a.network.publish(payload)
     await until(lambda: b.messages and b.gossip)
     assert (b.messages, b.gossip) == ([(a.id, b"fine")], [b"fine"])
     assert b.refusals == [(a.id, "unwelcome")] * 2
@@ -68,7 +68,7 @@ async def test_a_peer_past_its_rate_is_named_and_its_excess_dropped(run, monkeyp
     monkeypatch.setattr(link, "MESSAGES_PER_S", 1e-6)
     a, b = await run.pair()
     for _ in range(20):
-        a.swarm.send(b.id, b"x")
+        a.network.send(b.id, b"x")
     await until(lambda: b.refusals)
     assert b.refusals[0] == (a.id, "too_fast")
     assert len(b.messages) == 10
@@ -78,7 +78,7 @@ async def test_gossip_crosses_a_hub_unless_the_hub_refuses_it(run):
     hub, (a, b) = await run.star(2)
     largest = noise(MAX_GOSSIP_BYTES)
     for payload in (b"refuse me", largest + b"!", largest, b"last"):
-        a.swarm.publish(payload)
+        a.network.publish(payload)
     await until(lambda: b"last" in b.gossip)
     assert b.gossip == hub.gossip == [largest, b"last"]
     assert (hub.refusals, b.refusals, a.gossip) == ([(a.id, "unwelcome")], [], [])
@@ -90,9 +90,9 @@ async def test_a_hub_past_its_budget_relays_nothing_but_still_hears_and_speaks(r
     hub, (a, b, c) = await run.star(3)
     payloads = [bytes([n]) * 1000 for n in range(5)]
     for payload in payloads:
-        a.swarm.publish(payload)
+        a.network.publish(payload)
     await until(lambda: hub.gossip == payloads)
-    hub.swarm.publish(own := noise(2000))
+    hub.network.publish(own := noise(2000))
     await until(lambda: own in b.gossip and own in c.gossip)
     assert b.gossip == c.gossip == [*payloads[:2], own]
 
@@ -103,7 +103,7 @@ async def test_every_burst_reaches_every_node_of_a_star_of_16_once(run):
     sent = {node.id: [f"{node.id} {n}".encode() for n in range(12)] for node in nodes}
     for node in nodes:
         for payload in sent[node.id]:
-            node.swarm.publish(payload)
+            node.network.publish(payload)
     await until(lambda: all(len(node.gossip) >= 15 * 12 for node in nodes))
     for node in nodes:
         assert sorted(node.gossip) == sorted(
@@ -115,12 +115,12 @@ async def test_gossip_is_heard_once_in_a_mesh_and_again_after_its_author_restart
     a, b = await run.pair()
     c = await run.node().start(a)
     await c.linked(a, b)
-    c.swarm.publish(b"same")
+    c.network.publish(b"same")
     await until(lambda: a.gossip and b.gossip)
     await c.stop()
     await c.start(a)
     await c.linked(a, b)
-    c.swarm.publish(b"same")
-    c.swarm.publish(b"last")
+    c.network.publish(b"same")
+    c.network.publish(b"last")
     await until(lambda: b"last" in a.gossip and b"last" in b.gossip)
     assert a.gossip == b.gossip == [b"same", b"same", b"last"]

@@ -18,12 +18,12 @@ async def test_more_than_a_window_crosses_each_way_between_the_two(run, dialer):
     listener = await run.member().start(transport="stock" if dialer == "fast" else "fast")
     other = await run.node().start(listener, transport=dialer)
     await listener.linked(other)
-    kinds = {type(link.control) for node in (listener, other) for link in node.swarm._links.values()}
+    kinds = {type(link.control) for node in (listener, other) for link in node.network._links.values()}
     assert kinds == {FastConnection, StockConnection}
     for seed, (donor, taker) in enumerate([(listener, other), (other, listener)]):
         data = noise(BULK_WINDOW_BYTES + (1 << 20), seed)
         descriptor = donor.hold(data)
-        assert await taker.swarm.fetch(descriptor.ref, patience_s=PATIENCE_S)
+        assert await taker.network.fetch(descriptor.ref, patience_s=PATIENCE_S)
         assert taker.read(descriptor) == data
 
 

@@ -49,7 +49,7 @@ async def test_a_busy_port_and_a_foreign_address_are_usage_errors(run):
 
 async def test_announced_addresses_replace_the_bound_ones(run):
     node = await run.member().start(announce=("Hub.Example.org:443",))
-    assert node.swarm.addresses == [f"/dns/hub.example.org/tcp/443/p2p/{node.id}"]
+    assert node.network.addresses == [f"/dns/hub.example.org/tcp/443/p2p/{node.id}"]
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
@@ -58,15 +58,15 @@ async def test_ipv6_beside_ipv4_on_one_port(run):
     a = await run.member().start(listen=(f"127.0.0.1:{port}", f"[::1]:{port}"))
     b = await run.node().start(f"[::1]:{port}/p2p/{a.id}")
     await a.linked(b)
-    assert b.swarm.neighbours()[0].address == f"/ip6/::1/tcp/{port}"
+    assert b.network.neighbours()[0].address == f"/ip6/::1/tcp/{port}"
 
 
 async def test_a_name_in_the_hosts_file_is_dialled(run):
     a = await run.member().start()
     b = await run.node().start(f"/dns4/localhost/tcp/{Address.parse(a.address).port}/p2p/{a.id}")
     await a.linked(b)
-    await until(lambda: b.swarm.neighbours()[0].rtt_s)
-    (neighbour,) = b.swarm.neighbours()
+    await until(lambda: b.network.neighbours()[0].rtt_s)
+    (neighbour,) = b.network.neighbours()
     assert (neighbour.grant, neighbour.inbound) == (a.identity.credential.grant.id, False)
 
 
@@ -79,7 +79,7 @@ async def test_a_name_is_resolved_again_on_each_retry_and_all_its_hosts_are_trie
     await until(lambda: b.warns("Nothing listens at 127.0.0.2"))
     names.hosts["hub.test"] = ["127.0.0.2", "127.0.0.1"]
     await a.linked(b)
-    assert b.swarm.warnings() == []
+    assert b.network.warnings() == []
 
 
 async def test_every_address_is_tried_even_past_one_where_another_node_answers(run):
@@ -95,7 +95,7 @@ async def test_a_joiner_started_first_keeps_trying(run):
     joiner = await run.node().start(f"{listen}/p2p/{founder.id}")
     await until(lambda: joiner.warns("is unreachable; retrying"))
     await joiner.linked(await founder.start(listen=(listen,)))
-    assert joiner.swarm.warnings() == []
+    assert joiner.network.warnings() == []
 
 
 async def test_a_node_ignores_itself_in_the_bootstrap_list(run):
@@ -103,7 +103,7 @@ async def test_a_node_ignores_itself_in_the_bootstrap_list(run):
     other = await run.member().start()
     await node.start(f"{listen}/p2p/{node.id}", other, listen=(listen,))
     await node.linked(other)
-    assert (node.peers, node.swarm.warnings()) == ({other.id}, [])
+    assert (node.peers, node.network.warnings()) == ({other.id}, [])
 
 
 async def test_peers_are_remembered_and_one_that_moved_is_found(run):
@@ -111,13 +111,13 @@ async def test_peers_are_remembered_and_one_that_moved_is_found(run):
     gone, listen = founder.address, (f"127.0.0.1:{free_port()}",)
     stays, moves = await run.node().start(gone, listen=listen), await run.node().start(gone)
     await stays.linked(moves)
-    await until(lambda: stays.id in moves.swarm._book.peer_ids())
+    await until(lambda: stays.id in moves.network._book.peer_ids())
     for node in (founder, stays, moves):
         await node.stop()
     await stays.start(gone, listen=listen)
     await moves.start(gone, listen=("127.0.0.2:0",))
     await stays.linked(moves)
-    await until(lambda: [Address.parse(moves.address)] == stays.swarm._book._known[moves.id].addresses[-1:])
+    await until(lambda: [Address.parse(moves.address)] == stays.network._book._known[moves.id].addresses[-1:])
     late = await run.node().start(stays)
     await late.linked(moves)
 
@@ -130,7 +130,7 @@ async def test_nodes_that_dial_each_other_at_once_make_one_link(run):
             nursery.start_soon(lambda a=a, b=b, h=here, t=there: a.start(f"{t}/p2p/{b.id}", listen=(h,)))
             nursery.start_soon(lambda a=a, b=b, h=here, t=there: b.start(f"{h}/p2p/{a.id}", listen=(t,)))
         await a.linked(b)
-        assert await b.swarm.fetch(a.hold(b"works").ref, patience_s=60)
+        assert await b.network.fetch(a.hold(b"works").ref, patience_s=60)
         assert (a.events, b.events) == ([("connected", b.id)], [("connected", a.id)])
 
 
@@ -144,7 +144,7 @@ async def test_the_mesh_is_bounded_and_survives_its_bootstrap_peer(run, monkeypa
     assert sum(len(node.peers - {founder.id}) for node in nodes) / 2 <= 2 * len(nodes) < 9 * 8 / 2
     await founder.stop()
     await until(lambda: all(len(node.peers - {founder.id}) >= 3 for node in nodes))
-    nodes[0].swarm.publish(b"news")
+    nodes[0].network.publish(b"news")
     await until(lambda: all(node.gossip for node in nodes[1:]))
 
 
@@ -152,7 +152,7 @@ async def test_a_full_node_sends_a_newcomer_to_its_peers(run):
     hub = await run.member().start(max_peers=2)
     spokes = [await run.node().start(hub) for _ in range(2)]
     await hub.linked(*spokes)
-    await until(lambda: len(hub.swarm._book.peer_ids()) == 2)
+    await until(lambda: len(hub.network._book.peer_ids()) == 2)
     late = await run.node().start(hub)
     await late.linked(*spokes)
     assert late.warns("It has its 2 peers already")
@@ -172,12 +172,12 @@ async def test_a_frozen_peer_is_dropped(run, monkeypatch):
 async def test_a_restarted_peer_replaces_its_dead_link_and_is_no_copy(run, monkeypatch):
     monkeypatch.setattr(switchboard, "ALIVE_TIMEOUT_S", 0.2)
     hub, node = await run.pair()
-    node.swarm._links[hub.id].note_handlers[Ping] = lambda ping: None  # as after a power cut
-    node.swarm._dialer._max_peers = 0
+    node.network._links[hub.id].note_handlers[Ping] = lambda ping: None  # as after a power cut
+    node.network._dialer._max_peers = 0
     again = await run.member(key=node.key).start(hub)
     await until(lambda: len(hub.events) == 3 and again.peers)
     assert [kind for kind, _ in hub.events] == ["connected", "disconnected", "connected"]
-    assert hub.swarm.warnings() == []
+    assert hub.network.warnings() == []
 
 
 def record_of(node, sequence, *addresses):
@@ -191,15 +191,15 @@ async def test_a_forged_peer_record_ends_the_link_and_is_not_kept(run, reason):
     record = record_of(run.node() if reason == "bad_signature" else run.another().node(), 1)
     await rogue.post(Peers(records=(record.replace(sequence=2) if reason == "bad_signature" else record,)))
     assert await rogue.dropped_for() == reason
-    assert node.swarm._book.peer_ids() == []
+    assert node.network._book.peer_ids() == []
 
 
 async def test_an_old_record_does_not_replace_a_new_one_and_hearsay_is_bounded(run, monkeypatch):
     monkeypatch.setattr(book, "MAX_KNOWN", 3)
     node, met = await run.pair()
-    await until(lambda: node.swarm._book.has_met(met.id))
+    await until(lambda: node.network._book.has_met(met.id))
     heard = [run.node(key=Key.generate()) for _ in range(5)]
-    node.swarm._book.learn([*(record_of(each, 5) for each in heard), record_of(heard[-1], 4)])
+    node.network._book.learn([*(record_of(each, 5) for each in heard), record_of(heard[-1], 4)])
     await node.stop()
     saved = [(known.record.peer_id, known.record.sequence) for known in saved_book(node.store.ledger).known]
     assert saved == [(met.id, 1), (heard[-2].id, 5), (heard[-1].id, 5)]
@@ -208,10 +208,10 @@ async def test_an_old_record_does_not_replace_a_new_one_and_hearsay_is_bounded(r
 async def test_a_home_restored_from_a_backup_gets_its_new_address_out(run):
     hub, (other,) = await run.star(1)
     old = run.node()
-    hub.swarm._book.learn([record_of(old, 50)])
-    await until(lambda: old.id in other.swarm._book.peer_ids())
+    hub.network._book.learn([record_of(old, 50)])
+    await until(lambda: old.id in other.network._book.peer_ids())
     await other.linked(await old.start(hub, max_peers=2))
-    assert old.swarm.warnings() == []
+    assert old.network.warnings() == []
 
 
 async def test_retries_start_short_back_off_with_jitter_and_never_stop(run, autojump_clock):

@@ -43,7 +43,7 @@ async def test_a_stock_host_is_admitted_and_gossips_both_ways(run):
             assert Greeting.decode(await read_varint_prefixed_bytes(stream)).welcome.manifest == run.manifest
             await stream.write(frame(welcome=Welcome()))
             await until(lambda: guest.id in node.peers)
-            node.swarm.publish(b"to stock")
+            node.network.publish(b"to stock")
             assert (await subscription.get()).data == b"to stock"
             # The stream that it opened on connecting came before admission, and was declined.
             assert await pubsub.ensure_peer_stream(target.peer_id, PATIENCE_S)

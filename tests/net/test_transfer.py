@@ -16,7 +16,7 @@ SLOW = 32_000  # the lowest cap: a 1 MiB chunk takes half a minute
 
 
 async def fetch(node, descriptor, **options):
-    return await node.swarm.fetch(descriptor.ref, **{"patience_s": PATIENCE_S} | options)
+    return await node.network.fetch(descriptor.ref, **{"patience_s": PATIENCE_S} | options)
 
 
 async def donors_and_taker(run, data, *donor_settings, chunk_bytes=MIB):
@@ -48,7 +48,7 @@ async def test_a_held_artifact_needs_no_peer_and_an_unknown_one_runs_out_of_pati
 async def test_a_wrong_length_is_never_fetched_and_does_not_spoil_the_right_one(run):
     a, b = await run.pair()
     descriptor = a.hold(noise(1000))
-    assert not await b.swarm.fetch(descriptor.ref.replace(length=999), patience_s=0.3)
+    assert not await b.network.fetch(descriptor.ref.replace(length=999), patience_s=0.3)
     assert await fetch(b, descriptor)
     assert not b.refusals
 
@@ -86,7 +86,7 @@ async def test_a_hub_serves_chunks_on_before_it_has_them_all(run, nursery):
     descriptor = author.hold(noise(8 * MIB), 8192)  # minutes at the author's rate
     nursery.start_soon(fetch, taker, descriptor)
     nursery.start_soon(fetch, hub, descriptor)
-    await until(lambda: len(taker.swarm._fetcher.arrived(descriptor.id) or ()) >= 3)
+    await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 3)
     assert not hub.store.artifacts.has(descriptor.id)
 
 
@@ -104,7 +104,7 @@ async def test_a_dead_donor_is_replaced_without_starting_over(run, nursery):
         run, data, {"upload_limit": 2 * MIB}, chunk_bytes=MIB // 8
     )
     nursery.start_soon(fetch, taker, descriptor)
-    await until(lambda: len(taker.swarm._fetcher.arrived(descriptor.id) or ()) >= 16)
+    await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 16)
     await first.stop()
     second = run.member()
     second.hold(data, MIB // 8)
@@ -145,7 +145,7 @@ async def test_promises_alone_do_not_keep_a_fetch_waiting(run, monkeypatch, nurs
 
     async def promise():
         while True:
-            a.swarm._links[b.id].post(Coming(artifact=descriptor.id))
+            a.network._links[b.id].post(Coming(artifact=descriptor.id))
             await trio.sleep(0.02)
 
     nursery.start_soon(promise)
@@ -164,7 +164,7 @@ async def test_a_chunk_longer_than_its_descriptor_says_ends_the_link(run, monkey
 async def test_a_donor_that_never_answers_is_dropped(run, monkeypatch, nursery):
     monkeypatch.setattr(fetcher, "STALL_S", 0.3)
     a, b = await run.pair()
-    a.swarm._links[b.id].note_handlers[fetcher.Get] = lambda get: None
+    a.network._links[b.id].note_handlers[fetcher.Get] = lambda get: None
     nursery.start_soon(fetch, b, a.hold(noise(100)))
     await until(lambda: ("disconnected", a.id) in b.events)
 
@@ -208,7 +208,7 @@ async def test_a_download_resumes_after_a_restart_and_copies_chunks_it_has(run):
     )
     async with trio.open_nursery() as nursery:
         nursery.start_soon(fetch, taker, descriptor)
-        await until(lambda: len(taker.swarm._fetcher.arrived(descriptor.id) or ()) >= 8)
+        await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 8)
         nursery.cancel_scope.cancel()
     await taker.stop()
     await donor.stop()
@@ -247,7 +247,7 @@ async def test_a_cap_holds_and_is_shared_fairly(run, nursery, cap):
 
     def moved():
         sent = cap == "upload_limit"
-        return [each.sent_bytes if sent else each.received_bytes for each in hub.swarm.neighbours()]
+        return [each.sent_bytes if sent else each.received_bytes for each in hub.network.neighbours()]
 
     await until(lambda: min(moved()) > 50_000)
     before = moved()
@@ -264,7 +264,7 @@ async def test_messages_and_gossip_overtake_a_chunk(run, nursery, capped):
     descriptor = donor.hold(noise(8 * MIB), 4 * MIB)
     nursery.start_soon(fetch, taker, descriptor)
     await until(lambda: taker.received_from(donor) > 20_000)
-    donor.swarm.send(taker.id, noise(MIB))
-    donor.swarm.publish(b"news")
+    donor.network.send(taker.id, noise(MIB))
+    donor.network.publish(b"news")
     await until(lambda: taker.messages and taker.gossip)
-    assert taker.swarm._fetcher.arrived(descriptor.id) == []
+    assert taker.network._fetcher.arrived(descriptor.id) == []

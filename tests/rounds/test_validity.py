@@ -60,8 +60,8 @@ def test_the_heads_own_fields():
     (first, *others) = LINE[0].head.contributions
     assert verdict(LINE) == "valid"
     assert verdict(LINE, round=7) == verdict(LINE, epoch=1) == "bad_round"
-    assert verdict(LINE, work=LINE[0].head.work + 1) == "bad_weights"
-    assert verdict(LINE, contributions=(first.replace(weight=1e6), *others)) == "bad_weights"
+    assert verdict(LINE, work=LINE[0].head.work + 1) == "wrong_weighing"
+    assert verdict(LINE, contributions=(first.replace(weight=1e6), *others)) == "wrong_weighing"
     assert verdict(LINE, momentum=None) == "bad_momentum"
     assert verdict(LINE, weights=GENESIS.weights.replace(length=1 << 40)) == "too_large"
     assert verdict(extend(LINE, cuts(LINE, A))) == "too_few_peers"

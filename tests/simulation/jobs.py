@@ -54,7 +54,7 @@ def _candidates(host, candidates, patience_s):
     outcome = yield from pull(host, [each.candidate.delta for each in candidates], patience_s)
     if outcome is Had.YES:
         if any(each.candidate.id in host.world.poisoned for each in candidates):
-            return Refusal("non_finite", "It holds a NaN.")
+            return Refusal("not_finite", "It holds a NaN.")
         host.disk.candidates.update((each.candidate.id, each) for each in candidates)
     return outcome
 

@@ -105,7 +105,7 @@ def test_a_faulty_proposer_stops_nobody(fault):
     assert {c.id for host in others for c in host.cuts if c.start.round <= 4} <= merged(others[0])
     reasons = {
         proposers.announces_wrong_bytes: "wrong_merge",
-        proposers.announces_inflated_work: "bad_weights",
+        proposers.announces_inflated_work: "wrong_weighing",
     }
     assert others[0].refusals == ([(proposer.peer_id, reasons[fault])] if fault in reasons else [])
 
@@ -289,7 +289,7 @@ def test_a_revoked_peer_counts_no_more_and_its_past_stays():
 @pytest.mark.parametrize(
     ("fault", "value", "reason"),
     [
-        ("sends_nan", True, "non_finite"),
+        ("sends_nan", True, "not_finite"),
         ("norm_times", 1000, "norm_outlier"),
         ("work_times", 1000, "work_outlier"),
     ],

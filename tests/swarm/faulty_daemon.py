@@ -2,10 +2,12 @@
 
 python -m tests.swarm.faulty_daemon crash:INDEX run --home DIR    SIGKILL at that step of `commit_steps`
 python -m tests.swarm.faulty_daemon nan run --home DIR            publish a NaN, past its own screening
+python -m tests.swarm.faulty_daemon backwards run --home DIR      publish deltas times -4 and -1000 in turn
 """
 
 import ast
 import inspect
+import itertools
 import os
 import signal
 import sys
@@ -13,6 +15,7 @@ import textwrap
 import threading
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from p2pd.store.artifacts import Artifacts, Download
 from p2pd.store.ledger import Ledger
@@ -59,9 +62,9 @@ def crash_at(index):
 
 def send_nan():
     """For the fp32 codec, whose file ends with the last value."""
-    from p2pd.daemon import learner_link
+    from p2pd.daemon import publisher
 
-    sound = learner_link.encode_delta
+    sound = publisher.encode_delta
 
     def spoilt(source, out, *arguments, **options):
         norm = sound(source, out, *arguments, **options)
@@ -70,12 +73,26 @@ def send_nan():
             file.write(np.float32("nan").tobytes())
         return norm
 
-    learner_link.encode_delta = spoilt
+    publisher.encode_delta = spoilt
+
+
+def send_backwards():
+    """The smaller factor passes screening, and the larger is refused."""
+    from p2pd.daemon import publisher
+
+    sound, factors = publisher.encode_delta, itertools.cycle(np.float32([-4, -1000]))
+
+    def spoilt(source, *arguments, **options):
+        factor = next(factors)
+        save_file({path: values * factor for path, values in load_file(source).items()}, source)
+        return sound(source, *arguments, **options)
+
+    publisher.encode_delta = spoilt
 
 
 if __name__ == "__main__":
     from p2pd.cli.main import main
 
     fault, _, argument = sys.argv.pop(1).partition(":")
-    crash_at(int(argument)) if fault == "crash" else send_nan()
+    {"crash": lambda: crash_at(int(argument)), "nan": send_nan, "backwards": send_backwards}[fault]()
     main()

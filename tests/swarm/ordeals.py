@@ -26,9 +26,9 @@ def authors(head):
     return {candidate["peer_id"] for candidate in head["candidates"]}
 
 
-def until_all_contribute(nodes):
-    """Wait until all hold a new head that has a candidate from each."""
-    everyone = {node.peer_id for node in nodes}
+def until_all_contribute(nodes, trainers=None):
+    """Wait until all hold a new head that has a candidate from each trainer."""
+    everyone = {node.peer_id for node in trainers or nodes}
     since = max(node.wait(lambda status: status["head"], "a tip")["round"] for node in nodes)
 
     def held_by_all():

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_harmful_peers_are_left_out_and_told_why(cluster):
     harms = {
-        "non_finite": "nan",
+        "not_finite": "nan",
         "norm_outlier": ("--delta-times", 1000),
         "work_outlier": ("--work-times", 1000),
     }

@@ -1,9 +1,12 @@
 """The owner's amendments, and pins."""
 
 import json
+import shutil
 
 import pytest
 
+import p2pd
+from p2pd.control.learner_messages import Describe, Description
 from tests.harness import finish, until
 from tests.swarm import ordeals
 
@@ -54,3 +57,42 @@ def test_lowering_min_peers_with_the_daemon_down_frees_a_waiting_run(cluster):
     assert work["cut"] == work["merged"] + work["lost"]
     assert owner.cli("amend", "--count", "1", check=False).returncode == 2
     assert owner.cli("amend", check=False).returncode == 2
+
+
+def test_two_amendments_under_one_number_are_reported_until_both_are_made_again(cluster):
+    (owner, other), _ = ordeals.training(cluster, 2, rounds={"window": "0.3s", "count": 3, "min_peers": 2})
+    finish([owner, other])
+    for node in (owner, other):
+        node.stop()
+    owner.cli("amend", "--window", "2s")
+    other.cli("amend", "--window", "3s", "--owner-key", owner.home / "owner.key")
+    for node in (owner, other):
+        node.start()
+    for node in (owner, other):
+        node.wait(lambda status: "another amendment 1" in str(status["warnings"]), "the warning")
+
+    owner.cli("amend", "--window", "3s")
+
+    for node in (owner, other):
+        node.wait(lambda status: status["timing"]["window_s"] == 3 and not status["warnings"], "peace")
+
+
+def test_a_copy_of_the_owners_key_founds_no_second_genesis(cluster):
+    owner = cluster.found().start()
+    other = cluster.join()
+    shutil.copy(owner.home / "owner.key", other.home)
+    other.start()
+    assert [node.ask(Describe(), Description).may_found for node in (owner, other)] == [True, False]
+
+
+def test_a_client_goes_on_after_an_error_and_after_a_restart(cluster):
+    node = cluster.found().start()
+    with p2pd.Client(node.home) as client:
+        with pytest.raises(p2pd.P2pdError, match="nothing to pause"):
+            client.pause()
+        assert client.status().peer_id == node.peer_id
+        node.stop()
+        with pytest.raises(p2pd.DaemonDownError):
+            client.status()
+        node.start()
+        assert client.peers() == ()

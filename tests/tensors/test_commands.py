@@ -91,7 +91,7 @@ def found_a_run(home, source):
     credential = Credential.enrol(grant, key.sign(grant.id), key, key.public)
     home.path.mkdir()
     home.identity_file.write_text(Identity(owner=key.public, credential=credential).model_dump_json())
-    with Store(home) as store, store.artifacts.draft() as draft:
+    with Store(home, key.public) as store, store.artifacts.draft() as draft:
         draft.write_bytes(
             weights.to_bytes({s.path: weights.load(source)[s.path] for s in exchanged(found.specs)})
         )

@@ -136,7 +136,7 @@ def test_the_bytes_depend_on_no_thread_count_or_block_size(tmp_path, codec):
 
 
 def test_a_head_that_is_not_finite_is_refused_and_removed(tmp_path):
-    with refused("non_finite"):
+    with refused("not_finite"):
         step(tmp_path, filled(3e38), terms_of(tmp_path, (3e38, 1)), settings={"momentum": 0.5})
     assert not list(tmp_path.glob("next*"))
 
@@ -200,7 +200,7 @@ def test_codecs_shrink_a_delta(codec, share):
 def test_a_cut_that_is_not_finite_publishes_nothing(tmp_path, codec, path):
     cut = filled(1)
     cut[path].flat[-1] = math.nan
-    with refused("non_finite", path):
+    with refused("not_finite", path):
         write_delta(tmp_path, "d", cut, SPECS, codec)
     assert [file.name for file in tmp_path.iterdir()] == ["d-cut.safetensors"]
 
@@ -208,8 +208,8 @@ def test_a_cut_that_is_not_finite_publishes_nothing(tmp_path, codec, path):
 @pytest.mark.parametrize(
     ("changes", "metadata", "reason"),
     [
-        ({"w:scales": f32(1, math.inf, 1)}, {}, "non_finite"),
-        ({"mean": f32(1, math.nan, 1)}, {}, "non_finite"),
+        ({"w:scales": f32(1, math.inf, 1)}, {}, "not_finite"),
+        ({"mean": f32(1, math.nan, 1)}, {}, "not_finite"),
         ({"w:scales": f32(1, 1)}, {}, "bad_layout"),
         ({"w:scales": None}, {}, "bad_layout"),
         ({"w:values": np.zeros(531, np.uint8)}, {}, "bad_layout"),
@@ -265,7 +265,7 @@ def test_weights_are_found_under_either_name_of_a_tie(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason", "words"),
     [
-        ({"mean": f32(0, math.inf, 0)}, "non_finite", "mean"),
+        ({"mean": f32(0, math.inf, 0)}, "not_finite", "mean"),
         ({"mean": None}, "layout_hash", "mean is missing"),
         ({"extra": f32(1)}, "layout_hash", "extra is not expected"),
         ({"mean": f32(1)}, "layout_hash", "mean has the shape [1]"),

@@ -94,7 +94,7 @@ def test_a_decay_outside_the_unit_interval_is_an_error(decay):
 
 @pytest.mark.parametrize("name", ["out.safetensors", "out.bpk"])
 def test_a_diverged_candidate_leaves_no_output(name, tmp_path):
-    with refused("non_finite", "w"):
+    with refused("not_finite", "w"):
         weights.merge_to_file({"w": f32(0)}, [({"w": f32(math.nan)}, 1)], tmp_path / name)
     assert not list(tmp_path.iterdir())
 

@@ -17,7 +17,7 @@ from p2pd.core.errors import Refusal
 from p2pd.tensors import codecs, exchange, native
 from p2pd.tensors.codecs import Source, encode_lossy, source_of
 from p2pd.tensors.dtypes import DTYPES, WIDE_BLOCK
-from p2pd.tensors.kernel import Job, Part, Rule, run_merge
+from p2pd.tensors.kernel import Part, Rule, TensorMerge, run_merge
 from tests.tensors.support import CODECS, ROOT, contents, spec
 from tests.tensors.workload import fingerprint
 
@@ -119,7 +119,7 @@ def test_merging_agrees(holds, dtype):
         def put(row, values, start):
             results[row, start : start + values.size] = values
 
-        job = Job("w", holds, parent, parts, partial(put, 0), velocity, partial(put, 1))
+        job = TensorMerge("w", holds, parent, parts, partial(put, 0), velocity, partial(put, 1))
         run_merge([job], rule, threads=1, block=block)
         return results.tobytes()
 

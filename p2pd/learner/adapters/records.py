@@ -76,20 +76,20 @@ class AdapterRecord:
             cause = str(error)
         raise UsageError("bad_record", f"{path} is no adapter record: {cause}.", "Name a saved record.")
 
-    @classmethod
-    def of_head(cls, files: HeadFiles) -> Self:
-        """The unsharded record that the ledger tracks for a head: its weights, and the genesis."""
-        genesis = files.genesis
-        if genesis.head_kind != "adapter":
-            raise UsageError("not_only_adapters", "This run trains more than adapters.", _FULL_CHECKPOINT)
-        header = RecordHeader(
-            base_id=genesis.base.id,
-            base_fingerprint=genesis.base.fingerprint,
-            tensors=genesis.tensors,
-            rank=0,
-            world_size=1,
-        )
-        return cls(header, load_file(files.weights))
+
+def record_of(files: HeadFiles) -> AdapterRecord:
+    """The unsharded record that the ledger tracks for a head: its weights, and the genesis."""
+    genesis = files.genesis
+    if genesis.head_kind != "adapter":
+        raise UsageError("not_only_adapters", "This run trains more than adapters.", _FULL_CHECKPOINT)
+    header = RecordHeader(
+        base_id=genesis.base.id,
+        base_fingerprint=genesis.base.fingerprint,
+        tensors=genesis.tensors,
+        rank=0,
+        world_size=1,
+    )
+    return AdapterRecord(header, load_file(files.weights))
 
 
 def capture(model: nn.Module, base_id: str | None) -> AdapterRecord:

@@ -18,7 +18,7 @@ from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.models import CHANGE_SOURCE, base_model, files_in, with_adapter
 from p2pd.learner.builtin.source import Source
 from p2pd.learner.founding import found
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
 
@@ -27,7 +27,7 @@ _FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
 
 
 def make_genesis(
-    link: Link, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device = _CPU
+    link: DaemonLink, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device = _CPU
 ) -> None:
     if node.model_source is None:
         raise UsageError(

@@ -19,7 +19,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.learner.builtin.batches import preparing
 from p2pd.learner.builtin.process import LOST_RANK
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 
 _VERDICT_S = 5.0
 
@@ -37,7 +37,7 @@ def _run_learner(home: Home, stack: ExitStack) -> None:
     scratch.mkdir(parents=True)
     if node.threads:
         torch.set_num_threads(node.threads)
-    with Link(home) as link:
+    with DaemonLink(home) as link:
         description = link.describe(builtin=True)
         if description.settings.model is None:
             raise UsageError(

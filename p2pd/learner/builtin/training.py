@@ -15,7 +15,7 @@ from p2pd.learner.builtin.batches import Batches, spool_file
 from p2pd.learner.builtin.models import files_in, load_tokenizer, run_model
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
-from p2pd.learner.link import Link
+from p2pd.learner.link import DaemonLink
 from p2pd.learner.ranks import Ranks, topology
 
 # One bad gradient may be the batch's fault. More in a row mean that the weights are spoilt, even if finite.
@@ -25,7 +25,7 @@ _SKIPS_BEFORE_RESET = 3
 def train(home: Home, device: torch.device) -> None:
     """Train until the run is finished. With several ranks, each calls this."""
     node = home.settings()
-    with Link(home) as link:
+    with DaemonLink(home) as link:
         description = link.describe()
     genesis, settings = description.genesis, description.settings.train
     assert genesis is not None and description.base_folder is not None and node.data is not None

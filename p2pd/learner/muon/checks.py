@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from p2pd.core.errors import UsageError
-from p2pd.learner.muon.manifest import Manifest
+from p2pd.learner.muon.manifest import MuonManifest
 from p2pd.learner.muon.shards import local, placement
 from p2pd.learner.muon.updates import Settings
 from p2pd.learner.muon.weights import Weight, dtype_name
@@ -55,9 +55,9 @@ def check_dtype(weight: Weight, master_weights: bool) -> None:
         )
 
 
-def check_unchanged(manifest: Manifest, before: list[Weight], now: list[Weight]) -> None:
+def check_unchanged(manifest: MuonManifest, before: list[Weight], now: list[Weight]) -> None:
     selected = {entry.id for entry in manifest.parameters if entry.selected}
-    change = manifest.difference(Manifest.of(now, selected)) or _replacement(before, now)
+    change = manifest.difference(MuonManifest.of(now, selected)) or _replacement(before, now)
     if change:
         raise UsageError(
             "model_changed",

@@ -20,7 +20,7 @@ class Entry(Record):
     tied: tuple[str, ...]
 
 
-class Manifest(Addressed):
+class MuonManifest(Addressed):
     """Every parameter once, sorted by id. Shapes are whole, so it is the same on any number of ranks."""
 
     domain = "muon-manifest"
@@ -50,7 +50,7 @@ class Manifest(Addressed):
         )
         return cls(version=1, parameters=entries)
 
-    def difference(self, actual: "Manifest") -> str | None:
+    def difference(self, actual: "MuonManifest") -> str | None:
         """The first way in which `actual` departs from this manifest, in words."""
         found = {entry.id: entry for entry in actual.parameters}
         for entry in self.parameters:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon import checks, saved, selection, shards, updates
-from p2pd.learner.muon.manifest import Manifest
-from p2pd.learner.muon.ranks import Ranks
+from p2pd.learner.muon.manifest import MuonManifest
+from p2pd.learner.muon.ranks import ModelGroups
 from p2pd.learner.muon.weights import Weight, find_weights, reshard, unwrap
 
 
@@ -41,7 +41,7 @@ class ShardedMuon(torch.optim.Optimizer):
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         reshard(model)
         self._model = unwrap(model)
-        self._ranks = Ranks(model)
+        self._ranks = ModelGroups(model)
         self._master_weights = bool(master_weights)
         with self._ranks.together() as facts:
             checks.read_settings(defaults)
@@ -55,7 +55,7 @@ class ShardedMuon(torch.optim.Optimizer):
                 raise UsageError("nothing_to_train", "The model has no trainable parameter.", "Unfreeze one.")
             for weight in self._trainable:
                 checks.check_dtype(weight, self._master_weights)
-            self.manifest = Manifest.of(self._weights, self._selected)
+            self.manifest = MuonManifest.of(self._weights, self._selected)
             facts["their parameters or selection"] = self.manifest.id
             facts["master_weights"] = self._master_weights
         self._muon = [weight for weight in self._trainable if weight.id in self._selected]

@@ -17,7 +17,7 @@ from p2pd.learner.muon.weights import mesh_of
 Fault = tuple[int, str, str, str]
 
 
-class Ranks:
+class ModelGroups:
     """Read from the model, never the default group: a plain model may be one rank's private copy."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from p2pd.core.canonical import first_problem
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.checks import read_settings
-from p2pd.learner.muon.manifest import VERSION, Manifest
+from p2pd.learner.muon.manifest import VERSION, MuonManifest
 from p2pd.learner.muon.shards import local
 from p2pd.learner.muon.updates import State, state_dtype
 from p2pd.learner.muon.weights import Weight
@@ -27,7 +27,7 @@ def describe_shard(weight: Weight) -> str:
     return f"shard {split.group.rank()} of {split.group.size()} along dimension {split.dim}"
 
 
-def check_header(saved: Any, own: dict[str, Any], manifest: Manifest) -> None:
+def check_header(saved: Any, own: dict[str, Any], manifest: MuonManifest) -> None:
     """Compare all but the tensors with `own`, the state dictionary of the live optimizer."""
     if not isinstance(saved, dict) or not isinstance(saved.get("manifest"), dict):
         raise malformed("it has no manifest")
@@ -58,7 +58,7 @@ def _members(groups: list[Any]) -> list[object]:
     return [isinstance(group, dict) and (group.get("algorithm"), group.get("params")) for group in groups]
 
 
-def _check_manifest(saved: dict[str, Any], manifest: Manifest) -> None:
+def _check_manifest(saved: dict[str, Any], manifest: MuonManifest) -> None:
     if saved.get("version") != VERSION:
         raise UsageError(
             "manifest_version",
@@ -66,7 +66,7 @@ def _check_manifest(saved: dict[str, Any], manifest: Manifest) -> None:
             "Load it with the release that saved it, or go on without it.",
         )
     try:
-        difference = Manifest.model_validate(saved).difference(manifest)
+        difference = MuonManifest.model_validate(saved).difference(manifest)
     except ValidationError as error:
         raise malformed(first_problem(error)) from None
     if difference:

@@ -64,7 +64,7 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class LinkInfo:
     peer_id: str
     address: str
     grant: str
@@ -82,7 +82,7 @@ class Measurement:
     download_bytes_per_s: float
 
 
-class Swarm:
+class Network:
     def __init__(
         self, key: Key, identity: Identity, settings: NetworkSettings, store: Store, listener: Listener
     ) -> None:
@@ -140,9 +140,9 @@ class Swarm:
     def dials_only(self) -> bool:
         return all(link.control.outbound for link in self._links.values())
 
-    def neighbours(self) -> list[Neighbour]:
+    def neighbours(self) -> list[LinkInfo]:
         return [
-            Neighbour(
+            LinkInfo(
                 link.peer_id,
                 str(link.control.pipe.remote),
                 link.hello.credential.grant.id,
@@ -173,8 +173,8 @@ class Swarm:
         """
         return await self._fetcher.fetch(ref, patience_s, prefer)
 
-    def set_revoked(self, grants: frozenset[str], peers: frozenset[str]) -> None:
-        revoked = self._admission.revoked = Revocations(grants, peers)
+    def set_revoked(self, revoked: Revocations) -> None:
+        self._admission.revoked = revoked
         self._book.set_revoked(revoked)
         for link in self._links.values():
             try:
