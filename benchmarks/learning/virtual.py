@@ -90,17 +90,15 @@ class _Node:
         file = self._stem.with_suffix
         self.replica.write_delta(file(".cut"))
         self.replica.mark()
-        earlier, later = file(f".residual{self.cuts}"), file(f".residual{self.cuts + 1}")
         file(".delta").unlink(missing_ok=True)
         encode_delta(
             file(".cut"),
             file(".delta"),
             self.specs,
             self._codec,
-            residual_in=earlier if self.cuts else None,
-            residual_out=later,
+            residual_in=file(".residual") if self.cuts else None,
+            residual_out=file(".residual"),
         )
-        earlier.unlink(missing_ok=True)
         term = Term((file(".delta"),), self.work)
         self.work, self.cuts = 0, self.cuts + 1
         return term, load(file(".cut").read_bytes())

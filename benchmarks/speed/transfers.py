@@ -56,21 +56,25 @@ def _fetch(rig: Rig, holders: Sequence[Node], meanwhile: Callable[[Node], None] 
     return cost
 
 
+def _race(measure: str, size_bytes: int, ours: Sequence[Cost], theirs: Sequence[Cost]) -> Row:
+    mine = f"{timing(ours)}, {size_bytes / MB / wall_s(ours):.0f} MB/s"
+    if not theirs:
+        return Row(measure, mine)
+    ratio, other = wall_s(theirs) / wall_s(ours), f"hivemind, into memory: {timing(theirs)}"
+    return Row(measure, f"{mine}: {ratio:.2f} times as fast", other, "2 times", ratio >= 2)
+
+
 def fetch(rig: Rig) -> Iterator[Row]:
     size_bytes = rig.size_bytes(HEAD_MB)
     owner, rival = rig.holder(size_bytes), rig.rival(2, size_bytes)
-    ours, theirs = [], []
-    for _ in range(rig.repeats):
-        ours.append(_fetch(rig, [owner]))
-        theirs += [rival.fetch()] if rival else []
     measure = f"Fetch {size_bytes // MB} MB, verified and on disk"
-    mine = f"{timing(ours)}, {size_bytes / MB / wall_s(ours):.0f} MB/s"
     if rival:
-        ratio = wall_s(theirs) / wall_s(ours)
-        other = f"hivemind, into memory: {timing(theirs)}"
-        yield Row(measure, f"{mine}: {ratio:.2f} times as fast", other, "2 times", ratio >= 2)
-    else:
-        yield Row(measure, mine)
+        ours, theirs = zip(*((_fetch(rig, [owner]), rival.fetch()) for _ in range(rig.repeats)), strict=True)
+        yield _race(f"{measure}: the two sides alternate", size_bytes, ours, theirs)
+    # In a virtual machine, whoever comes second finds the other's memory ready. Here each finds its own.
+    ours = [_fetch(rig, [owner]) for _ in range(1 + rig.repeats)][1:]
+    theirs = [rival.fetch() for _ in range(1 + rig.repeats)][1:] if rival else []
+    yield _race(f"{measure}: each side's repeats in a row", size_bytes, ours, theirs)
     _fetch(rig, [owner], watch := Watch(size_bytes))
     answers = spread((1000 * each for each in watch.answers_s), "ms", 0)
     yield Row("`status` during that fetch", answers, "", "100 ms at worst", max(watch.answers_s) <= 0.1)

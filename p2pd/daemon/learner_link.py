@@ -1,6 +1,7 @@
 """The daemon's side of a learner's session: orders go out, and cuts come back and become candidates."""
 
 from collections import deque
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -115,7 +116,9 @@ class LearnerLink:
                 "This node already has a learner.",
                 "Stop it, or remove `data` or `script` from node.toml.",
             )
-        publisher = Publisher(self._node, run, self._handover, request.attach_id)
+        files = ExitStack()
+        residual = files.enter_context(self._node.store.artifacts.draft())
+        publisher = Publisher(self._node, run, request.attach_id, residual)
         session = self.session = Session(publisher, trio.current_time())
         self.attaches += 1
         log.info("learner attached")
@@ -135,6 +138,7 @@ class LearnerLink:
             self.session = None
             self._handover.clear()
             self._seat.release()
+            files.close()
             log.info("learner detached")
 
     @property
@@ -176,7 +180,9 @@ class LearnerLink:
             if (direction := session.direction) is None:
                 continue
             # On a disk slower than the window, cuts would otherwise pile up in the hand-over folder.
-            cuts = cuts if session.publishing else direction.cuts
+            if direction.cuts != cuts and not session.publishing:
+                cuts = direction.cuts
+                await trio.to_thread.run_sync(self._node.store.evict_last_round)
             try:
                 weights = self._handover.offer_head(direction.tip)
             except OSError as error:

@@ -9,7 +9,7 @@ import secrets
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -108,6 +108,11 @@ class Artifacts:
             return True
         self._demote(artifact_id)
         return False
+
+    def evict(self, artifact_id: str) -> None:
+        """Give its pages back to the kernel. The file stays."""
+        with suppress(OSError), self.path(artifact_id).open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def report_damage(self, artifact_id: str) -> None:
         """For commands, which change no artifact themselves: the daemon looks into it."""

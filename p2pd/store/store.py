@@ -14,6 +14,7 @@ from p2pd.store.artifacts import Artifacts
 from p2pd.store.database import Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
+from p2pd.store.merging import Recipe
 
 HEAD_NAME = re.compile(r"tip|best|[0-9]+|[0-9a-fA-F]{6,64}")
 
@@ -89,6 +90,15 @@ class Store:
             str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files
         }
         return HeadFiles(genesis, signed, weights, base)
+
+    def evict_last_round(self) -> None:
+        """Free the cache that the tip's inputs fill, for the files of the round that is beginning.
+
+        A virtual machine hands idle memory back to its host, and then pays dearly to touch it again.
+        """
+        if len(line := list(self.ledger.chain(2))) == 2:
+            for ref in Recipe.of(line[1].signed, line[0].signed.head).inputs:
+                self.artifacts.evict(ref.id)
 
     def _sound_file(self, artifact_id: str, what: str) -> Path:
         if not self.artifacts.has(artifact_id):

@@ -161,18 +161,17 @@ def encode_delta(
 ) -> float:
     """Encode a learner's cut, and return the norm of the trainable deltas as peers will decode them.
 
-    A lossy codec adds `residual_in` first, and leaves its own rounding error in `residual_out`, which must
-    be another file. "fp32" touches neither.
+    A lossy codec adds `residual_in` first, and leaves its own rounding error in `residual_out`, which may
+    be the same file. "fp32" touches neither.
     """
     arrays, lossy = _open_floats(source, specs), codec != "fp32"
-    if lossy and residual_in == residual_out:
-        raise ValueError("the residual cannot be rewritten in place")
     carried = _open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
     entries, metadata = delta_plan(specs, codec)
     stored = {spec.path: codec_for(spec, codec).components(spec.path, spec.shape) for spec in specs}
     with ExitStack() as stack:
         writer = stack.enter_context(Writer(out, entries, metadata=metadata))
-        errors = stack.enter_context(Writer(residual_out, _float32(_trainable(specs)))) if lossy else None
+        rewriter = Writer(residual_out, _float32(_trainable(specs)), in_place=residual_in == residual_out)
+        errors = stack.enter_context(rewriter) if lossy else None
 
         def encode(spec: TensorSpec, start: int, stop: int) -> float:
             own = codec_for(spec, codec)

@@ -154,15 +154,19 @@ class Writer:
         entries: Iterable[Entry],
         ties: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
+        *,
+        in_place: bool = False,
     ) -> None:
+        """`in_place` overwrites a file of the same layout, which may be read meanwhile."""
         self._path = path
+        self._mode = "r+b" if in_place else "wb"
         self._header, offsets = plan(entries, ties or {}, metadata or {})
         self._places = {entry.path: (entry, offset) for entry, offset in offsets.items()}
         self._missing = {entry.path: entry.size for entry in offsets}
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._file = self._path.open("wb", buffering=0)
+        self._file = self._path.open(self._mode, buffering=0)
         return self
 
     def put(self, path: str, values: Array, start: int = 0) -> None:

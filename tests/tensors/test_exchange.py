@@ -180,6 +180,17 @@ def test_error_feedback_delivers_what_one_round_rounds_away(tmp_path):
     assert sent.tolist() == [210, 3]
 
 
+@pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])
+def test_a_residual_may_be_rewritten_in_place(tmp_path, codec):
+    specs = (spec("w", 300_001),)
+    cut = weights.save({"w": np.random.default_rng(3).standard_normal(300_001, np.float32)}, tmp_path / "cut")
+    first, second, kept, beside = (tmp_path / name for name in ("first", "second", "kept", "beside"))
+    exchange.encode_delta(cut, first, specs, codec, residual_in=None, residual_out=kept)
+    exchange.encode_delta(cut, first, specs, codec, residual_in=kept, residual_out=beside)
+    exchange.encode_delta(cut, second, specs, codec, residual_in=kept, residual_out=kept)
+    assert (second.read_bytes(), kept.read_bytes()) == (first.read_bytes(), beside.read_bytes())
+
+
 @pytest.mark.parametrize("codec", ["int8", "int4"])
 @pytest.mark.parametrize("value", [0, 1e-45, 1e-42, 3e38])
 def test_extreme_magnitudes_encode(tmp_path, codec, value):
