@@ -48,14 +48,14 @@ class Lab:
         print(f"{result.loss:.4f} in {time.process_time() - began:.1f} s: {settings}", file=sys.stderr)
         return result
 
-    def best_rung(self, trial: Trial, start: int, stride: int = 1) -> int:
+    def best_rung(self, trial: Trial, start: int) -> int:
         """Walk the ladder of rates from `start`, until both neighbours are worse."""
 
         def loss(rung: int) -> float:
             return self.result(trial.training(learning_rate=rate(rung))).loss
 
         best = start
-        for step in (stride, -stride):
+        for step in (1, -1):
             while loss(best + step) < loss(best):
                 best += step
         return best

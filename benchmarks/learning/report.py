@@ -9,8 +9,7 @@ from benchmarks.learning.trial import Method, Result, Task, Trial
 
 METHODS: dict[Method, str] = {"alone": "One node", "parallel": "Data-parallel", "swarm": "Swarm"}
 TASKS: dict[Task, str] = {"scratch": "From scratch", "lora": "LoRA fine-tune"}
-# Where the search for a rate begins, and its stride. The fine-tune's optimum is flat.
-_SEARCH: dict[Task, tuple[int, int]] = {"scratch": (6, 1), "lora": (6, 2)}
+_FIRST_RUNG = 6  # where the search for a rate begins
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class Variation:
     change: Callable[[Trial], Trial]
     baselines: tuple[Method, ...] = ()  # those that it changes too
     tasks: tuple[Task, ...] = ("scratch", "lora")
+    retuned: bool = False  # each method searches for its rate anew
 
 
 _BOTH: tuple[Method, ...] = ("alone", "parallel")
@@ -30,11 +30,17 @@ VARIATIONS = {
     "Own text on each node": Variation(lambda t: t.replace(own_text=True), _BOTH),
     "`alternate`": Variation(lambda t: t.training(alternate=True), tasks=("lora",)),
     "`beta1 = 0.6`": Variation(lambda t: t.training(beta1=0.6), _BOTH),
-    "fp32": Variation(lambda t: t.merging(codec="fp32"), tasks=("scratch",)),
-    "bf16": Variation(lambda t: t.merging(codec="bf16"), tasks=("scratch",)),
-    "int4": Variation(lambda t: t.merging(codec="int4"), tasks=("scratch",)),
-    "Muon": Variation(lambda t: t.training(optimizer="muon"), _BOTH, ("scratch",)),
+    "fp32": Variation(lambda t: t.merging(codec="fp32")),
+    "bf16": Variation(lambda t: t.merging(codec="bf16")),
+    "int4": Variation(lambda t: t.merging(codec="int4")),
+    "Muon": Variation(lambda t: t.training(optimizer="muon"), _BOTH),
     "No overlap": Variation(lambda t: t.replace(overlap=0.0)),
+    "4 times the batch": Variation(lambda t: t.training(batch_size=4 * t.train.batch_size), _BOTH),
+    "4 times the steps": Variation(lambda t: t.replace(steps=4 * t.steps), _BOTH, retuned=True),
+    "`warmup_rounds = 0`": Variation(lambda t: t.training(warmup_rounds=0.0), _BOTH),
+    '`decay = "late"`': Variation(lambda t: t.training(decay="late"), _BOTH),
+    "`root_ema = 1`, `momentum = 0`": Variation(lambda t: t.merging(root_ema=1.0, momentum=0.0)),
+    "`root_ema = 1`, `momentum = 0.7`": Variation(lambda t: t.merging(root_ema=1.0, momentum=0.7)),
 }
 
 
@@ -101,12 +107,16 @@ class Report:
             _row(name, f"{errors[len(errors) // 2]:.2g}", f"{errors[-1]:.2g}", f"{result.loss:.3f}")
 
     def _rung(self, task: Task, method: Method) -> int:
-        return self._lab.best_rung(self._template.replace(task=task, method=method), *_SEARCH[task])
+        return self._lab.best_rung(self._template.replace(task=task, method=method), _FIRST_RUNG)
 
     def _varied(self, variation: Variation, task: Task, method: Method) -> Result:
         trial = self.tuned(task, method)
         if method == "swarm" or method in variation.baselines:
             trial = variation.change(trial)
+        if variation.retuned:
+            trial = trial.training(
+                learning_rate=rate(self._lab.best_rung(trial, self._rung(task, method) - 1))
+            )
         return self._lab.result(trial)
 
 

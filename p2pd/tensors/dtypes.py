@@ -34,7 +34,8 @@ _SHORT_NAMES = {common: name for name, common in COMMON_NAMES.items()}
 def _dtype(name: str) -> np.dtype[Any]:
     # Importing ml_dtypes takes a third of a daemon's start, and most processes never meet its types.
     common = COMMON_NAMES[name]
-    return np.dtype(getattr(np if hasattr(np, common) else import_module("ml_dtypes"), common))
+    scalar: type[np.generic] = getattr(np if hasattr(np, common) else import_module("ml_dtypes"), common)
+    return np.dtype(scalar)
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):

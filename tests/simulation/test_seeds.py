@@ -1,12 +1,14 @@
 """Random faults. Replay a failure with `python -m tests.simulation SEED`."""
 
 import re
+from functools import partial
 
 import pytest
 
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.weighing import Context
-from tests.simulation.chaos import play
+from tests.simulation.chaos import check_agreement, play
+from tests.simulation.world import World
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
@@ -30,10 +32,30 @@ def test_a_seed_replays_exactly():
     assert story(7) == story(7) != story(8)
 
 
+def dead_heat():
+    """Two nodes train apart to equal work, which random faults seldom bring about."""
+    world = World(2, count=3)
+    for host in world.hosts:
+        host.batch = 1000
+    world.start().until_round(0)
+    world.network.cut(world.hosts[:1], world.hosts[1:])
+    world.until_round(3)
+    one, other = (host.tip for host in world.hosts)
+    assert (one.work, one.id == other.id) == (other.work, False)
+    world.network.heal()
+    check_agreement(world)
+    return world.hosts[0].tip, (one, other)
+
+
+def test_of_two_heads_with_equal_work_the_lower_id_wins():
+    winner, rivals = dead_heat()
+    assert winner.id == min(head.id for head in rivals)
+
+
 def first_failure():
-    for seed in range(100):
+    for story in (dead_heat, *(partial(play, seed, size=4) for seed in range(200))):
         try:
-            play(seed, size=4)
+            story()
         except AssertionError as failure:
             return str(failure)
     return "none"
