@@ -5,7 +5,8 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools simulate soak bench-tensors bench-network bench-data bench-faults bench-learning lock
+.PHONY: install demo lint check test test-tools test-js simulate soak
+.PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
 
 install: $(INSTALLED)
 
@@ -34,8 +35,6 @@ test-tools:
 
 test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE
-
-.PHONY: test-js bench
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
@@ -66,6 +65,9 @@ bench-network: install test-tools
 
 bench-learning: install
 	$(BIN)/python -m benchmarks.learning
+
+bench-finetune: install
+	$(BIN)/python -m benchmarks.finetune
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data

@@ -25,6 +25,7 @@ from p2pd.tensors.inventory import Inventory
 from p2pd.tensors.state import Tensors
 
 __all__ = [
+    "Descriptor",
     "Flat",
     "Inventory",
     "Tensors",

@@ -4,8 +4,10 @@ import ml_dtypes  # noqa: F401 - so that tests may write "bfloat16" for a numpy 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from p2pd.learner.libraries import tame_libraries
 from tests.harness import Cluster
 
+tame_libraries()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 settings.register_profile(

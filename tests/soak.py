@@ -18,10 +18,10 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.harness import Cluster, until
-from tests.learner.support import write_text
 from tests.namespaces import support
 from tests.namespaces.internet import Internet, obstacle
 from tests.swarm import ordeals
+from tests.texts import write_text
 
 RUN = {
     "model": {"source": "tiny", "quantization": "nf4"},
@@ -119,7 +119,7 @@ class Soak:
 
         self.owner.wait(has_harmed, "a harmful candidate to be merged, and another refused")
         self.wait_until(end)
-        self.say(f"With a harmful peer, the held-out loss went from {good['eval_loss']} to {self.loss()}")
+        self.say(f"With a harmful peer, the held-out loss is {self.loss()}")
         self.owner.cli("revoke", "harmful")
         self.owner.cli("rollback", good["round"])
         for node in self.sound:
@@ -172,7 +172,7 @@ class Soak:
         self.say(f"All contribute again {time.monotonic() - began:.0f} s after {after}; loss {self.loss()}")
 
     def loss(self):
-        return self.owner.status()["eval_loss"]
+        return f"{self.owner.status()['eval_loss']:.3f}"
 
     def leftovers(self):
         return [pid for host in self.hosts.values() for pid in host.pids()]

@@ -11,7 +11,6 @@ from p2pd.control.messages import Done, SubmitAmendment
 from p2pd.core.config import check_settings
 from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
-from p2pd.core.keys import Key
 from p2pd.core.lock import locked
 from p2pd.core.records import Amendment, SignedAmendment, SignedHead
 from p2pd.core.text import short
@@ -33,9 +32,7 @@ def submit(
             target = store.head_files(back_to).signed
             epoch = 1 + sum(signed.amendment.rollback is not None for signed in earlier)
             head = target.head.replace(epoch=epoch, amendments=number, momentum=None)
-            rollback = SignedHead.sign(
-                head, Key.load(home.node_key_file), identity.credential, target.candidates
-            )
+            rollback = SignedHead.sign(head, home.node_key(), identity.credential, target.candidates)
             changes["rollback"] = head.id
         if tip and changes.get("count") and changes["count"] < tip.signed.head.round:
             raise UsageError(

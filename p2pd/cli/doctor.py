@@ -10,7 +10,7 @@ from p2pd.control.client import Client
 from p2pd.control.messages import GetStatus, StatusReport
 from p2pd.control.net_messages import GetLinks, LinkReport, LinksReport
 from p2pd.core.config import NodeSettings
-from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home, Identity
 from p2pd.core.keys import Key
 from p2pd.core.text import short
@@ -23,11 +23,7 @@ def examine(home: Home) -> Iterator[Check]:
     identity = home.identity()
     yield from checks.permissions(home)
     try:
-        settings, key = home.settings(), Key.load(home.node_key_file)
-        if key.public != identity.peer_id:
-            raise UsageError(
-                "key_damaged", f"{home.node_key_file} is another node's key.", "Restore this one's."
-            )
+        settings, key = home.settings(), home.node_key()
         store = Store(home)
     except P2pdError as error:
         yield Check.of("configuration", error)  # every later check needs all three

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from p2pd.cli import charts, views
 from p2pd.control.client import Client
-from p2pd.control.messages import CandidateReport, HeadReport, HeadsReport, read_heads
+from p2pd.control.history import heads_report
+from p2pd.control.messages import CandidateReport, HeadReport, read_heads
 from p2pd.core.errors import DaemonDownError
 from p2pd.core.events import Event
 from p2pd.core.files import write_atomically
@@ -51,7 +52,7 @@ def _when(at: float) -> str:
 
 def write_page(home: Home, out: Path) -> None:
     with Store(home) as store:
-        heads = read_heads(partial(HeadsReport.of, store), _MAX_HEADS)
+        heads = read_heads(partial(heads_report, store), _MAX_HEADS)
         events, manifest = store.events.last(), store.ledger.manifest()
         tip = store.find_head()
         recent = (each for entry in store.ledger.chain(256) for each in entry.signed.candidates)

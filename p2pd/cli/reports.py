@@ -14,6 +14,7 @@ from p2pd.cli import views
 from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
 from p2pd.control import messages
 from p2pd.control.client import Client
+from p2pd.control.history import heads_report
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.store.store import Store
@@ -90,7 +91,7 @@ def heads(
     """List the chain of heads, oldest first."""
     if offline:
         with Store(Home.locate(home)) as store:
-            found = messages.read_heads(partial(messages.HeadsReport.of, store), limit)
+            found = messages.read_heads(partial(heads_report, store), limit)
     else:
         with _or_offline(Home.locate(home)) as client:
             found = client.heads(limit)

@@ -8,8 +8,8 @@ from typing import Literal
 from p2pd.core.canonical import Record
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home, Identity
+from p2pd.core.keys import PEER_ID
 from p2pd.core.membership import Grant, Revocations, UnixTime
-from p2pd.core.network import PEER_ID
 from p2pd.core.text import short
 from p2pd.store.ledger import Ledger
 

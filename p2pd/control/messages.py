@@ -8,8 +8,6 @@ from pydantic import Field
 from p2pd.core.canonical import Count, Record
 from p2pd.core.events import Event
 from p2pd.core.records import SignedAmendment, SignedHead
-from p2pd.store.ledger import ChainEntry
-from p2pd.store.store import Store
 
 MAX_HEADS = 256
 MAX_EVENTS = 4000
@@ -177,46 +175,9 @@ class HeadReport(Record):
     held: bool
     pinned: bool
 
-    @classmethod
-    def of(cls, entry: ChainEntry, held: bool) -> "HeadReport":
-        head = entry.signed.head
-        by_id = {signed.candidate.id: signed.candidate for signed in entry.signed.candidates}
-        candidates = tuple(
-            CandidateReport(
-                id=id_,
-                peer_id=part.author,
-                work=by_id[id_].work,
-                loss=by_id[id_].loss,
-                norm=by_id[id_].norm,
-                rounds_late=head.round - 1 - by_id[id_].start.round,
-                capped=part.scale < 1 or part.work < sum(by_id[other].work for other in part.candidates),
-            )
-            for part in head.contributions
-            for id_ in part.candidates
-        )
-        return cls(
-            round=head.round,
-            epoch=head.epoch,
-            head=head.id,
-            parent=head.parent if head.round else None,
-            artifact=head.weights.id,
-            work=head.work,
-            proposer=entry.signed.proposer,
-            candidates=candidates,
-            eval_loss=entry.eval_loss,
-            adopted_at=entry.adopted_at,
-            held=held,
-            pinned=entry.pinned,
-        )
-
 
 class HeadsReport(Record):
     heads: tuple[HeadReport, ...]
-
-    @classmethod
-    def of(cls, store: Store, request: GetHeads) -> "HeadsReport":
-        held, chain = store.artifacts.lengths(), store.ledger.chain(request.limit, request.before_round)
-        return cls(heads=tuple(HeadReport.of(entry, entry.signed.head.weights.id in held) for entry in chain))
 
 
 def read_heads(ask: Callable[[GetHeads], HeadsReport], limit: int | None) -> list[HeadReport]:

@@ -116,6 +116,14 @@ class Home:
             **{name: str(self.path / expanded(value)) for name, value in paths.items() if value}
         )
 
+    def node_key(self) -> Key:
+        key = Key.load(self.node_key_file)
+        if key.public != self.identity().peer_id:
+            raise UsageError(
+                "key_damaged", f"{self.node_key_file} is another node's key.", "Restore this one's."
+            )
+        return key
+
     def owner_key(self, path: Path | None = None) -> Key:
         owner = self.identity().owner
         path = path or self.owner_key_file

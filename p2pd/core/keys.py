@@ -1,5 +1,6 @@
 """Ed25519 keys, and the libp2p peer ids that spell out their public half."""
 
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Self
@@ -12,7 +13,8 @@ from pydantic import StringConstraints
 from p2pd.core.errors import UsageError
 from p2pd.core.files import write_atomically
 
-PeerId = Annotated[str, StringConstraints(pattern=r"^12D3Koo[1-9A-HJ-NP-Za-km-z]{45}$")]
+PEER_ID = re.compile(r"12D3Koo[1-9A-HJ-NP-Za-km-z]{45}")
+PeerId = Annotated[str, StringConstraints(pattern=f"^{PEER_ID.pattern}$")]
 Signature = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{128}$")]
 
 # An identity multihash around libp2p's protobuf wrapper for an Ed25519 public key.

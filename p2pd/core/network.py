@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from p2pd.core.canonical import Record
 from p2pd.core.errors import UsageError
+from p2pd.core.keys import PEER_ID
 from p2pd.core.text import printable
 from p2pd.core.units import scaled
 
@@ -19,7 +20,6 @@ MIN_RATE_BYTES = 32_000
 
 _MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]*)")
 _HOST_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:/\[\]]+))(?::([^:/]*))?")
-PEER_ID = re.compile(r"12D3Koo[1-9A-HJ-NP-Za-km-z]{45}")
 _LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
 _BITS = {"bit": 1, "kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _RATES = (

@@ -12,9 +12,8 @@ import trio
 
 from p2pd.control import learner_messages, messages, server
 from p2pd.core.canonical import Record
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
-from p2pd.core.keys import Key
 from p2pd.core.lock import locked
 from p2pd.daemon import amending, logs, monitoring, net_handlers
 from p2pd.daemon.disk import Disk
@@ -37,10 +36,7 @@ log = structlog.get_logger()
 
 def run(home: Home) -> None:
     """Serve until SIGTERM or SIGINT."""
-    identity, settings = home.identity(), home.settings()
-    key = Key.load(home.node_key_file)
-    if key.public != identity.peer_id:
-        raise UsageError("key_damaged", f"{home.node_key_file} is another node's key.", "Restore this one's.")
+    identity, settings, key = home.identity(), home.settings(), home.node_key()
     with Store(home) as store, locked(home), closing(Recorder(store.events)) as recorder:
         logs.configure(settings.log_level, recorder.note)
         store.artifacts.recover()

@@ -9,6 +9,7 @@ import trio
 
 from p2pd import __version__
 from p2pd.control import messages
+from p2pd.control.history import heads_report
 from p2pd.control.server import Connection
 from p2pd.daemon import warnings
 from p2pd.daemon.keeper import Keeper
@@ -106,7 +107,7 @@ class Reports:
         )
 
     async def heads(self, request: messages.GetHeads, _connection: Connection) -> messages.HeadsReport:
-        return await trio.to_thread.run_sync(messages.HeadsReport.of, self._node.store, request)
+        return await trio.to_thread.run_sync(heads_report, self._node.store, request)
 
     @property
     def _machine(self) -> Machine | None:

@@ -11,6 +11,7 @@ import trio
 from p2pd.core.text import printable
 
 _STATUS_S = 1.0
+_PATIENCE_S = 10.0
 
 
 def logs_to_journal() -> bool:
@@ -26,13 +27,16 @@ class Notifier:
         watchdog_us = os.environ.pop("WATCHDOG_USEC", "")
         self._beat_s = min(_STATUS_S, int(watchdog_us) / 3e6) if watchdog_us.isdecimal() else _STATUS_S
 
-    def send(self, *lines: str) -> None:
+    def send(self, *lines: str, patience_s: float = _PATIENCE_S) -> None:
+        """It waits for room in systemd's queue: a lost READY=1 would fail the start or the reload."""
         if self._address:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
-                sock.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
+                sock.settimeout(patience_s)
+                sock.connect(self._address)
+                sock.send("\n".join(lines).encode())
 
     async def beat(self, status_line: Callable[[], str]) -> None:
         """Feed the watchdog. This runs on the event loop, so a stuck loop starves it."""
         while self._address:
-            self.send("WATCHDOG=1", f"STATUS={printable(status_line(), 200)}")
+            self.send("WATCHDOG=1", f"STATUS={printable(status_line(), 200)}", patience_s=0)
             await trio.sleep(self._beat_s)

@@ -168,6 +168,8 @@ class Gossip:
             return
         if self._budget.take(message.ByteSize() * len(self.peers.keys() - {peer, ID(message.from_id)})):
             await self._route(peer, message)
+        else:
+            log.debug("gossip past the budget", number=message.seqno.hex())
 
     def _is_sound(self, message: Message) -> bool:
         if list(message.topicIDs) != [self._topic] or len(message.data) > MAX_GOSSIP_BYTES:

@@ -67,7 +67,6 @@ class Listener(Protocol):
 class LinkInfo:
     peer_id: str
     address: str
-    grant: str
     invite_name: str | None
     rtt_s: float | None
     sent_bytes: int
@@ -145,7 +144,6 @@ class Network:
             LinkInfo(
                 link.peer_id,
                 str(link.control.pipe.remote),
-                link.hello.credential.grant.id,
                 link.hello.credential.grant.name,
                 link.rtt_s,
                 *link.traffic,

@@ -1,10 +1,7 @@
 import pytest
 import torch
 
-from p2pd.learner.libraries import tame_libraries
 from tests.learner.scripted import ScriptedDaemon
-
-tame_libraries()
 
 DEVICES = [
     "cpu",

@@ -37,8 +37,8 @@ from tests.learner.support import (
     mixed_model,
     randomize_adapters,
     tokens,
-    write_text,
 )
+from tests.texts import write_text
 
 ADAPTER = {"rank": 2}  # two rows over three ranks leave one shard empty
 MODELS = {

@@ -1,9 +1,8 @@
-"""Tiny random models and real text."""
+"""Tiny random models."""
 
 import json
 import shutil
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -29,12 +28,6 @@ ROOT = Path(__file__).parents[2]
 AWQ_TINY = ROOT / "tests/fixtures/awq-tiny"
 NEEDS_TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 TRAIN = {"learning_rate": 3e-3, "sequence_length": 32, "batch_size": 4, "warmup_steps": 2}
-
-
-def write_text(path: Path, part: int = 0) -> str:
-    """One of four disjoint stretches of English."""
-    path.write_text("\n".join(topics[name] for name in sorted(topics)[part::4]), "utf-8")
-    return str(path)
 
 
 def batches_of(text: str, length: int = 16) -> Batches:

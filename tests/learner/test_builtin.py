@@ -27,9 +27,9 @@ from tests.learner.support import (
     mixed_model,
     saved,
     tokens,
-    write_text,
 )
 from tests.learner.watched import plain_environment
+from tests.texts import write_text
 
 CPU = torch.device("cpu")
 NORM = "model.norm.weight"

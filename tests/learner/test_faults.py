@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 from p2pd.core.home import Home
 from p2pd.store.store import Store
 from tests.harness import alive, until
-from tests.learner.support import TRAIN, write_text
+from tests.learner.support import TRAIN
 from tests.learner.watched import first_step_after, inflict, plain_environment, start_watched, steps
+from tests.texts import write_text
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 # Dropout makes every step draw from the RNG.

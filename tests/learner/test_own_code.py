@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 import p2pd
 from p2pd.learner.builtin.tiny import tiny_model
 from tests.harness import ROOT, alive, finish, until
-from tests.learner.support import TRAIN, saved, write_text
+from tests.learner.support import TRAIN, saved
+from tests.texts import write_text
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 EXAMPLES = ROOT / "examples"
@@ -127,7 +128,9 @@ def test_two_nodes_share_one_table_of_answers(cluster, tmp_path):
     rows = [f"{n} and 1;{n + 1}" for n in range(3000)] + ["a;b;c", "no answer;"] + ["long;" + "x" * 40] * 300
     (tmp_path / "data").mkdir()
     (tmp_path / "data/train.CSV").write_text("\n".join(["Sums", "Q;A", *rows]), "utf-16")
-    (tmp_path / "data/test.csv").write_text("q,a\n1 and 1,2\n")
+    (tmp_path / "data/test.csv").write_text(
+        "q,a\n" + "".join(f"{n} and 1,{n + 1}\n" for n in range(3001, 4000, 37))
+    )
     options = ("--data", tmp_path / "data", "--eval-data", tmp_path / "data/test.csv", "--skip-bad")
     options += ("--field", "prompt=q", "--field", "completion=a")
     run = {"model": {"source": "tiny"}, "train": TRAIN, "rounds": {"window": "500ms", "min_peers": 2}}
@@ -142,4 +145,4 @@ def test_two_nodes_share_one_table_of_answers(cluster, tmp_path):
     assert [(each["skipped"], each["empty"]) for each in data] == [(1, 1)] * 2
     shown = nodes[0].cli("status").stdout
     assert all(words in shown for words in ("shared with 1 peer", "were skipped", "truncated", "left out"))
-    assert nodes[0].heads()[0]["eval_loss"] > nodes[0].status()["eval_loss"]
+    nodes[0].wait(lambda status: status["best_round"], "a lower held-out loss than round 0's")

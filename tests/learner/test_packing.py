@@ -16,7 +16,8 @@ from p2pd.learner.builtin.batches import Position
 from p2pd.learner.builtin.models import files_in, load_tokenizer
 from p2pd.learner.builtin.tiny import tiny_model, tiny_tokenizer
 from tests.learner.rank_scenarios import new_trainer
-from tests.learner.support import batches_of, write_text
+from tests.learner.support import batches_of
+from tests.texts import write_text
 
 TURNS = [("system", "be"), ("user", "one"), ("assistant", "one"), ("user", "é?"), ("assistant", "twö")]
 CHAT = Example("chat", {"messages": [{"role": role, "content": content} for role, content in TURNS]})

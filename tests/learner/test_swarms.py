@@ -18,8 +18,9 @@ from p2pd.learner.builtin.placement import place
 from p2pd.store.store import Store
 from tests.harness import PATIENCE_S, ROOT, finish
 from tests.learner import architectures
-from tests.learner.support import NEEDS_TWO_GPUS, TRAIN, awq_folder, edit, saved, write_text
+from tests.learner.support import NEEDS_TWO_GPUS, TRAIN, awq_folder, edit, saved
 from tests.learner.watched import plain_environment, start_watched, steps
+from tests.texts import write_text
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 VOCABULARY = 16384  # makes a tiny model's base far larger than a round's messages

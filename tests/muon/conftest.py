@@ -1,10 +1,6 @@
 import pytest
 import torch
 
-from p2pd.learner.libraries import tame_libraries
-
-tame_libraries()
-
 NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
 

@@ -67,6 +67,12 @@ def test_in_a_star_of_16_every_announcement_reaches_every_node(internet, cluster
         return [line["number"] for line in node.events(event)]
 
     sent = {node: numbers(node, "gossip sent") for node in cluster.nodes}
+    from_spokes = {number for spoke in spokes for number in sent[spoke]}
+    until(lambda: from_spokes <= set(numbers(hub, "gossip heard")), "gossip at the hub")
+    hub.status()  # by its answer, the hub has dealt with all that it heard
+    # On a busy machine nodes cut again and again, and a head can outgrow the hub's budget.
+    dropped = set(numbers(hub, "gossip past the budget"))
+    sent = {node: set(own) - dropped for node, own in sent.items()}
     assert sum(map(len, sent.values())) >= 2 * 15 + 2  # each round's candidates, and its head
     for node in cluster.nodes:
         expected = {number for other in cluster.nodes if other is not node for number in sent[other]}

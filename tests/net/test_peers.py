@@ -67,7 +67,7 @@ async def test_a_name_in_the_hosts_file_is_dialled(run):
     await a.linked(b)
     await until(lambda: b.network.neighbours()[0].rtt_s)
     (neighbour,) = b.network.neighbours()
-    assert (neighbour.grant, neighbour.inbound) == (a.identity.credential.grant.id, False)
+    assert not neighbour.inbound
 
 
 async def test_a_name_is_resolved_again_on_each_retry_and_all_its_hosts_are_tried(run):

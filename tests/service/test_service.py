@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import PATIENCE_S, ROOT, Cluster, environment, p2pd
+from tests.harness import PATIENCE_S, ROOT, Cluster, environment, p2pd, until
 
 pytestmark = pytest.mark.slow
 
@@ -65,8 +65,7 @@ def test_ready_watchdog_reload_and_stop_and_who_may_use_the_socket(cluster):
         node.daemon = node.spawn("-m", "p2pd", "run", "--home", node.home, env=environment() | variables)
 
         def hear(wanted):
-            while not any(line.startswith(wanted) for line in systemd.recv(4096).decode().splitlines()):
-                pass
+            until(lambda: f"\n{wanted}" in "\n" + systemd.recv(4096).decode(), wanted)
 
         assert systemd.recv(4096) == b"READY=1"
         assert node.status(), "ready means that the socket answers"
@@ -76,7 +75,8 @@ def test_ready_watchdog_reload_and_stop_and_who_may_use_the_socket(cluster):
         # A member of the group attaches a script, inspects and exports, and cannot read the keys.
         node.prefix = as_user(MEMBER, SERVICE)
         node.learn()
-        hear("STATUS=training, round 2")
+        hear("STATUS=training, round")
+        node.wait_round(2)
         assert json.loads(node.cli("status", "--json").stdout)["learner"]["state"] == "attached"
         assert "recomputed" in node.cli("verify").stdout
         assert "Cannot read the key" in node.cli("invite", check=False).stderr

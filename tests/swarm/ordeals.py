@@ -47,7 +47,8 @@ def check_nothing_lost(node):
     with Store(home) as store:
         assert audit(store, home.identity()).problems == []
         heads = [store.find_head(event["head"]).head for event in adopted]
-        assert store.ledger.tip().signed.head.work >= max(head.work for head in heads)
+        tip = store.ledger.tip().signed.head
+        assert (tip.epoch, tip.work) >= max((head.epoch, head.work) for head in heads)
         store.head_files("tip")
 
 

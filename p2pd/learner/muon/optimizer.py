@@ -10,7 +10,8 @@ from p2pd.core.errors import UsageError
 from p2pd.learner.muon import checks, saved, selection, shards, updates
 from p2pd.learner.muon.manifest import MuonManifest
 from p2pd.learner.muon.ranks import ModelGroups
-from p2pd.learner.muon.weights import Weight, find_weights, reshard, unwrap
+from p2pd.learner.muon.weights import Weight, find_weights, unwrap
+from p2pd.learner.ranks import reshard
 
 
 class ShardedMuon(torch.optim.Optimizer):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,13 +50,6 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DDP and torch.compile, so that names do not depend on either."""
     inner = model.module if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
     return model if inner is None else unwrap(inner)
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves gathered copies in place of the parameters."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
