@@ -37,11 +37,14 @@ def measure(name, cluster):
     last, heads = finish(nodes), nodes[0].heads()
     sent_bytes = sum(peer["sent_bytes"] for peer in nodes[-1].peers())
     nodes[-1].cli("export", out, "--with-base")
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        out / "base", dtype=torch.float32, device_map="cpu"
-    )
-    before = held_out_loss(base, out, Path(texts[3]))
-    after = held_out_loss(PeftModel.from_pretrained(base, out), out, Path(texts[3]))
+
+    def base():
+        # Anew each time: on some CPUs bitsandbytes repacks a model's weights as it evaluates it.
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load(out / "base", dtype=torch.float32, device_map="cpu")
+
+    before = held_out_loss(base(), out, Path(texts[3]))
+    after = held_out_loss(PeftModel.from_pretrained(base(), out), out, Path(texts[3]))
     whole = sum(len({each["peer_id"] for each in head["candidates"]}) == len(nodes) for head in heads)
     sizes = [
         (out / file).stat().st_size / 1e6 for file in ("base/model.safetensors", "adapter_model.safetensors")
