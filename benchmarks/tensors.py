@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes  # noqa: F401 - p2pd imports it when first needed, which would be timed
 import numpy as np
 
 from p2pd import weights
