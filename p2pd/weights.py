@@ -16,6 +16,7 @@ import numpy as np
 
 from p2pd.core.descriptor import DEFAULT_CHUNK_BYTES, ArtifactKind, Descriptor, Precision
 from p2pd.core.errors import UsageError
+from p2pd.learner import lazy
 from p2pd.tensors import chunking, flat, formats, recognise, safetensors_file
 from p2pd.tensors import merge as merging
 from p2pd.tensors.dtypes import Progress, cast, dtype_name
@@ -46,12 +47,6 @@ Location = str | os.PathLike[str]
 Model = Any
 
 
-def torch_backend() -> formats.TorchBackend:
-    from p2pd.learner import torch_files
-
-    return torch_files
-
-
 def _torch_state() -> ModuleType:
     from p2pd.learner import torch_state
 
@@ -75,7 +70,7 @@ def _tensors(model: Model) -> Tensors:
 
 def _reader(format: str | None, key: str | None, limit: int, copy_on_write: bool = False) -> formats.Reader:
     named = recognise.format_named(format) if format else None
-    return formats.Reader(torch_backend, named, key, limit, copy_on_write)
+    return formats.Reader(lazy.torch_backend, named, key, limit, copy_on_write)
 
 
 def load(
@@ -139,13 +134,13 @@ def save(
     """Write a file whole or not at all, and return its path. One without an extension gets the format's."""
     target, chosen = recognise.output_path(Path(path), format)
     with formats.output(target, force) as draft, draft.open("wb") as file:
-        formats.write(file, _tensors(model), chosen, precision, torch_backend, progress)
+        formats.write(file, _tensors(model), chosen, precision, lazy.torch_backend, progress)
     return target
 
 
 def to_bytes(model: Model, format: str = "safetensors", *, precision: Precision = "full") -> bytes:
     file = io.BytesIO()
-    formats.write(file, _tensors(model), recognise.format_named(format), precision, torch_backend)
+    formats.write(file, _tensors(model), recognise.format_named(format), precision, lazy.torch_backend)
     return file.getvalue()
 
 

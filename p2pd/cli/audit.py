@@ -7,11 +7,12 @@ from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Identity
 from p2pd.core.manifest import Manifest
+from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.rounds.validity import Judge
 from p2pd.rounds.weighing import LOOKBACK, Context
-from p2pd.store.merging import Merger, Recipe
+from p2pd.store.merging import Merger
 from p2pd.store.store import Store
 
 

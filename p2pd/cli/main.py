@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from p2pd import __version__
-from p2pd.cli import amend, data, demo, diagnose, export, files, keep, members, reports, setup, steer
+from p2pd.cli import amend, config, data, demo, diagnose, export, files, keep, members, reports, setup, steer
 from p2pd.core.errors import P2pdError
 from p2pd.core.text import printable
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for group in (demo, setup, members, data, reports, keep, diagnose, steer, amend, export, files):
+for group in (demo, setup, members, data, reports, keep, diagnose, config, steer, amend, export, files):
     app.add_typer(group.commands)
 
 

@@ -13,9 +13,9 @@ from rich.progress import Progress as Bars
 from p2pd.core.canonical import first_problem
 from p2pd.core.errors import UsageError
 from p2pd.core.units import Bytes
+from p2pd.learner.lazy import torch_backend
 from p2pd.tensors import formats, recognise
 from p2pd.tensors.dtypes import Progress
-from p2pd.weights import torch_backend
 
 
 def reader(key: str | None, max_expanded: str) -> formats.Reader:

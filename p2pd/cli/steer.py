@@ -2,24 +2,18 @@
 
 import math
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from p2pd.cli.common import HomeOption, say
-from p2pd.cli.new_home import data_path, source_path
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
-from p2pd.core.config import NodeSettings, RunFile, load_settings
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.home import Home
-from p2pd.core.scripts import script_command
 from p2pd.core.units import seconds
 
 commands = typer.Typer()
-config = typer.Typer(help="Check settings files.", no_args_is_help=True)
-commands.add_typer(config, name="config", rich_help_panel="Inspect")
 
 _POLL_S = 0.2
 _DAEMON_START_S = 15.0
@@ -100,30 +94,3 @@ def _arrived(status: StatusReport, round_: int | None) -> bool:
             "past_count", f"The run ends at round {status.count}.", "The owner can `p2pd amend --count`."
         )
     return status.round is not None and status.round >= round_
-
-
-@config.command(epilog="Example: p2pd config check && sudo systemctl reload p2pd")
-def check(
-    file: Annotated[
-        Path | None,
-        typer.Argument(metavar="[FILE]", help="A run's file, or a node.toml. Default: this home's."),
-    ] = None,
-    home: HomeOption = None,
-) -> None:
-    """Check a settings file, and that the files it names are there."""
-    if file and file.name != "node.toml":
-        if model := load_settings(file, RunFile).model:
-            source_path(model.source, file, hub=True)
-            if model.checkpoint:
-                source_path(model.checkpoint, file, hub=False)
-    else:
-        place = Home(file.absolute().parent) if file else Home.locate(home)
-        if file is None:
-            place.identity()
-        settings: NodeSettings = place.settings()
-        for path in filter(None, (settings.data, settings.eval_data)):
-            data_path(Path(path), settings)
-        if settings.script:
-            script_command(settings.script, place.path)
-        file = place.settings_file
-    say(f"{file} is valid.")

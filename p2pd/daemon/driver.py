@@ -21,8 +21,7 @@ async def drive(node: Node, link: LearnerLink) -> None:
     async with trio.open_nursery() as nursery:
         while True:
             async with node.committing:
-                machine.suspended = node.disk.trouble is not None
-                machine.follower.dials_only = node.network.dials_only
+                machine.observe(disk_failed=node.disk.trouble is not None, dials_only=node.network.dials_only)
                 for action in machine.poll(trio.current_time()):
                     if isinstance(action, actions.Job):
                         nursery.start_soon(jobs.do, action)

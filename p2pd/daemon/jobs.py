@@ -10,11 +10,11 @@ import trio
 
 from p2pd.core.descriptor import ArtifactKind, ArtifactRef
 from p2pd.core.errors import Refusal
+from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedCandidate
 from p2pd.core.text import short
 from p2pd.daemon.node import Node, Run
 from p2pd.rounds.actions import Download, Fetch, Had, Job, Merge, Outcome, Recompute
-from p2pd.store.merging import Recipe
 from p2pd.tensors.exchange import screen_delta, screen_momentum, screen_weights
 
 NORM_TOLERANCE = 1e-6  # relative: the norm is a reduction, so its last bits may differ between CPUs
@@ -51,11 +51,9 @@ class Jobs:
         return self._forecast
 
     async def merge_early(self, forecast: Forecast) -> None:
-        merge = forecast.merge
-        recipe = Recipe(merge.parent, merge.contributions, merge.candidates)
         async with self._node.disk.mint():
             with suppress(Refusal, OSError):  # the real merge meets it again, and knows what to do
-                forecast.refs = await self._timed(lambda: self._run.merger.store(recipe))
+                forecast.refs = await self._timed(lambda: self._run.merger.store(forecast.merge))
             forecast.done.set()
             with trio.move_on_after(self._run.machine.pace.takeover_s):  # until then nothing is pruned
                 await forecast.overtaken.wait()
@@ -148,13 +146,13 @@ class Jobs:
             raise FileNotFoundError(ref.id) from None  # our disk's fault, not the peer's
 
     async def _merge(self, job: Merge) -> tuple[ArtifactRef, ArtifactRef | None] | Outcome:
-        merger, recipe = self._run.merger, Recipe(job.parent, job.contributions, job.candidates)
+        merger = self._run.merger
 
         def merge() -> tuple[ArtifactRef, ...]:
             # Nobody checks a proposer before it adopts its own head, so it checks its files.
-            if not merger.inputs_sound(recipe):
+            if not merger.inputs_sound(job):
                 raise FileNotFoundError(job.parent.id)
-            return merger.store(recipe)
+            return merger.store(job)
 
         try:
             weights, *momentum = await self._timed(merge)
@@ -235,5 +233,5 @@ class Jobs:
         async with self._merging:
             started = trio.current_time()
             refs = await trio.to_thread.run_sync(merge)
-            self._run.machine.pace.note(merge_s=trio.current_time() - started)
+            self._run.machine.merge_took(trio.current_time() - started)
             return refs

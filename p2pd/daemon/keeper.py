@@ -10,11 +10,11 @@ import trio
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.files import sync
+from p2pd.core.recipe import Recipe
 from p2pd.core.text import short, size_text
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.node import Node, Run
 from p2pd.rounds.tree import SUFFIX
-from p2pd.store.merging import Recipe
 from p2pd.store.pruning import retention
 from p2pd.tensors.exchange import screen_base
 

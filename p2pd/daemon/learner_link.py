@@ -34,7 +34,6 @@ from p2pd.daemon.handover import Handover
 from p2pd.daemon.node import Node, Run
 from p2pd.daemon.publisher import Publisher
 from p2pd.rounds.actions import Direct
-from p2pd.rounds.pool import Stage
 
 log = structlog.get_logger()
 
@@ -58,10 +57,7 @@ class Session:
 
 def _claims(run: Run) -> dict[str, Claim]:
     """The pool holds the last few rounds, so a node that has left soon drops out."""
-    recent = [
-        entry.candidate for entry in run.machine.pool.entries.values() if entry.stage is not Stage.REFUSED
-    ]
-    recent.sort(key=lambda candidate: (candidate.start.round, candidate.sequence))
+    recent = sorted(run.machine.pool.unrefused(), key=lambda each: (each.start.round, each.sequence))
     return {c.author: Claim(coverage=c.coverage, work=c.work) for c in recent if c.coverage}
 
 

@@ -37,7 +37,7 @@ class Node:
     settings: NodeSettings
     store: Store
     disk: Disk
-    network: Network = field(init=False)
+    network: Network = field(init=False)  # made later: it hands what it hears to tasks that need the node
     run: Run | None = None
     has_run: trio.Event = field(default_factory=trio.Event)
     names: dict[str, str] = field(default_factory=dict)  # what neighbours call themselves

@@ -55,7 +55,7 @@ class Publisher:
             schema_hash=genesis.schema_hash,
             layout_hash=genesis.layout_hash,
             delta=descriptor.ref,
-            last=self._run.machine.resting or None,
+            last=self._run.machine.paused or None,
             coverage=cut.coverage,
         )
         signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from itertools import islice
 from typing import Literal
 
 import trio
@@ -19,7 +18,6 @@ from p2pd.daemon.steering import Steering
 from p2pd.daemon.supervisor import Supervisor
 from p2pd.net.network import LinkInfo
 from p2pd.rounds.machine import Machine
-from p2pd.rounds.tree import SUFFIX
 
 _MAX_TRANSFERS = 64
 
@@ -94,10 +92,9 @@ class Reports:
 
     def peers(self) -> messages.PeersReport:
         machine, work = self._machine, Counter[str]()
-        if machine and machine.tip:
-            for known in islice(machine.follower.tree.line(machine.tip.id), SUFFIX):
-                for part in known.head.contributions:
-                    work[part.author] += part.work
+        for head in machine.recent_heads() if machine else ():
+            for part in head.contributions:
+                work[part.author] += part.work
         links = {link.peer_id: link for link in self._node.network.neighbours()}
         listed = {*links, *(machine.faults.by_peer if machine else ())} - {self._node.identity.peer_id}
         return messages.PeersReport(

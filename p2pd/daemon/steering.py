@@ -29,15 +29,15 @@ class Steering:
     async def pause(self, _request: Pause, _connection: Connection) -> Done:
         if self._node.run is None:
             raise P2pdError("not_ready", "This node has no genesis yet.", "There is nothing to pause.")
-        if not self._node.run.machine.resting:
-            self._node.run.machine.rest()
+        if not self._node.run.machine.paused:
+            self._node.run.machine.pause()
             self._node.news.ring()
             log.info("paused", why="p2pd pause")
         return Done()
 
     async def resume(self, _request: Resume, _connection: Connection) -> Done:
-        if self._node.run and self._node.run.machine.resting:
-            self._node.run.machine.resting = False
+        if self._node.run and self._node.run.machine.paused:
+            self._node.run.machine.resume()
             self._node.news.ring()
             log.info("resumed")
         return Done()
@@ -64,7 +64,7 @@ class Steering:
         run, session = self._node.run, self._link.session
         if run is None:
             return
-        answers, cut_due = self._link.answers, run.machine.rest()
+        answers, cut_due = self._link.answers, run.machine.pause()
         self._node.news.ring()
         with trio.move_on_after(LEAVE_S) as waited:
             while True:

@@ -74,7 +74,7 @@ class Supervisor:
         trains = bool(node.settings.data or node.settings.script)
         if node.run is None:
             return trains or self._must_found()
-        return trains and not (self._run_is_over() or node.run.machine.resting)
+        return trains and not (self._run_is_over() or node.run.machine.paused)
 
     def _run_is_over(self) -> bool:
         run = self._node.run

@@ -77,7 +77,7 @@ def about_rounds(node: Node, machine: Machine) -> list[str]:
                 " on two nodes that had not heard from each other. Make both changes again, on one node."
             )
             break
-    if machine.resting:
+    if machine.paused:
         warnings.append("Training is paused. `p2pd resume` starts it again.")
     notices = {"This node": machine.faults.notice(now, node.identity.peer_id)}
     notices |= {f"Peer {short(id_)}": status.notice for id_, status in machine.neighbours.fresh(now)}

@@ -14,6 +14,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.files import sync
 from p2pd.core.genesis import BaseFileName
 from p2pd.learner.adapters.names import saved_name
+from p2pd.learner.lazy import torch_backend
 from p2pd.store.store import HeadFiles
 from p2pd.tensors import formats
 from p2pd.tensors.recognise import EXTENSIONS
@@ -21,12 +22,6 @@ from p2pd.tensors.safetensors_file import read_file
 from p2pd.tensors.state import Tensors
 
 BASE_FOLDER = "base"
-
-
-def _torch_backend() -> formats.TorchBackend:
-    from p2pd.learner import torch_files
-
-    return torch_files
 
 
 @dataclass(frozen=True)
@@ -83,7 +78,7 @@ class Export:
         head = self.files.signed.head
         noted = Tensors(tensors.stored, tensors.ties, {"head": head.id, "round": str(head.round)})
         with (folder / _file_name(stem, self.format)).open("wb") as file:
-            formats.write(file, noted, self.format, self.precision, _torch_backend)
+            formats.write(file, noted, self.format, self.precision, torch_backend)
 
 
 def _file_name(stem: str, format: Format) -> str:

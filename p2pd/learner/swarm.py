@@ -122,15 +122,6 @@ class Swarm:
         """This node's id. Seed the order of your data with it, so that nodes see different batches."""
         return self._link.peer_id
 
-    @property
-    def claims(self) -> Mapping[str, Claim]:
-        """How far each recent author has got through its dataset."""
-        return self._orders.claims
-
-    def note_data(self, coverage: Coverage, reading: Reading) -> None:
-        """`coverage` goes to the peers with the next cut, and `reading` to `p2pd status`."""
-        self._coverage, self._reading = coverage, reading
-
     def step(self, work: SupportsIndex, loss: SupportsFloat | None = None) -> None:
         """Count `work`, then cut and adopt if they are due. Call it after `optimizer.step()`.
 
@@ -213,6 +204,19 @@ class Swarm:
         if math.isfinite(loss):
             name = None if sample is None else digest("sample", sample)
             self._report(Evaluated(head=self.head, loss=float(loss), sample=name))
+
+    # For the built-in learner, which shares a dataset out among nodes
+
+    @property
+    def _claims(self) -> Mapping[str, Claim]:
+        """How far each recent author has got through its dataset."""
+        return self._orders.claims
+
+    def _note_data(self, coverage: Coverage, reading: Reading) -> None:
+        """`coverage` goes to the peers with the next cut, and `reading` to `p2pd status`."""
+        self._coverage, self._reading = coverage, reading
+
+    # Talking to the daemon
 
     def _idle(self) -> None:
         self._obey(fresh=self._hear(lambda: self._listen(_PROGRESS_S)))

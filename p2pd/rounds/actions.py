@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from p2pd.core.errors import Refusal
-from p2pd.core.records import Candidate, Contribution, Head, SignedAmendment, SignedCandidate, SignedHead
+from p2pd.core.recipe import Recipe
+from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
 from p2pd.rounds.messages import Records, Status, Want
 
 
@@ -77,12 +78,8 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
-class Merge:
+class Merge(Recipe):
     """Job: merge held candidates into the artifacts of a new head. Report with `merged`."""
-
-    parent: Head
-    contributions: tuple[Contribution, ...]
-    candidates: tuple[SignedCandidate, ...]
 
 
 @dataclass(frozen=True, slots=True)

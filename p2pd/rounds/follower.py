@@ -29,7 +29,6 @@ class Follower:
         self.tree = Tree(judge)
         self.tip: Head | None = None
         self.jobs: dict[str, Recompute | Download] = {}
-        self.dials_only = False  # set by the host: no neighbour dialled this node, so it is nobody's hub
         self.thrifty = False
         self._judge = judge
         self._pace = pace
@@ -59,14 +58,10 @@ class Follower:
                     blame(culprit.signed.proposer, culprit.refusal)
         return self._better
 
-    def choose_thrift(self, now: float, has_learner: bool, adopted_at: float) -> None:
+    def choose_thrift(self, now: float, only_follows: bool, adopted_at: float) -> None:
         """Judged by the tip, since the next head is likely to have as many candidates."""
         self.thrifty = False
-        if (
-            has_learner
-            or not self.dials_only
-            or now >= adopted_at + THRIFTY_WINDOWS * self._judge.rules.window_s
-        ):
+        if not only_follows or now >= adopted_at + THRIFTY_WINDOWS * self._judge.rules.window_s:
             return
         if known := self.tip and self.tree.known.get(self.tip.id):
             candidates_bytes = sum(each.candidate.delta.length for each in known.signed.candidates)

@@ -49,13 +49,13 @@ class Machine:
         self.faults = Faults()
         self.neighbours = Neighbours()
         self.follower = Follower(self.judge, self.pace, self.pool, self.neighbours)
-        self.suspended = False  # set by the host, as for a full disk
-        self.resting = False
+        self.paused = False  # by the operator
         self.state: State = "syncing"
         self.diverged: Known | None = None  # a refused head that most authors build on
         self.wake_at = -NEVER
         self._me = me
         self._sign = sign
+        self._disk_failed = self._dials_only = False
         self._cutter = Cutter()
         self._proposer: Proposer | None = None
         self._proposal: Proposal | None = None
@@ -158,12 +158,19 @@ class Machine:
     def detached(self) -> None:
         self._cutter.attached = False
 
-    def rest(self) -> bool:
-        """Cut the work in hand and pause, until `resting` is cleared. Returns whether a cut is to come."""
+    def observe(self, *, disk_failed: bool, dials_only: bool) -> None:
+        """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub."""
+        self._disk_failed, self._dials_only = disk_failed, dials_only
+
+    def pause(self) -> bool:
+        """Cut the work in hand and train no more until `resume`. Returns whether a cut is to come."""
         in_hand = self._cutter.attached and self._direction is not None and not self._direction.paused
         self._cutter.cuts += in_hand
-        self.resting = True
+        self.paused = True
         return in_hand
+
+    def resume(self) -> None:
+        self.paused = False
 
     def cut(self, now: float, signed: SignedCandidate | None) -> None:
         """The learner answered an order to cut: with a candidate that is in the ledger, or with a reset."""
@@ -188,7 +195,7 @@ class Machine:
 
     def in_use(self) -> list[ArtifactRef]:
         """What must not be pruned, besides what the ledger's chain names."""
-        refs = [e.candidate.delta for e in self.pool.entries.values() if e.stage is not Stage.REFUSED]
+        refs = [candidate.delta for candidate in self.pool.unrefused()]
         heads = [known.head for known in self.follower.just_held()] + ([self.tip] if self.tip else [])
         for job in self.follower.jobs.values():
             heads += (
@@ -241,12 +248,15 @@ class Machine:
         if isinstance(outcome, Refusal):
             self.blame(now, signed.proposer, outcome)
 
+    def merge_took(self, merge_s: float) -> None:
+        self.pace.note(merge_s=merge_s)
+
     # What follows from all that
 
     def poll(self, now: float) -> list[Action]:
         better = self._adopt_best(now)
-        self.follower.choose_thrift(now, self._cutter.attached, self._adopted_at)
-        if not self.suspended:
+        self.follower.choose_thrift(now, self._dials_only and not self._cutter.attached, self._adopted_at)
+        if not self._disk_failed:
             self._out += self.follower.next_jobs(now, better)
         self.diverged = next((known for known in better if self.follower.outvoted(known, self._me)), None)
         self.wake_at = NEVER
@@ -273,6 +283,12 @@ class Machine:
         held = [set(status.open) for _, status in self.neighbours.fresh(now)]
         mine = {candidate.id for candidate in self.pool.held_of(self._me)}
         return bool(held and mine.difference(*held))
+
+    def recent_heads(self) -> list[Head]:
+        """The tip and its ancestors, newest first."""
+        return (
+            [known.head for known in islice(self.follower.tree.line(self.tip.id), SUFFIX)] if self.tip else []
+        )
 
     def until_cut_s(self, now: float) -> float | None:
         training = self.state in ("training", "waiting_for_peers")
@@ -313,9 +329,7 @@ class Machine:
         self._proposer = Proposer(now, self._me, context, self.pool, self.neighbours)
         for candidate in self.pool.move_to(context):
             if candidate.author == self._me:
-                recent = (
-                    part for known in islice(tree.line(head.id), SUFFIX) for part in known.head.contributions
-                )
+                recent = (part for each in self.recent_heads() for part in each.contributions)
                 if not any(candidate.id in part.candidates for part in recent):
                     self._out.append(actions.Lost(candidate))
 
@@ -327,7 +341,7 @@ class Machine:
         paused = True
         if self.diverged:
             state = "diverged"
-        elif self.resting and not self.rules.reached(tip):
+        elif self.paused and not self.rules.reached(tip):
             state = "paused"
         elif self.follower.syncing(now):
             state, paused = "syncing", False
@@ -338,7 +352,7 @@ class Machine:
                 self.wake_at = settled_at
             elif not self.follower.expects_head(now):
                 state = "finished"
-        elif self.suspended:
+        elif self._disk_failed:
             state = "paused"
         elif cutter.attached:
             paused = sum(c.start.round == tip.round for c in self.pool.held_of(self._me)) >= MAX_BACKLOG
@@ -423,7 +437,7 @@ class Machine:
         except Refusal as refusal:
             self._refuse(now, signed, refusal)
             return
-        if not (self.suspended or self.follower.thrifty) and self.pool.add(now, signed, Stage.FETCHING):
+        if not (self._disk_failed or self.follower.thrifty) and self.pool.add(now, signed, Stage.FETCHING):
             self._out.append(actions.Fetch(signed, self.pace.patience_s))
 
     def _refuse(self, now: float, signed: SignedCandidate, refusal: Refusal) -> None:

@@ -65,6 +65,9 @@ class Pool:
     def held(self) -> list[Entry]:
         return [entry for entry in self.open.values() if entry.stage is Stage.HELD]
 
+    def unrefused(self) -> list[Candidate]:
+        return [entry.candidate for entry in self.entries.values() if entry.stage is not Stage.REFUSED]
+
     def held_of(self, author: str) -> list[Candidate]:
         return [entry.candidate for entry in self.held() if entry.candidate.author == author]
 

@@ -2,30 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from p2pd.core.descriptor import ArtifactRef, Descriptor
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import MergeSettings
-from p2pd.core.records import Contribution, Head, SignedCandidate, SignedHead
+from p2pd.core.recipe import Recipe
 from p2pd.store.artifacts import Artifacts
 from p2pd.tensors.exchange import Term, describe, outer_step
-
-
-@dataclass(frozen=True)
-class Recipe:
-    parent: Head
-    contributions: Sequence[Contribution]
-    candidates: Sequence[SignedCandidate]
-
-    @classmethod
-    def of(cls, signed: SignedHead, parent: Head) -> "Recipe":
-        return cls(parent, signed.head.contributions, signed.candidates)
-
-    @property
-    def inputs(self) -> tuple[ArtifactRef, ...]:
-        return (*self.parent.artifacts, *(signed.candidate.delta for signed in self.candidates))
 
 
 class Merger:

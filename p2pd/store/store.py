@@ -8,13 +8,13 @@ from typing import Self
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Home
+from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
 from p2pd.store.database import Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
-from p2pd.store.merging import Recipe
 
 HEAD_NAME = re.compile(r"tip|best|[0-9]+|[0-9a-fA-F]{6,64}")
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from p2pd.core.errors import P2pdError
-from p2pd.learner.muon.shards import local
+from p2pd.learner.ranks import local
 
 
 class Net(nn.Module):

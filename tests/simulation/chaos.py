@@ -77,7 +77,7 @@ def check_progress(world):
         if not tips:
             return False
         rules = max((host.machine.rules for host in group), key=lambda each: each.amendments)
-        idle = [host.machine.resting or (host.learner and host.learner.hung) for host in group]
+        idle = [host.machine.paused or (host.learner and host.learner.hung) for host in group]
         learners = sum(host.trains and not is_idle for host, is_idle in zip(group, idle, strict=True))
         to_beat = max(standing(tip, rules.amendments) for tip in tips)
         now = [host.tip and standing(host.tip, rules.amendments) for host in group]

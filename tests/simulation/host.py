@@ -115,10 +115,10 @@ class Host:
         self.machine.detached()
 
     def pause(self):
-        self.after(0, lambda: self.machine.rest() or None)
+        self.after(0, lambda: self.machine.pause() or None)
 
     def resume(self):
-        self.after(0, lambda: setattr(self.machine, "resting", False))
+        self.after(0, lambda: self.machine.resume())
 
     def stop(self):
         """As on SIGTERM."""
@@ -176,8 +176,7 @@ class Host:
 
     def _poll(self):
         machine, now = self.machine, self.clock()
-        machine.suspended = self.disk.full
-        machine.follower.dials_only = self.dials_only
+        machine.observe(disk_failed=self.disk.full, dials_only=self.dials_only)
         for action in machine.poll(now):
             if self.machine is machine:
                 self._carry_out(action)

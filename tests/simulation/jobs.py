@@ -61,7 +61,7 @@ def _candidates(host, candidates, patience_s):
 
 def _merge(host, parent, contributions, candidates):
     yield host.merge_s
-    host.machine.pace.note(merge_s=host.merge_s)
+    host.machine.merge_took(host.merge_s)
     inputs = (*parent.artifacts, *(each.candidate.delta for each in candidates))
     if host.disk.full or not host.disk.holds(inputs):
         return Had.NO

@@ -59,7 +59,7 @@ class Learner:
             norm=work**0.5 * host.norm_times,
             sequence=self._sequence,
             attach=self._attach,
-            last=host.machine.resting or None,
+            last=host.machine.paused or None,
         )
         self._served, self._sequence, self._trained_s = self._orders.cuts, self._sequence + 1, 0.0
         host.publish(signed)

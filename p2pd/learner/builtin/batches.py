@@ -78,7 +78,7 @@ class Batches:
         coverages, skipped, truncated, empty = zip(*told, strict=True)
         for coverage in coverages:
             reader.add(coverage)
-        reader.hear(swarm.claims)
+        reader.hear(swarm._claims)
         coverage = reader.coverage
         reading = Reading(
             passes=coverage.passes,
@@ -87,4 +87,4 @@ class Batches:
             truncated=sum(truncated),
             empty=state.empty + sum(empty),
         )
-        swarm.note_data(coverage, reading)
+        swarm._note_data(coverage, reading)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.manifest import MuonManifest
-from p2pd.learner.muon.shards import local, placement
+from p2pd.learner.muon.shards import placement
 from p2pd.learner.muon.updates import Settings
 from p2pd.learner.muon.weights import Weight, dtype_name
+from p2pd.learner.ranks import local
 
 MASTER_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

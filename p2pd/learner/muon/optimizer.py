@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from p2pd.core.errors import UsageError
+from p2pd.learner.model_state import unwrap
 from p2pd.learner.muon import checks, saved, selection, shards, updates
 from p2pd.learner.muon.manifest import MuonManifest
 from p2pd.learner.muon.ranks import ModelGroups
-from p2pd.learner.muon.weights import Weight, find_weights, unwrap
-from p2pd.learner.ranks import reshard
+from p2pd.learner.muon.weights import Weight, find_weights
+from p2pd.learner.ranks import local, reshard
 
 
 class ShardedMuon(torch.optim.Optimizer):
@@ -114,7 +115,7 @@ class ShardedMuon(torch.optim.Optimizer):
 
     def _advance(self, weight: Weight) -> tuple[updates.State, Tensor]:
         """Count a step for `weight`. Returns its state, and its gradient summed over its leaves."""
-        values = shards.local(weight.parameter)
+        values = local(weight.parameter)
         dtype = updates.state_dtype(values)
         state = self.state[weight.parameter]
         if not state:
@@ -122,11 +123,11 @@ class ShardedMuon(torch.optim.Optimizer):
             for name in self._state_names(weight):
                 state[name] = values.to(dtype) if name == "master" else torch.zeros_like(values, dtype=dtype)
         state["step"] += 1
-        first, *others = (shards.local(gradient).to(dtype) for gradient in weight.gradients)
+        first, *others = (local(gradient).to(dtype) for gradient in weight.gradients)
         return state, sum(others, first)
 
     def _descend(self, weight: Weight, update: Tensor, settings: updates.Settings) -> None:
-        updates.descend(shards.local(weight.parameter), self.state[weight.parameter], update, settings)
+        updates.descend(local(weight.parameter), self.state[weight.parameter], update, settings)
 
     def _state_names(self, weight: Weight) -> list[str]:
         return updates.state_names(weight.parameter, weight.id in self._selected, self._master_weights)

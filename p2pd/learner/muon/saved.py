@@ -9,9 +9,9 @@ from p2pd.core.canonical import first_problem
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.checks import read_settings
 from p2pd.learner.muon.manifest import VERSION, MuonManifest
-from p2pd.learner.muon.shards import local
 from p2pd.learner.muon.updates import State, state_dtype
 from p2pd.learner.muon.weights import Weight
+from p2pd.learner.ranks import local
 
 START_OVER = "Load the state that was saved for this model and rank, or go on without it."
 

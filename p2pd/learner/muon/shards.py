@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from p2pd.core.errors import UsageError
+from p2pd.learner.ranks import local
 
 # Whole matrices that one rank holds at a time, unless a single one is larger: 64 MiB in float32.
 BATCH_VALUES = 1 << 24
@@ -32,12 +33,6 @@ class Split:
         full = math.ceil(length / self.group.size())
         own = min(full, max(0, length - rank * full))
         return (*self.shape[: self.dim], own, *self.shape[self.dim + 1 :])
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's values, sharing memory with `tensor`."""
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def placement(tensor: Tensor) -> tuple[object, ...] | None:

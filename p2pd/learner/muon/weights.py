@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.shards import Split, split_of
@@ -44,12 +43,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def plain_name(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPERS)
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP and torch.compile, so that names do not depend on either."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
-    return model if inner is None else unwrap(inner)
 
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
