@@ -17,6 +17,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_init_and_join_write_private_keys_and_absolute_paths_and_never_overwrite(tmp_path):
     (tmp_path / "my text.txt").write_text("words")
     p2pd("init", TINY, "--data", "my text.txt", "--devices", "cpu, CPU", "--home", "a", cwd=tmp_path)

@@ -218,6 +218,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, n
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv.gz"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     records = [{"text": "word " * 4000}] * 1000
     content = (table(records) if "csv" in name else json.dumps(records)).encode()
@@ -232,6 +233,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     assert peak < 3_000_000 < 20_000_000 <= characters
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_home_or_torch_and_keeps_text_as_text(tmp_path):
     path = write(tmp_path / "a.csv", "Q;A\né\x1b[2J;b\nc;\nd;e;f\n".encode("cp1252"))
     options = ("--field", "prompt=q", "--field", "completion=a", "--skip-bad", "--encoding", "cp1252")

@@ -106,6 +106,7 @@ def test_a_spool_is_kept_until_its_data_changes_or_it_is_damaged(tmp_path):
         assert spool.state.identity == identity
 
 
+@pytest.mark.slow
 def test_a_fault_far_into_the_file_is_found_behind_training(tmp_path):
     path = write(tmp_path / "a.jsonl", 2 * LOTS, tail="{oops\n")
     for _ in range(2):

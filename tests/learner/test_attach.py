@@ -266,6 +266,7 @@ def test_a_daemon_that_is_down_or_stops(daemon, tmp_path, monkeypatch):
             swarm.step(work=1)
 
 
+@pytest.mark.slow
 def test_attaching_imports_no_model_library(daemon):
     script = (
         "import sys, torch, p2pd\n"

@@ -200,6 +200,7 @@ def test_a_checkpoint_that_is_not_the_runs(tmp_path):
             first_model("tiny", tmp_path / str(number), tmp_path / name, **run)
 
 
+@pytest.mark.slow
 def test_loading_a_model_opens_no_connection_and_prints_nothing(tmp_path):
     script = (
         "import os, sys\n"

@@ -23,6 +23,8 @@ from tests.learner import architectures
 from tests.learner.support import TRAIN, awq_folder, bits, first_model, randomize_adapters, saved, tokens
 from tests.learner.test_attach import Mixed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trained(new_daemon, tmp_path):

@@ -14,6 +14,8 @@ from benchmarks.learning.report import TASKS, VARIATIONS, Report
 from benchmarks.learning.text import Corpus
 from benchmarks.learning.trial import Trial, batches
 
+pytestmark = pytest.mark.slow
+
 SHORT = Trial(task="scratch", steps=12, round_steps=4).training(learning_rate=0.01, warmup_steps=0)
 
 

@@ -17,6 +17,8 @@ from p2pd.net.sockets import connect
 from tests.net.rogue import Rogue
 from tests.net.support import PATIENCE_S, until
 
+pytestmark = pytest.mark.slow
+
 HOUR_S = 3600
 
 

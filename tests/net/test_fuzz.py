@@ -20,6 +20,8 @@ from p2pd.net.sockets import connect
 from tests.net.rogue import Rogue
 from tests.net.support import PATIENCE_S, describe, noise, until
 
+pytestmark = pytest.mark.slow
+
 SEEDS = int(os.environ.get("P2PD_FUZZ_SEEDS", "8"))
 WANTED = describe(noise(4000, 1), 1000)
 

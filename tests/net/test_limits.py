@@ -15,6 +15,8 @@ from p2pd.net.muxers.fast import DATA, PING, RST, SYN, WINDOW
 from tests.net.rogue import Rogue
 from tests.net.support import noise, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def transport():

@@ -7,6 +7,8 @@ from p2pd.net.connection import MAX_STREAMS
 from p2pd.net.dialback import may_dial
 from p2pd.net.errors import LinkError
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_measurement_shows_each_cap_and_leaves_the_link_usable(run, monkeypatch):
     monkeypatch.setattr(speed, "SEND_S", 0.5)

@@ -2,11 +2,14 @@
 
 import gc
 
+import pytest
 from libp2p.pubsub.pb.rpc_pb2 import Message
 
 from p2pd.net import gossip, link
 from p2pd.net.gossip import MAX_GOSSIP_BYTES
 from tests.net.support import noise, until
+
+pytestmark = pytest.mark.slow
 
 
 async def test_messages_arrive_in_order_both_ways(run):

@@ -15,6 +15,8 @@ from p2pd.net.known import saved_book
 from tests.net.rogue import Rogue
 from tests.net.support import free_port, until
 
+pytestmark = pytest.mark.slow
+
 
 def has_ipv6():
     try:

@@ -11,6 +11,8 @@ from p2pd.net.frames import Coming
 from p2pd.store.artifacts import Download
 from tests.net.support import PATIENCE_S, describe, noise, until
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 SLOW = 32_000  # the lowest cap: a 1 MiB chunk takes half a minute
 

@@ -195,6 +195,7 @@ def test_a_head_whose_bytes_cannot_be_had_stops_nobody():
     assert authors(heard[0].disk.tip) == {host.peer_id for host in heard}
 
 
+@pytest.mark.slow
 def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
     world = steady(8)
     mute, others = world.hosts[0], world.hosts[1:]

@@ -10,6 +10,8 @@ from p2pd.rounds.weighing import Context
 from tests.simulation.chaos import check_agreement, play
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
 def test_fifty_seeds_keep_every_promise(first):
@@ -20,7 +22,6 @@ def test_fifty_seeds_keep_every_promise(first):
             raise AssertionError(f"seed {seed}: {failure}") from failure
 
 
-@pytest.mark.slow
 def test_a_swarm_of_64_keeps_every_promise():
     assert len({host.tip.id for host in play(1, size=64).hosts}) == 1
 

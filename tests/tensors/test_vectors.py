@@ -104,6 +104,7 @@ def test_merges(case, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_without_numpys_vector_instructions():
     script = (
         "from numpy._core._multiarray_umath import __cpu_dispatch__ as paths, __cpu_features__ as used\n"
