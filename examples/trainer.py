@@ -15,7 +15,10 @@ import p2pd
 name, corpus, out = sys.argv[1:]
 tokens = AutoTokenizer.from_pretrained(name)(Path(corpus).read_text(), verbose=False)["input_ids"]
 rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, 64, 64)]
-model = get_peft_model(AutoModelForCausalLM.from_pretrained(name), LoraConfig(target_modules="all-linear"))
+dtype = "auto" if torch.cuda.is_available() else torch.float32  # many CPUs are very slow in bfloat16
+model = get_peft_model(
+    AutoModelForCausalLM.from_pretrained(name, dtype=dtype), LoraConfig(target_modules="all-linear")
+)
 
 trainer = Trainer(
     model,

@@ -78,6 +78,9 @@ class Soak:
                 continue
             ranks = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if whom == "rank" else []
             os.kill(int(self.chance.choice(ranks or [pid])), signal.SIGKILL)
+            # A cut from before the kill must not pass for a recovery.
+            node.wait(lambda now, old=pid: now["learner"]["pid"] not in (None, old), "a new learner")
+            node.wait(lambda now: now["learner"]["steps"], "its first step")
             self.all_contribute(f"killing {node.home.name}'s {'rank' if ranks else 'learner'}")
 
     def kill_all(self):

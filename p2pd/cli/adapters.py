@@ -14,7 +14,7 @@ def adapters(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the adapter of each head: its base, layers, size and contributors."""
+    """List the adapter of each head: its base, layers, size and authors."""
     from p2pd.core.home import Home
     from p2pd.store.store import Store
 
@@ -42,7 +42,7 @@ def adapters(
                 "dtype": "float32",
                 "size_bytes": head.weights.length,
                 "model_size_bytes": base.length + head.weights.length,
-                "contributors": sorted({part.author for part in head.contributions}),
+                "authors": sorted({part.author for part in head.contributions}),
             }
             for head in (entry.signed.head for entry in store.ledger.chain(limit))
         ]
@@ -54,9 +54,7 @@ def adapters(
     if not adapter.only_adapters:
         say("The run exchanges other tensors besides A and B, so each head holds all of those too.")
     say()
-    print_table(
-        ("ROUND", "ARTIFACT", "DTYPE", "SIZE", "OF MODEL", "HELD", "CONTRIBUTORS"), map(_row, records)
-    )
+    print_table(("ROUND", "ARTIFACT", "DTYPE", "SIZE", "OF MODEL", "STORED", "AUTHORS"), map(_row, records))
 
 
 def _row(record: dict[str, Any]) -> tuple[object, ...]:
@@ -67,5 +65,5 @@ def _row(record: dict[str, Any]) -> tuple[object, ...]:
         size_text(record["size_bytes"]),
         f"{record['size_bytes'] / record['model_size_bytes']:.2%}",
         "yes" if record["held"] else "no",
-        ",".join(sorted(map(short, record["contributors"]))) or None,
+        ",".join(sorted(map(short, record["authors"]))) or None,
     )

@@ -93,4 +93,5 @@ def rollback(
     """Put every peer back on an earlier head, and train on from there. Only the owner can."""
     amendment = submit(Home.locate(home), owner_key, back_to=head)
     assert amendment.rollback
-    say(f"Amendment {amendment.number}: the run goes on from {head}, as head {short(amendment.rollback)}.")
+    source = f"round {head}" if head.isdigit() else head
+    say(f"Amendment {amendment.number}: the run goes on from {source}, as head {short(amendment.rollback)}.")

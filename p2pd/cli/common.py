@@ -21,7 +21,7 @@ HomeOption = Annotated[
         "--home",
         metavar="DIR",
         readable=False,
-        help="The node's folder. Default: $P2PD_HOME, else ~/.local/state/p2pd.",
+        help="The node's folder. Default: $P2PD_HOME, else p2pd in $XDG_STATE_HOME or ~/.local/state.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]

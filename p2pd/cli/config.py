@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from p2pd.cli.common import HomeOption, say
-from p2pd.cli.new_home import data_path, source_path
+from p2pd.cli.new_home import data_path, model_paths
 from p2pd.core.config import NodeSettings, RunFile, load_settings
 from p2pd.core.home import Home
 from p2pd.core.scripts import script_command
@@ -26,10 +26,7 @@ def check(
 ) -> None:
     """Check a settings file, and that the files it names are there."""
     if file and file.name != "node.toml":
-        if model := load_settings(file, RunFile).model:
-            source_path(model.source, file, hub=True)
-            if model.checkpoint:
-                source_path(model.checkpoint, file, hub=False)
+        model_paths(load_settings(file, RunFile), file)
     else:
         place = Home(file.absolute().parent) if file else Home.locate(home)
         if file is None:

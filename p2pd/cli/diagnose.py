@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from p2pd.cli.common import HomeOption, JsonOption, print_json, say
+from p2pd.cli.peers import find_peer
 from p2pd.control.client import Client
-from p2pd.control.net_messages import MAX_PINGS, GetLinks, LinksReport, PingPeer, PingReport
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.control.net_messages import MAX_PINGS, PingPeer, PingReport
 from p2pd.core.home import Home
-from p2pd.core.text import short, size_text
+from p2pd.core.text import size_text
 
 commands = typer.Typer()
 
@@ -31,16 +31,16 @@ def doctor(json: JsonOption = False, home: HomeOption = None) -> None:
                 say(f"{'':<5} {'':<14} fix: {check.remedy}")
     healthy = all(check.outcome != "fail" for check in done)
     if json:
-        print_json({"ok": healthy, "checks": [asdict(check) for check in done]})
+        print_json(
+            {"ok": healthy, "checks": [asdict(check) | {"remedy": check.remedy or None} for check in done]}
+        )
     if not healthy:
         raise typer.Exit(1)
 
 
 @commands.command(rich_help_panel="Inspect")
 def ping(
-    peer: Annotated[
-        str, typer.Argument(metavar="PEER", help="A peer id from `p2pd peers`, or the end of one.")
-    ],
+    peer: Annotated[str, typer.Argument(metavar="PEER", help="A name or id from `p2pd peers`.")],
     count: Annotated[int, typer.Option(min=1, max=MAX_PINGS, metavar="N", help="Round trips to time.")] = 5,
     json: JsonOption = False,
     home: HomeOption = None,
@@ -48,8 +48,8 @@ def ping(
     """Measure the round trip to a connected peer, and the throughput each way."""
     place = Home.locate(home)
     with Client(place) as client:
-        linked = [link.peer_id for link in client.call(GetLinks(), LinksReport).links]
-        request = PingPeer(peer_id=_find_peer(peer, linked, place.identity().peer_id), count=count)
+        linked = [each for each in client.peers() if each.connected]
+        request = PingPeer(peer_id=find_peer(peer, linked, place).peer_id, count=count)
         report = client.call(request, PingReport, _PING_TIMEOUT_S)
     if json:
         print_json(report.model_dump())
@@ -62,20 +62,3 @@ def ping(
     )
     for name, rate in (("upload", report.upload_bytes_per_s), ("download", report.download_bytes_per_s)):
         say(f"{name:<11} {size_text(rate)}/s ({rate * 8 / 1e6:,.1f} Mbit/s)")
-
-
-def _find_peer(text: str, linked: list[str], own_id: str) -> str:
-    name = text.strip().rpartition("/p2p/")[2]
-    matches = [peer_id for peer_id in linked if name and peer_id.endswith(name)]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise UsageError("ambiguous_peer", f"Several peers' ids end in {name}.", "Give more of the id.")
-    if len(name) >= 6 and own_id.endswith(name):
-        raise UsageError("own_peer", "That is this node's own id.", "`p2pd peers` lists the others.")
-    raise P2pdError(
-        "not_linked",
-        "No connected peer has that id. "
-        + (f"These are connected: {', '.join(map(short, linked))}." if linked else "None is connected."),
-        "Two nodes behind NAT talk only through a reachable one. For anything else, run `p2pd doctor`.",
-    )

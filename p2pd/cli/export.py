@@ -32,7 +32,7 @@ def export(
     """Write a head as PEFT or transformers loads it. The daemon may be up or down."""
     from p2pd.core.home import Home
     from p2pd.core.text import short
-    from p2pd.learner.export import Export, output_folder, require_free
+    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
     from p2pd.learner.libraries import tame_libraries
     from p2pd.store.store import Store
     from p2pd.tensors.recognise import format_named
@@ -63,6 +63,8 @@ def export(
         if adapter and with_base:
             job.base(folder)
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
+    if adapter and with_base:
+        what += f", with its base in {out / BASE_FOLDER}"
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
 
 

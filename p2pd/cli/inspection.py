@@ -164,7 +164,7 @@ def compare(first: Subject, second: Subject, as_json: bool) -> None:
     shared = comparing.comparable(left, right)
     for path in shared:
         if left[path].dtype != right[path].dtype:
-            structure[path] = f"is {dtype_name(left[path])} and {dtype_name(right[path])}"
+            structure[path] = f"has the dtypes {dtype_name(left[path])} and {dtype_name(right[path])}"
     with progress_bar("Comparing", sum(left[path].size for path in shared)) as progress:
         changes = comparing.changes(left, right, progress)
     if as_json:
@@ -201,6 +201,6 @@ def compare(first: Subject, second: Subject, as_json: bool) -> None:
         say("They have no tensor of the same name and shape.")
         return
     say(
-        f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g}); "
-        f"name, shape or dtype in {len(structure):,}."
+        f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g})."
+        + (f" {len(structure):,} differ in name, shape or dtype." if structure else "")
     )

@@ -9,7 +9,7 @@ import typer
 
 from p2pd import __version__
 from p2pd.cli import amend, config, data, demo, diagnose, export, files, keep, members, reports, setup, steer
-from p2pd.core.errors import P2pdError
+from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
 
 app = typer.Typer(
@@ -35,8 +35,12 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
+    home: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    pass
+    if home is not None:
+        raise UsageError(
+            "misplaced_option", "--home goes after the command.", "Write `p2pd status --home DIR`."
+        )
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import tomli_w
 
 from p2pd.cli.common import warn
 from p2pd.cli.ownership import hand_to_owner, make_folder, unreadable_warnings
-from p2pd.core.config import DataSettings, NodeSettings, check_settings
+from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home, Identity
@@ -57,6 +57,23 @@ def source_path(source: str, run_file: Path, *, hub: bool) -> str:
     raise UsageError("unknown_model", f"{run_file} names `{source}`, which does not exist.", remedy)
 
 
+def model_paths(settings: RunFile, run_file: Path) -> dict[str, str]:
+    """The `model_source` and `checkpoint` of the founder's `node.toml`."""
+    if (model := settings.model) is None:
+        return {}
+    paths = {"model_source": source_path(model.source, run_file, hub=True)}
+    if model.checkpoint:
+        paths["checkpoint"] = source_path(model.checkpoint, run_file, hub=False)
+        # Once the run is founded, it is too late to add the table.
+        if settings.adapter is None and Path(paths["checkpoint"], "adapter_config.json").exists():
+            raise UsageError(
+                "bad_checkpoint",
+                f"`{model.checkpoint}` is a PEFT adapter, and {run_file} has no [adapter] table.",
+                "Add one with that adapter's settings, or name the result of `p2pd export --merged`.",
+            )
+    return paths
+
+
 def create(
     home: Home, token: Token, table: dict[str, Any], founding: tuple[Key, Manifest] | None = None
 ) -> str:
@@ -76,7 +93,7 @@ def create(
     if used := next((path for path in files if path.exists()), None):
         raise UsageError(
             "home_in_use",
-            f"{home.path} is already in use: it has a {used.name}.",
+            f"{home.path} is already in use: it holds {used.name}.",
             "Name another folder with --home. Nothing was changed.",
         )
     key = Key.generate()

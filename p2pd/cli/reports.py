@@ -12,10 +12,11 @@ import typer
 
 from p2pd.cli import views
 from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
+from p2pd.cli.peers import find_peer
 from p2pd.control import messages
 from p2pd.control.client import Client
 from p2pd.control.history import heads_report
-from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
 from p2pd.store.store import Store
 
@@ -46,11 +47,12 @@ def peers(
     home: HomeOption = None,
 ) -> None:
     """List the peers: their tips, share of the work, traffic and refusals."""
-    with Client(Home.locate(home)) as client:
+    place = Home.locate(home)
+    with Client(place) as client:
         found = client.peers()
         recent = client.heads(_HEADS_IN_DEPTH) if which and not json else []
     if which:
-        peer = _one_peer(which, found)
+        peer = find_peer(which, found, place)
         print_json(peer.model_dump()) if json else print_rows(views.peer_rows_in_depth(peer, recent))
     elif json:
         print_json([peer.model_dump() for peer in found])
@@ -58,17 +60,6 @@ def peers(
         print_table(views.PEER_COLUMNS, map(views.peer_row, found))
     else:
         say("No peers are connected. `p2pd doctor` finds out why.")
-
-
-def _one_peer(text: str, found: tuple[messages.PeerReport, ...]) -> messages.PeerReport:
-    # A peer chooses its own name, so a name never beats an id.
-    matches = [p for p in found if len(text) >= 4 and p.peer_id.endswith(text)]
-    matches = matches or [peer for peer in found if peer.name == text]
-    if len(matches) > 1:
-        raise UsageError("ambiguous_peer", f"`{text}` fits {len(matches)} peers.", "Give the id of one.")
-    if not matches:
-        raise P2pdError("not_linked", f"`{text}` is no peer of this node.", "`p2pd peers` lists them.")
-    return matches[0]
 
 
 @contextmanager

@@ -83,5 +83,6 @@ def find(text: str, known: list[Invite], revoked: Revocations) -> Invite | str:
     raise UsageError(
         "unknown_member",
         "This node knows no invite or peer by that name.",
-        "Give a name or id from `p2pd invites`, a whole peer id, or the token itself.",
+        "Give a name or id from `p2pd invites`, a peer's id, or the token itself."
+        " A name that a node gave itself does not count, since any node can take it.",
     )

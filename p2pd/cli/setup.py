@@ -8,7 +8,7 @@ import typer
 
 from p2pd.cli.common import HomeOption, say
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
-from p2pd.cli.new_home import create, data_path, script_words, source_path
+from p2pd.cli.new_home import create, data_path, model_paths, script_words
 from p2pd.cli.ownership import instance_of, refuse_to_run_as_root
 from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
@@ -102,11 +102,8 @@ def init(
         bootstrap=bootstrap,
         name=name,
     )
-    if settings.model:
-        table["model_source"] = source_path(settings.model.source, run_file, hub=True)
-        if settings.model.checkpoint:
-            table["checkpoint"] = source_path(settings.model.checkpoint, run_file, hub=False)
-    elif data:
+    table |= model_paths(settings, run_file)
+    if data and not settings.model:
         raise UsageError(
             "no_model",
             f"--data is for the built-in learner, and {run_file} has no [model] table.",
@@ -116,6 +113,8 @@ def init(
     manifest = Manifest(owner=owner.public, settings=settings.shared())
     peer_id = create(place, Token.issue(owner, manifest.id, name="owner"), table, (owner, manifest))
     say(f"Founded run {settings.name} ({short(manifest.id)}) in {place.path}, as peer {peer_id}.")
+    if (needed := settings.rounds.min_peers) > 1:
+        say(f"A round needs {needed} training nodes. `p2pd amend --min-peers N` changes that.")
     _say_next(place, "run", "invite")
 
 

@@ -80,7 +80,7 @@ def wait(
                 return
             if seen_at > started + limit_s:
                 at = "has no head" if status.round is None else f"is at round {status.round}"
-                raise P2pdError("timed_out", f"After {timeout} the node {at}.", "`p2pd status` says why.")
+                raise P2pdError("timed_out", f"After {limit_s:g} s the node {at}.", "`p2pd status` says why.")
         time.sleep(_POLL_S)
 
 

@@ -7,8 +7,8 @@ from p2pd.core.text import short, size_text
 
 Row = tuple[object, ...]
 
-PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "WORK", "REFUSED", "RTT", "TRAFFIC", "ADDRESS")
-HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
+PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "SHARE", "REFUSED", "RTT", "TRAFFIC", "ADDRESS")
+HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "ALL-WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
 _NAME_CHARACTERS = 16
 _TRANSFERS_SHOWN = 4
 
@@ -62,7 +62,9 @@ def held_out_text(status: StatusReport) -> str | None:
 def data_text(learner: LearnerReport) -> str | None:
     if (data := learner.data) is None:
         return None
-    return f"pass {data.passes + 1}" + (f", shared with {data.holders} peer(s)" if data.holders else "")
+    return f"pass {data.passes + 1}" + (
+        f", shared with {data.shared_with} peer(s)" if data.shared_with else ""
+    )
 
 
 def transfer_text(transfer: TransferReport) -> str:
@@ -107,6 +109,10 @@ def _rtt_text(peer: PeerReport) -> str | None:
     return None if peer.rtt_s is None else f"{peer.rtt_s * 1000:.0f}ms"
 
 
+def _address_text(peer: PeerReport) -> str | None:
+    return f"{peer.address} (inbound)" if peer.inbound else peer.address
+
+
 def peer_row(peer: PeerReport) -> Row:
     name = peer.name
     return (
@@ -119,7 +125,7 @@ def peer_row(peer: PeerReport) -> Row:
         peer.last_refusal and peer.last_refusal.reason,
         _rtt_text(peer),
         size_text(peer.sent_bytes + peer.received_bytes).replace(" ", ""),
-        peer.address,
+        _address_text(peer),
     )
 
 
@@ -130,7 +136,7 @@ def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tu
         ("peer id", peer.peer_id),
         ("name", peer.name),
         ("state", _peer_state(peer)),
-        ("address", peer.address),
+        ("address", _address_text(peer)),
         ("round trip", _rtt_text(peer)),
         ("traffic", f"{size_text(peer.sent_bytes)} sent to it, {size_text(peer.received_bytes)} received"),
         ("round", peer.round),

@@ -108,7 +108,7 @@ class Reading(Record):
 
     op: Literal["reading"] = "reading"
     passes: Count = 0
-    holders: Count = 0  # other nodes that share the dataset
+    shared_with: Count = 0  # how many other nodes hold the dataset
     skipped: Count = 0
     truncated: Count = 0
     empty: Count = 0

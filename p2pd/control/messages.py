@@ -36,7 +36,7 @@ class DataReport(Record):
     """What the built-in learner has met in its data."""
 
     passes: int
-    holders: int  # other nodes that share the dataset
+    shared_with: int  # how many other nodes hold the dataset
     skipped: int
     truncated: int
     empty: int
@@ -128,6 +128,7 @@ class PeerReport(Record):
     name: str | None  # its own word for itself, or else its invite's name
     connected: bool  # False for a peer that is listed only for its refusals
     address: str | None
+    inbound: bool  # the peer dialled this node, so `address` is where it called from
     round: int | None
     head: str | None
     holds_tip: bool

@@ -115,7 +115,7 @@ def parse_address(text: str, *, peer: bool) -> str:
         if peer and not address.is_dialable:
             raise ValueError("nobody can dial a wildcard host or port 0")
     except ValueError as error:
-        tail = "/p2p/12D3KooW..." if peer else ""
+        tail = "/p2p/ID" if peer else ""
         # A token pasted in the wrong place must not end up in a log.
         shown = "a token" if looks_like_token(text) else f"`{printable(text, 120)}`"
         raise UsageError(

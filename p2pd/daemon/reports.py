@@ -124,6 +124,7 @@ class Reports:
             name=self._node.names.get(peer_id) or (link.invite_name if link else None),
             connected=link is not None,
             address=link.address if link else None,
+            inbound=link.inbound if link else False,
             round=tip.round if tip else None,
             head=tip.id if tip else None,
             holds_tip=bool(tip and machine and machine.tip and tip.id == machine.tip.id),

@@ -66,7 +66,7 @@ def about_rounds(node: Node, machine: Machine) -> list[str]:
         )
     if machine.state == "waiting_for_peers":
         warnings.append(
-            f"A head needs candidates from {machine.rules.min_peers} peers."
+            f"A head needs candidates from {machine.rules.min_peers} nodes, and this one may be among them."
             " Start more, or have the owner run `p2pd amend --min-peers N`."
         )
     rules = machine.rules

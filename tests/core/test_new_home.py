@@ -47,6 +47,7 @@ def test_init_and_join_write_private_keys_and_absolute_paths_and_never_overwrite
     [
         (("absent.toml",), "Cannot read absent.toml"),
         (("lost-model.toml",), "`./no/such/folder`, which does not exist"),
+        (("from-adapter.toml",), "no [adapter] table"),
         ((TINY, "--data", "absent.txt"), "absent.txt: No such file"),
         ((TINY, "--eval-data", "blank.txt"), "blank.txt is empty"),
         ((TINY, "--devices", "gpu0"), "cuda:0"),
@@ -57,6 +58,8 @@ def test_init_and_join_write_private_keys_and_absolute_paths_and_never_overwrite
 def test_a_refused_init_leaves_nothing(tmp_path, arguments, words):
     (tmp_path / "blank.txt").write_text("\ufeff \r\n")
     (tmp_path / "lost-model.toml").write_text('name = "x"\n[model]\nsource = "./no/such/folder"')
+    (tmp_path / "from-adapter.toml").write_text('name = "x"\n[model]\nsource = "tiny"\ncheckpoint = "."')
+    (tmp_path / "adapter_config.json").write_text("{}")
     refused = p2pd("init", *arguments, "--home", "home", cwd=tmp_path, check=False)
     assert (refused.returncode, words in refused.stderr) == (2, True), refused.stderr
     assert len(refused.stderr.splitlines()) == 2
@@ -66,6 +69,11 @@ def test_a_refused_init_leaves_nothing(tmp_path, arguments, words):
 def test_a_folder_that_is_no_home(tmp_path):
     refused = p2pd("status", "--home", tmp_path, check=False)
     assert (refused.returncode, "p2pd init" in refused.stderr) == (2, True)
+
+
+def test_home_before_the_verb_is_explained(tmp_path):
+    refused = p2pd("--home", tmp_path, "status", check=False)
+    assert (refused.returncode, "after the command" in refused.stderr) == (2, True)
 
 
 def test_where_the_home_is(tmp_path, monkeypatch):

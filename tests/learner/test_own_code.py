@@ -138,7 +138,7 @@ def test_two_nodes_share_one_table_of_answers(cluster, tmp_path):
 
     def shares(status):
         data = status["learner"]["data"]
-        return data and data["holders"] == 1 and data["truncated"] and status["round"] >= 2
+        return data and data["shared_with"] == 1 and data["truncated"] and status["round"] >= 2
 
     data = [node.wait(shares, "the other holder")["learner"]["data"] for node in nodes]
 

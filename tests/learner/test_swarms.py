@@ -106,7 +106,7 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     records = json.loads(two.cli("adapters", "--json").stdout)
     assert [record["artifact"] for record in records] == [head["artifact"] for head in heads]
     assert records[-1]["layers"] == {f"{kind}+lora": 14, "dense": 1}
-    assert records[-1]["contributors"] == sorted([one.peer_id, two.peer_id])
+    assert records[-1]["authors"] == sorted([one.peer_id, two.peer_id])
     assert re.search(rf"^{rounds} +{last['artifact'][:12]} +float32", two.cli("adapters").stdout, re.M)
     assert (
         adapters.of_head(rounds, two.home).values.keys()

@@ -87,6 +87,8 @@ def test_ping_a_copied_home_and_no_secret_in_any_log(cluster):
     assert (report["peer_id"], len(report["rtts_s"])) == (owner.peer_id, 3)
     assert 0 < report["upload_bytes_per_s"] < 1.1e6
     assert "5 of 5 answered" in owner.cli("ping", node.peer_id).stdout
+    assert owner.peer_id in node.cli("ping", "owner", "--count", 1).stdout
+    assert [each.peers()[0]["inbound"] for each in (owner, node)] in ([True, False], [False, True])
     assert owner.peer_id[-8:] in refused(node, "ping", Key.generate().public, code=1)
     assert "own id" in refused(node, "ping", node.peer_id)
 

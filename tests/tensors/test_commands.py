@@ -63,7 +63,7 @@ def test_inspect_says_what_differs_and_by_how_much(p2pd):
     assert report["structure"] == {
         "new": "is only in other",
         "steps": "is only in base",
-        "w": "is F32 and F16",
+        "w": "has the dtypes F32 and F16",
     }
     relative = pytest.approx(4 / math.hypot(10, 10))
     assert report["changes"] == [{"path": "w", "changed": 1, "largest": 4, "norm": 4, "relative": relative}]

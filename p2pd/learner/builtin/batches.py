@@ -82,7 +82,7 @@ class Batches:
         coverage = reader.coverage
         reading = Reading(
             passes=coverage.passes,
-            holders=len(reader.holders),
+            shared_with=len(reader.holders),
             skipped=state.skipped + sum(skipped),
             truncated=sum(truncated),
             empty=state.empty + sum(empty),

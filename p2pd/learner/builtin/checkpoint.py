@@ -58,7 +58,7 @@ class Checkpoint:
             raise UsageError(
                 "bad_checkpoint",
                 f"{self.path} is a LoRA adapter, but the run has no [adapter] table.",
-                f"{_CHANGE} `p2pd export --merged` makes whole weights of an adapter.",
+                f"{_CHANGE} Or found the run again, with that table.",
             )
         if self.adapter_settings and (difference := first_difference(self.adapter_settings, own)):
             name, theirs, ours = difference

@@ -96,16 +96,20 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
     if "cpu" in names:
         raise _bad_devices(f"The devices {', '.join(names)} mix the CPU with GPUs.")
     indexes = [int(name.partition(":")[2] or 0) for name in names]
-    if max(indexes) >= gpus:
+    if absent := [index for index in indexes if index >= gpus]:
         seen = "1 GPU" if gpus == 1 else f"{gpus or 'no'} GPUs"
-        raise _bad_devices(f"There is no cuda:{max(indexes)}: PyTorch {torch.__version__} sees {seen} here.")
+        raise _bad_devices(f"There is no cuda:{absent[0]}: PyTorch {torch.__version__} sees {seen} here.")
     if len(set(indexes)) < len(indexes):
         raise _bad_devices(f"The devices {', '.join(names)} name one GPU twice.")
     return [torch.device("cuda", index) for index in indexes]
 
 
 def _bad_devices(message: str) -> UsageError:
-    return UsageError("bad_devices", message, "Change `devices` in node.toml, or remove it to use every GPU.")
+    return UsageError(
+        "bad_devices",
+        message,
+        "Change `devices` in node.toml, or remove it to use every GPU, or else the CPU.",
+    )
 
 
 def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:
