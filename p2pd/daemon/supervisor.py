@@ -99,7 +99,8 @@ class Supervisor:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            start_new_session=True,
+            # Not a session: Linux gives each of those an equal share of the CPU, which starves the daemons.
+            process_group=0,
         )
         assert process.stdin and process.stdout and process.stderr
         self.pid = process.pid
