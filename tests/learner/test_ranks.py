@@ -63,7 +63,8 @@ def test_sharded_training_matches_one_rank(group, tmp_path, name):
     frozen = alone["before"].keys() - trainable
     # bfloat16 rounds each rank's gradient before they are added. On CUDA, Muon orthogonalises in it too.
     rounded = "bf16" in name or (name, group.device.type) == ("muon", "cuda")
-    tolerance = 2e-3 if rounded else 1e-5 if group.device.type == "cpu" else 1e-4
+    # 2**-7 is a quarter of the spacing of bfloat16 values at these losses. CPUs differ in how they round.
+    tolerance = 2**-7 if rounded else 1e-5 if group.device.type == "cpu" else 1e-4
     assert distance(alone["before"], alone["after"], trainable) > 1e-3
     for rank in ranks:
         if rounded:  # a gradient near zero may change its sign, and AdamW then takes a whole step

@@ -169,12 +169,12 @@ def test_three_nodes_fine_tune_a_real_model(cluster, tmp_path):
     run = example(
         "lora",
         train={"batch_size": 1, "sequence_length": 64, "warmup_steps": 0, "learning_rate": 1e-3},
-        rounds={"window": "3s", "count": 3},
+        rounds={"window": "5s", "count": 2},
     )
     texts = [write_text(tmp_path / f"{part}.txt", part) for part in range(4)]
     nodes = [cluster.found("--data", texts[0], **run).start()]
     nodes += [cluster.join("--data", text).start() for text in texts[1:3]]
-    nodes[0].wait(lambda status: status["round"], "the first round", timeout_s=900)
+    nodes[0].wait(lambda status: status["round"] == 2, "the last round", timeout_s=500)
 
     finish(nodes)
 
