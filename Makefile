@@ -34,7 +34,7 @@ test-tools:
 	-scripts/prerequisites.sh test
 
 test: lint test-tools
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \

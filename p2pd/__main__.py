@@ -1,3 +1,7 @@
-from p2pd.cli.main import main
+from p2pd.core.startup import importing
 
-main()
+with importing():
+    from p2pd.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ import ml_dtypes  # noqa: F401 - so that tests may write "bfloat16" for a numpy 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from p2pd.core.startup import importing
 from p2pd.learner.libraries import tame_libraries
 from tests.harness import Cluster
 
@@ -14,6 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -42,10 +42,11 @@ def p2pd(*args, check=True, prefix=(), **options):
 
 def until(condition, what="the condition", timeout_s=PATIENCE_S):
     """Poll until `condition` gives something true, and return that."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"timed out waiting for {what}"
+        time.sleep(min(0.05 + waited_s / 20, 0.25))  # asking takes CPU time from whatever is awaited
     return result
 
 

@@ -15,6 +15,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
+from p2pd.core.startup import importing
 from p2pd.core.text import short
 from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
 
@@ -168,6 +169,7 @@ def run(home: HomeOption = None) -> None:
     place = Home.locate(home)
     place.identity()  # fail before the slow imports
     refuse_to_run_as_root(place)
-    from p2pd.daemon.main import run as run_daemon
+    with importing():
+        from p2pd.daemon.main import run as run_daemon
 
     run_daemon(place)

@@ -3,6 +3,8 @@
 
 def printable(text: str, limit: int = 2000) -> str:
     """Spell out control characters, so that a peer's words cannot drive a terminal or forge a line."""
+    if len(text) <= limit and text.isprintable():
+        return text
     shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[:limit])
     return shown if len(text) <= limit and len(shown) <= limit else shown[: limit - 3] + "..."
 

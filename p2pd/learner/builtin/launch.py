@@ -17,6 +17,7 @@ import torch.distributed as dist
 from p2pd.control.wire import read_result
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
+from p2pd.core.startup import importing
 from p2pd.learner.builtin.batches import preparing
 from p2pd.learner.builtin.process import LOST_RANK
 from p2pd.learner.link import DaemonLink
@@ -48,7 +49,8 @@ def _run_learner(home: Home, stack: ExitStack) -> None:
         if devices:  # before the model, which may take an hour to download
             stack.enter_context(preparing(home, node, description.settings.train.sequence_length))
         if description.genesis is None:
-            from p2pd.learner.builtin.genesis import make_genesis
+            with importing():
+                from p2pd.learner.builtin.genesis import make_genesis
 
             device = (devices or choose_devices(node.devices))[0]
             make_genesis(link, description.settings, node, scratch / "base", device)
@@ -79,7 +81,8 @@ def run_rank(home: Home, rank: int, rendezvous: Path) -> None:
 
 
 def _train(home: Home, device: torch.device) -> None:
-    from p2pd.learner.builtin.training import train
+    with importing():
+        from p2pd.learner.builtin.training import train
 
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -18,6 +18,7 @@ from typing import NoReturn
 from p2pd.control.wire import error_line
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
+from p2pd.core.startup import importing
 from p2pd.learner.libraries import tame_libraries
 
 LOST_RANK = "rank_lost"
@@ -35,7 +36,8 @@ def main() -> NoReturn:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints belongs in the log
     tame_libraries()
     try:
-        from p2pd.learner.builtin import launch
+        with importing():
+            from p2pd.learner.builtin import launch
 
         home = Home.locate(arguments.home)
         if arguments.rank is None:
