@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from p2pd import __version__
-from p2pd.cli import amend, config, data, demo, diagnose, export, files, keep, members, reports, setup, steer
+from p2pd.cli import data, demo
+from p2pd.cli.doctor import commands as doctor
+from p2pd.cli.home import commands as setup
+from p2pd.cli.home import config
+from p2pd.cli.members import commands as members
+from p2pd.cli.reports import commands as reports
+from p2pd.cli.steering import amend
+from p2pd.cli.steering import commands as steer
+from p2pd.cli.store import commands as store
+from p2pd.cli.store import export
+from p2pd.cli.tensors import commands as tensors
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
 
@@ -20,7 +30,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for group in (demo, setup, members, data, reports, keep, diagnose, config, steer, amend, export, files):
+for group in (demo, setup, members, data, reports, store, doctor, config, steer, amend, export, tensors):
     app.add_typer(group.commands)
 
 

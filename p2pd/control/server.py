@@ -19,10 +19,10 @@ MAX_CLIENTS = 128
 
 T = TypeVar("T")
 # Given a request and its connection, returns the answer, or None if it has conducted a session instead.
-Handler = Callable[[Any, "Connection"], Awaitable[Record | None]]
+Handler = Callable[[Any, "ControlConnection"], Awaitable[Record | None]]
 
 
-class Connection:
+class ControlConnection:
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
         self._buffer = bytearray()
@@ -85,7 +85,7 @@ async def serve(
     by_op = {kind.model_fields["op"].default: (TypeAdapter(kind), call) for kind, call in handlers.items()}
     clients, group = trio.CapacityLimiter(MAX_CLIENTS), home.path.stat().st_gid
 
-    async def answer(message: dict[str, Any], connection: Connection) -> Record | None:
+    async def answer(message: dict[str, Any], connection: ControlConnection) -> Record | None:
         op = message.get("op")
         if not isinstance(op, str) or op not in by_op:
             raise UsageError(
@@ -95,7 +95,7 @@ async def serve(
         return await handler(parse(message, kind), connection)
 
     async def talk(stream: trio.SocketStream) -> None:
-        connection = Connection(stream)
+        connection = ControlConnection(stream)
         try:
             check_caller(stream.socket, group)
             if not clients.available_tokens:

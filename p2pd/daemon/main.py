@@ -15,19 +15,20 @@ from p2pd.core.canonical import Record
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 from p2pd.core.lock import locked
-from p2pd.daemon import amending, logs, monitoring, net_handlers
-from p2pd.daemon.disk import Disk
-from p2pd.daemon.driver import drive
-from p2pd.daemon.handover import Handover
-from p2pd.daemon.inbox import Inbox
-from p2pd.daemon.keeper import Keeper
-from p2pd.daemon.learner_link import LearnerLink
+from p2pd.daemon import amending
+from p2pd.daemon.driver.loop import drive
+from p2pd.daemon.learner.handover import Handover
+from p2pd.daemon.learner.session import LearnerLink
+from p2pd.daemon.learner.supervisor import Supervisor
+from p2pd.daemon.maintenance.disk import Disk
+from p2pd.daemon.maintenance.repair import Keeper
 from p2pd.daemon.node import Node
-from p2pd.daemon.recorder import Recorder
-from p2pd.daemon.reports import Reports
-from p2pd.daemon.steering import Steering
-from p2pd.daemon.supervisor import Supervisor
-from p2pd.daemon.systemd import Notifier
+from p2pd.daemon.operator import http_server, logs, network_requests
+from p2pd.daemon.operator.event_log import Recorder
+from p2pd.daemon.operator.reports import Reports
+from p2pd.daemon.operator.steering import Steering
+from p2pd.daemon.operator.systemd import Notifier
+from p2pd.daemon.peers.inbox import Inbox
 from p2pd.net.network import Network
 from p2pd.store.store import Store
 
@@ -55,7 +56,7 @@ def run(home: Home) -> None:
 
 async def _serve(node: Node, recorder: Recorder) -> None:
     notifier, inbox = Notifier(), Inbox(node)
-    node.network = Network(node.key, node.identity, node.settings, node.store, inbox)
+    node.network = Network(node.key, node.identity, node.settings, node.store)
     handover = Handover(node.home.handover_folder, node.store.artifacts)
     link, keeper = LearnerLink(node, handover), Keeper(node, handover)
     supervisor = Supervisor(node, link, handover)
@@ -72,16 +73,16 @@ async def _serve(node: Node, recorder: Recorder) -> None:
         learner_messages.Describe: link.describe,
         learner_messages.Found: link.found,
         learner_messages.Attach: link.attach,
-        **net_handlers.handlers(node),
+        **network_requests.handlers(node),
     }
     handover.reset()
     node.apply_revocations()
     node.open_run()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
-            await nursery.start(node.network.run)
+            await nursery.start(node.network.run, inbox)
             if node.settings.metrics:
-                await nursery.start(monitoring.serve, node.settings.metrics, reports)
+                await nursery.start(http_server.serve, node.settings.metrics, reports)
             await nursery.start(server.serve, node.home, handlers)
             log.info(
                 "started",
@@ -98,7 +99,7 @@ async def _serve(node: Node, recorder: Recorder) -> None:
 
 
 def _answering(report: Callable[[], Record]) -> server.Handler:
-    async def handler(_request: Record, _connection: server.Connection) -> Record:
+    async def handler(_request: Record, _connection: server.ControlConnection) -> Record:
         return report()
 
     return handler

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 import trio
 
-from p2pd.core.bell import Bell
 from p2pd.core.config import NodeSettings
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Home, Identity
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import Head, SignedCandidate, SignedHead
-from p2pd.daemon.disk import Disk
+from p2pd.core.wakeup import Wakeup
+from p2pd.daemon.maintenance.disk import Disk
 from p2pd.net.network import Network
 from p2pd.rounds.machine import Machine
 from p2pd.rounds.tree import SUFFIX
@@ -43,7 +43,7 @@ class Node:
     names: dict[str, str] = field(default_factory=dict)  # what neighbours call themselves
     has_base: bool = False
     tip_checked: bool = False  # the tip that the node started with has been re-hashed
-    news: Bell = field(default_factory=Bell)  # ring it after telling the machine anything
+    news: Wakeup = field(default_factory=Wakeup)  # ring it after telling the machine anything
     committing: trio.Lock = field(default_factory=trio.Lock)  # held while the ledger lags the machine
 
     def open_run(self) -> None:

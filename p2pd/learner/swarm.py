@@ -16,8 +16,8 @@ from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Read
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.records import MAX_WORK, Claim, Coverage
+from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
-from p2pd.learner.lull import Lull
 from p2pd.learner.reconnect import reconnect
 from p2pd.learner.replica import Replica
 
@@ -159,7 +159,7 @@ class Swarm:
         self._require_open()
         if self._work and not self._finished:
             self._cut()
-        lull = Lull(self._link.home, alone=not wait)
+        lull = IdleDetector(self._link.home, alone=not wait)
         while not self._finished:
             # Asked first, so that a head which it has seen is adopted before the end.
             over = self._ranks.decide(lull.has_come)

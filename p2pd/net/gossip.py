@@ -26,10 +26,10 @@ from libp2p.pubsub.validators import PUBSUB_SIGNING_PREFIX, signature_validator
 from p2pd.core.errors import Refusal
 from p2pd.core.keys import Key
 from p2pd.core.text import short
-from p2pd.net.connection import Stream
 from p2pd.net.frames import GOSSIP
 from p2pd.net.link import CONTROL_WINDOW_BYTES, Link
-from p2pd.net.pacing import Allowance, Pacer
+from p2pd.net.transport.connection import Stream
+from p2pd.net.transport.pacing import Allowance, Pacer
 
 MAX_GOSSIP_BYTES = 256 << 10
 MAX_RPC_BYTES = MAX_GOSSIP_BYTES + 1024

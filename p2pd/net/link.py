@@ -12,12 +12,10 @@ from typing import Any
 import structlog
 import trio
 
-from p2pd.core.bell import Bell
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import short
-from p2pd.net.admission import LINGER_S
-from p2pd.net.connection import MAX_STREAMS, Connection, Stream, too_many_streams
+from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import (
     MAX_NOTE_BYTES,
@@ -31,8 +29,10 @@ from p2pd.net.frames import (
     Pong,
     Problem,
 )
-from p2pd.net.pacing import Allowance, Pacer
-from p2pd.net.sockets import Caps
+from p2pd.net.peers.admission import LINGER_S
+from p2pd.net.transport.connection import MAX_STREAMS, Connection, Stream, too_many_streams
+from p2pd.net.transport.pacing import Allowance, Pacer
+from p2pd.net.transport.sockets import Caps
 
 PING_INTERVAL_S = 5.0
 SILENCE_S = 30.0
@@ -59,14 +59,14 @@ class Outbox:
     def __init__(self) -> None:
         self._frames: deque[bytes] = deque()
         self._size_bytes = 0
-        self._bell = Bell()
+        self._bell = Wakeup()
 
     def put(self, frame: bytes) -> bool:
         if len(self._frames) >= MAX_QUEUED_FRAMES or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
             return False
         self._frames.append(frame)
         self._size_bytes += len(frame)
-        self._bell.ring()
+        self._bell.set()
         return True
 
     async def deliver(self, connection: Connection, protocol: str) -> None:

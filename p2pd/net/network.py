@@ -17,24 +17,24 @@ from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
-from p2pd.net import speed
-from p2pd.net.addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
-from p2pd.net.admission import REMEDIES, Admission, rejection
-from p2pd.net.book import Book
-from p2pd.net.connection import Connection, Stream
-from p2pd.net.dialer import Dialer
+from p2pd.net.diagnostics import speed
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.fetcher import Fetcher
 from p2pd.net.frames import MESSAGES, SPEED, Hello, Notice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
-from p2pd.net.pacing import Pacer
-from p2pd.net.plans import Transfer
-from p2pd.net.seeder import Seeder
-from p2pd.net.sockets import Caps, Port
-from p2pd.net.switchboard import Switchboard
-from p2pd.net.transport import Transport
-from p2pd.net.troubles import Troubles
+from p2pd.net.peers.address_book import Book
+from p2pd.net.peers.admission import REMEDIES, Admission, rejection
+from p2pd.net.peers.connections import Switchboard
+from p2pd.net.peers.dialer import Dialer
+from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
+from p2pd.net.transfer.download import Transfer
+from p2pd.net.transfer.fetcher import Fetcher
+from p2pd.net.transfer.seeder import Seeder
+from p2pd.net.transport.connection import Connection, Stream
+from p2pd.net.transport.handshake import Transport
+from p2pd.net.transport.pacing import Pacer
+from p2pd.net.transport.sockets import Caps, Port
+from p2pd.net.warnings import Troubles
 from p2pd.store.store import Store
 
 INTERFACE_POLL_S = 5.0
@@ -82,14 +82,11 @@ class Measurement:
 
 
 class Network:
-    def __init__(
-        self, key: Key, identity: Identity, settings: NetworkSettings, store: Store, listener: Listener
-    ) -> None:
+    def __init__(self, key: Key, identity: Identity, settings: NetworkSettings, store: Store) -> None:
         self._key = key
         self._identity = identity
         self._settings = settings
         self._store = store
-        self._listener = listener
         self._addresses: list[Address] = []
         self._hosts: set[str] = set()
         self._links: dict[str, Link] = {}
@@ -107,7 +104,7 @@ class Network:
         self._admission.suggested = self._book.learn
         self._book.on_news = self._dialer.heard_of
         self._book.on_copy = self._on_copy
-        self._fetcher.on_arrival = self._seeder.changed.ring
+        self._fetcher.on_arrival = self._seeder.changed.set
 
     def reconfigure(self, settings: NetworkSettings) -> None:
         """Take up the bootstrap list and the caps. The other settings need a restart."""
@@ -194,8 +191,11 @@ class Network:
                 raise LinkError("no_answer", f"Peer {short(peer_id)} does not answer.", "Look at its log.")
             return Measurement(rtts_s, *await speed.measure(link))
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    async def run(
+        self, listener: Listener, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
         """Started once it listens, which may raise `UsageError`. After that only cancellation ends it."""
+        self._listener = listener
         settings = self._settings
         with ExitStack() as stack:
             ports = []

@@ -9,14 +9,14 @@ from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate,
 from p2pd.rounds.messages import Records, Status, Want
 
 
-class Had(Enum):
+class JobResult(Enum):
     """How a job ended, when it was not a `Refusal`."""
 
-    YES = "yes"
-    NO = "no"  # the bytes could not be had, or not be written; nobody is to blame
+    OK = "ok"
+    UNAVAILABLE = "unavailable"  # the bytes could not be had, or not be written; nobody is to blame
 
 
-Outcome = Had | Refusal
+Outcome = JobResult | Refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Amend:
 
 
 @dataclass(frozen=True, slots=True)
-class Direct:
+class LearnerOrders:
     """Tell the learner: cut if `cuts` has grown, then adopt `tip`."""
 
     cuts: int
@@ -70,7 +70,7 @@ class Lost:
 
 
 @dataclass(frozen=True, slots=True)
-class Fetch:
+class FetchJob:
     """Job: pull a candidate's delta, screen it and record it. Report with `fetched`."""
 
     signed: SignedCandidate
@@ -78,12 +78,12 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
-class Merge(Recipe):
+class MergeJob(Recipe):
     """Job: merge held candidates into the artifacts of a new head. Report with `merged`."""
 
 
 @dataclass(frozen=True, slots=True)
-class Recompute:
+class RecomputeJob:
     """Job: pull a head's candidates, merge them and compare the ids. Report with `followed`."""
 
     signed: SignedHead
@@ -92,7 +92,7 @@ class Recompute:
 
 
 @dataclass(frozen=True, slots=True)
-class Download:
+class DownloadJob:
     """Job: pull a head's artifacts and screen them. Report with `followed`."""
 
     signed: SignedHead
@@ -100,5 +100,5 @@ class Download:
     patience_s: float
 
 
-Job = Fetch | Merge | Recompute | Download
-Action = Send | Announce | Adopt | Amend | Direct | Refused | Lost | Job
+Job = FetchJob | MergeJob | RecomputeJob | DownloadJob
+Action = Send | Announce | Adopt | Amend | LearnerOrders | Refused | Lost | Job

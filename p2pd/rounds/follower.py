@@ -4,40 +4,40 @@ A node recomputes a head whenever it can. It downloads one when it lacks the par
 then only a neighbour's tip, since nobody else could serve it. It finishes that one download however far
 the run moves on, and then replays the rounds in between.
 
-A *thrifty* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
+A *heads_only* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
 """
 
 from collections.abc import Callable
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import Head, SignedHead
-from p2pd.rounds.actions import Download, Had, Outcome, Recompute
+from p2pd.rounds.actions import DownloadJob, JobResult, Outcome, RecomputeJob
 from p2pd.rounds.neighbours import Neighbours
-from p2pd.rounds.pace import Pace
 from p2pd.rounds.pool import Pool
 from p2pd.rounds.ranking import punctual
-from p2pd.rounds.tree import MAX_REPLAY, Known, Tree
-from p2pd.rounds.validity import Judge
+from p2pd.rounds.timeouts import Timeouts
+from p2pd.rounds.tree import MAX_REPLAY, HeadEntry, Tree
+from p2pd.rounds.validity import Validator
 
 SHORT_REPLAY = 3  # past this many rounds, one download is cheaper
 MAX_RECOMPUTES = 3
-THRIFTY_WINDOWS = 2  # if no head has come by then, others may be waiting for this node to relay
+HEADS_ONLY_WINDOWS = 2  # if no head has come by then, others may be waiting for this node to relay
 
 
 class Follower:
-    def __init__(self, judge: Judge, pace: Pace, pool: Pool, neighbours: Neighbours) -> None:
-        self.tree = Tree(judge)
+    def __init__(self, validator: Validator, timeouts: Timeouts, pool: Pool, neighbours: Neighbours) -> None:
+        self.tree = Tree(validator)
         self.tip: Head | None = None
-        self.jobs: dict[str, Recompute | Download] = {}
-        self.thrifty = False
-        self._judge = judge
-        self._pace = pace
+        self.jobs: dict[str, RecomputeJob | DownloadJob] = {}
+        self.heads_only = False
+        self._validator = validator
+        self._timeouts = timeouts
         self._pool = pool
         self._neighbours = neighbours
-        self._better: list[Known] | None = None
+        self._better: list[HeadEntry] | None = None
         self._catching_up = False
 
-    def learn(self, signed: SignedHead) -> Known:
+    def learn(self, signed: SignedHead) -> HeadEntry:
         if signed.head.id not in self.tree.known:
             self.reconsider()
         return self.tree.add(signed, self.tip)
@@ -45,10 +45,10 @@ class Follower:
     def reconsider(self) -> None:
         self._better = None
 
-    def better(self, blame: Callable[[str, Refusal], None]) -> list[Known]:
+    def better(self, blame: Callable[[str, Refusal], None]) -> list[HeadEntry]:
         """The known heads that beat the tip, judged as far as possible, best first."""
         if self._better is None:
-            rules = self._judge.rules
+            rules = self._validator.rules
             self._better = [
                 known for known in self.tree.known.values() if rules.prefers(known.head, self.tip)
             ]
@@ -60,28 +60,28 @@ class Follower:
 
     def choose_thrift(self, now: float, only_follows: bool, adopted_at: float) -> None:
         """Judged by the tip, since the next head is likely to have as many candidates."""
-        self.thrifty = False
-        if not only_follows or now >= adopted_at + THRIFTY_WINDOWS * self._judge.rules.window_s:
+        self.heads_only = False
+        if not only_follows or now >= adopted_at + HEADS_ONLY_WINDOWS * self._validator.rules.window_s:
             return
         if known := self.tip and self.tree.known.get(self.tip.id):
             candidates_bytes = sum(each.candidate.delta.length for each in known.signed.candidates)
             if sum(ref.length for ref in known.head.artifacts) < candidates_bytes:
                 # A neighbour that was late for the tip may have no other way to the proposers.
                 training = {peer_id for peer_id, status in self._neighbours.fresh(now) if status.training}
-                self.thrifty = training <= punctual(known.signed)
+                self.heads_only = training <= punctual(known.signed)
 
-    def next_jobs(self, now: float, better: list[Known]) -> list[Recompute | Download]:
-        jobs: list[Recompute | Download] = []
+    def next_jobs(self, now: float, better: list[HeadEntry]) -> list[RecomputeJob | DownloadJob]:
+        jobs: list[RecomputeJob | DownloadJob] = []
         covered: set[str] = set()
         # What was downloaded is what the replay will start from, so other work would be wasted.
-        downloading = any(isinstance(job, Download) for job in self.jobs.values())
+        downloading = any(isinstance(job, DownloadJob) for job in self.jobs.values())
         if downloading and self.syncing(now):
             return jobs
         for target in better:
             if not target.valid or target.refusal or target.head.id in covered:
                 continue
             line = self.tree.unheld(target.head.id)
-            job: Recompute | Download | None = None if self.thrifty else self._replay(line)
+            job: RecomputeJob | DownloadJob | None = None if self.heads_only else self._replay(line)
             if job is None and not downloading:
                 job = self._download(now, target)
                 downloading = job is not None
@@ -89,7 +89,7 @@ class Follower:
                 continue
             covered.update(known.head.id for known in line)
             head_id = job.signed.head.id
-            if head_id not in self.jobs and (isinstance(job, Download) or len(self.jobs) < MAX_RECOMPUTES):
+            if head_id not in self.jobs and (isinstance(job, DownloadJob) or len(self.jobs) < MAX_RECOMPUTES):
                 self.jobs[head_id] = job
                 jobs.append(job)
             if self._promising(now, job):
@@ -102,18 +102,18 @@ class Follower:
         job = self.jobs.pop(head_id)
         known = self.learn(job.signed)
         self.reconsider()
-        if outcome is Had.YES:
+        if outcome is JobResult.OK:
             # Without its ancestors' records, which a long download may outlive, no child could be judged.
             known.held = known.valid = self.tree.gap(head_id) is None
-            self._catching_up |= isinstance(job, Download)
-            if isinstance(job, Download) and (neighbour := self._neighbours.get(job.donor)):
+            self._catching_up |= isinstance(job, DownloadJob)
+            if isinstance(job, DownloadJob) and (neighbour := self._neighbours.get(job.donor)):
                 neighbour.doubted = False
         elif isinstance(outcome, Refusal):
             known.refusal = outcome.with_traceback(None)
-        elif isinstance(job, Recompute):
+        elif isinstance(job, RecomputeJob):
             known.replayable = False
         else:
-            known.retry_at, known.replayable = now + self._pace.takeover_s, True
+            known.retry_at, known.replayable = now + self._timeouts.takeover_s, True
             if neighbour := self._neighbours.get(job.donor):
                 neighbour.doubted, neighbour.failed_at = True, now
         return job.signed
@@ -128,11 +128,11 @@ class Follower:
             return True
         for head_id, job in self.jobs.items():
             for tip in self._backing(now, head_id).values():
-                if isinstance(job, Download) or tip.round > self.tip.round + 1:
+                if isinstance(job, DownloadJob) or tip.round > self.tip.round + 1:
                     return True
         return False
 
-    def outvoted(self, known: Known, me: str) -> bool:
+    def outvoted(self, known: HeadEntry, me: str) -> bool:
         """Whether this head shows that most authors trained from one that this node refused."""
         parent = self.tree.known.get(known.head.parent)
         if not (parent and parent.refusal and self.tip):
@@ -143,10 +143,10 @@ class Follower:
         ours = {part.author for signed in line for part in signed.head.contributions}
         return 2 * len(theirs) > len(theirs | ours | {me})
 
-    def just_held(self) -> list[Known]:
+    def just_held(self) -> list[HeadEntry]:
         """Held heads that are about to be adopted, or that the next step of a replay starts from."""
         better = [
-            known for known in self.tree.known.values() if self._judge.rules.prefers(known.head, self.tip)
+            known for known in self.tree.known.values() if self._validator.rules.prefers(known.head, self.tip)
         ]
         starts = (
             next((step for step in self.tree.line(known.head.id) if step.held), None)
@@ -160,37 +160,37 @@ class Follower:
         rounds = [
             job.signed.head.round
             for job in self.jobs.values()
-            if isinstance(job, Download) or self._catching_up
+            if isinstance(job, DownloadJob) or self._catching_up
         ]
         return min(rounds, default=None)
 
-    def _replay(self, line: list[Known]) -> Recompute | None:
+    def _replay(self, line: list[HeadEntry]) -> RecomputeJob | None:
         first = line[-1]
         parent = self.tree.known.get(first.head.parent)
-        if parent is None or not parent.held or self._judge.opens_epoch(first.head):
+        if parent is None or not parent.held or self._validator.opens_epoch(first.head):
             return None
         if len(line) > (MAX_REPLAY if self._catching_up else SHORT_REPLAY):
             return None
         if not all(known.valid and known.replayable for known in line):
             return None
-        return Recompute(first.signed, parent.head, self._pace.patience_s)
+        return RecomputeJob(first.signed, parent.head, self._timeouts.patience_s)
 
-    def _download(self, now: float, target: Known) -> Download | None:
+    def _download(self, now: float, target: HeadEntry) -> DownloadJob | None:
         donors = [id_ for id_, s in self._neighbours.fresh(now) if s.tip and s.tip.id == target.head.id]
-        if self.thrifty:  # it checks no merge itself, so somebody besides the proposer must have
+        if self.heads_only:  # it checks no merge itself, so somebody besides the proposer must have
             donors = [id_ for id_ in donors if id_ != target.signed.proposer]
         if not donors or now < target.retry_at or target.head.id in self.jobs:
             return None
         donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].failed_at)
-        return Download(target.signed, donor, self._pace.patience_s)
+        return DownloadJob(target.signed, donor, self._timeouts.patience_s)
 
-    def _promising(self, now: float, job: Recompute | Download) -> bool:
+    def _promising(self, now: float, job: RecomputeJob | DownloadJob) -> bool:
         signed = job.signed
         backers = self._backing(now, signed.head.id)
-        if isinstance(job, Download):
+        if isinstance(job, DownloadJob):
             return bool(backers)
         if all(self._pool.holds(each.candidate.id) for each in signed.candidates):
-            return bool(backers) or self._judge.rules.prefers(signed.head, self.tip)
+            return bool(backers) or self._validator.rules.prefers(signed.head, self.tip)
         return bool(backers.keys() - {signed.proposer})  # a proposer may freeze right after announcing
 
     def _backing(self, now: float, head_id: str) -> dict[str, Head]:
@@ -199,7 +199,7 @@ class Follower:
         for peer_id, status in self._neighbours.fresh(now):
             if status.tip is None or self._neighbours[peer_id].doubted:
                 continue
-            if self._judge.rules.prefers(status.tip, self.tip):
+            if self._validator.rules.prefers(status.tip, self.tip):
                 line = self.tree.unheld(status.tip.id)
                 if any(known.head.id == head_id for known in line) and not line[0].refusal:
                     backing[peer_id] = line[0].head

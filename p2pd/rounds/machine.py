@@ -23,18 +23,18 @@ from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import Head, SignedAmendment, SignedCandidate, SignedHead
 from p2pd.rounds import actions
-from p2pd.rounds.actions import Action, Had, Outcome
-from p2pd.rounds.cutter import NEVER, Cutter
+from p2pd.rounds.actions import Action, JobResult, Outcome
+from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
-from p2pd.rounds.messages import MAX_OPEN, Records, Standing, Status, Want
+from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary, Want
 from p2pd.rounds.neighbours import Neighbour, Neighbours
-from p2pd.rounds.pace import Pace
 from p2pd.rounds.pool import Pool, Stage, within_reach
 from p2pd.rounds.proposer import Proposal, Proposer
 from p2pd.rounds.rules import Rules
-from p2pd.rounds.tree import SUFFIX, Known
-from p2pd.rounds.validity import Judge
+from p2pd.rounds.timeouts import Timeouts
+from p2pd.rounds.tree import SUFFIX, HeadEntry
+from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import MAX_BACKLOG
 
 State = Literal["syncing", "waiting_for_peers", "training", "serving", "paused", "diverged", "finished"]
@@ -43,32 +43,32 @@ Sign = Callable[[Head, tuple[SignedCandidate, ...], tuple[str, ...]], SignedHead
 
 class Machine:
     def __init__(self, manifest: Manifest, genesis: Genesis, me: str, sign: Sign) -> None:
-        self.judge = Judge(manifest, genesis)
-        self.pace = Pace(self.rules.window_s)
+        self.validator = Validator(manifest, genesis)
+        self.timeouts = Timeouts(self.rules.window_s)
         self.pool = Pool()
         self.faults = Faults()
         self.neighbours = Neighbours()
-        self.follower = Follower(self.judge, self.pace, self.pool, self.neighbours)
+        self.follower = Follower(self.validator, self.timeouts, self.pool, self.neighbours)
         self.paused = False  # by the operator
         self.state: State = "syncing"
-        self.diverged: Known | None = None  # a refused head that most authors build on
+        self.diverged: HeadEntry | None = None  # a refused head that most authors build on
         self.wake_at = -NEVER
         self._me = me
         self._sign = sign
         self._disk_failed = self._dials_only = False
-        self._cutter = Cutter()
+        self._cut_timer = CutTimer()
         self._proposer: Proposer | None = None
         self._proposal: Proposal | None = None
         self._proposed: str | None = None
         self._adopted_at = -NEVER
         self._status_at = -NEVER
         self._said_training = False
-        self._direction: actions.Direct | None = None
+        self._direction: actions.LearnerOrders | None = None
         self._out: list[Action] = []
 
     @property
     def rules(self) -> Rules:
-        return self.judge.rules
+        return self.validator.rules
 
     @property
     def tip(self) -> Head | None:
@@ -84,8 +84,8 @@ class Machine:
     ) -> None:
         """Resume from the ledger. `line` is the tip and its ancestors, newest first."""
         for signed in amendments:
-            self.judge.amend(signed.amendment)
-        self.pace.note(window_s=self.rules.window_s)
+            self.validator.amend(signed.amendment)
+        self.timeouts.note(window_s=self.rules.window_s)
         for head in reversed(line):
             known = self.follower.learn(head)
             known.valid, known.held = True, all(map(holds, head.head.artifacts))
@@ -107,7 +107,7 @@ class Machine:
 
     def heard(self, now: float, peer_id: str, status: Status) -> None:
         neighbour = self.neighbours.setdefault(peer_id, Neighbour())
-        neighbour.status, neighbour.fresh_until = status, now + self.pace.silence_s
+        neighbour.status, neighbour.fresh_until = status, now + self.timeouts.silence_s
         if status.amendments > self.rules.amendments:
             self._send(peer_id, Want(amendments_after=self.rules.amendments))
         if status.tip and self.rules.prefers(status.tip, self.tip):
@@ -115,7 +115,7 @@ class Machine:
         elif status.tip and self.tip and status.tip.id == self.tip.id:
             neighbour.doubted = False
             unknown = tuple(id_ for id_ in status.open if id_ not in self.pool.entries)
-            if unknown and not self.follower.thrifty:
+            if unknown and not self.follower.heads_only:
                 self._send(peer_id, Want(candidates=unknown))
 
     def received(self, now: float, peer_id: str, records: Records) -> None:
@@ -130,21 +130,21 @@ class Machine:
             self._ask_for_ancestors(peer_id, newest.id, newest.round)
 
     def blame(self, now: float, peer_id: str, refusal: Refusal) -> None:
-        self.faults.note(now, peer_id, refusal, self.pace.memory_s)
+        self.faults.note(now, peer_id, refusal, self.timeouts.memory_s)
         self._out.append(actions.Refused(peer_id, refusal))
 
     # What this node does
 
     def amend(self, now: float, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
         """`rollback` is the head that the amendment names, if this node holds its bytes."""
-        if not self.judge.amend(signed.amendment):
+        if not self.validator.amend(signed.amendment):
             return
         self._out.append(actions.Amend(signed))
         self._status_at = -NEVER
         self.follower.reconsider()
         if signed.amendment.window:
-            self.pace.note(window_s=self.rules.window_s)
-            self._cutter.rewindow(now, self.rules.window_s)
+            self.timeouts.note(window_s=self.rules.window_s)
+            self._cut_timer.rewindow(now, self.rules.window_s)
         for candidate_id, entry in self.pool.entries.items():
             if self.rules.revoked.cover(entry.signed.credential):
                 self.pool.set_stage(candidate_id, Stage.REFUSED)
@@ -152,11 +152,11 @@ class Machine:
             self.follower.learn(rollback).held = True
 
     def attached(self, now: float) -> None:
-        self._cutter.attach(now, self.rules.window_s)
+        self._cut_timer.attach(now, self.rules.window_s)
         self._direction = None
 
     def detached(self) -> None:
-        self._cutter.attached = False
+        self._cut_timer.attached = False
 
     def observe(self, *, disk_failed: bool, dials_only: bool) -> None:
         """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub."""
@@ -164,8 +164,8 @@ class Machine:
 
     def pause(self) -> bool:
         """Cut the work in hand and train no more until `resume`. Returns whether a cut is to come."""
-        in_hand = self._cutter.attached and self._direction is not None and not self._direction.paused
-        self._cutter.cuts += in_hand
+        in_hand = self._cut_timer.attached and self._direction is not None and not self._direction.paused
+        self._cut_timer.cuts += in_hand
         self.paused = True
         return in_hand
 
@@ -174,7 +174,7 @@ class Machine:
 
     def cut(self, now: float, signed: SignedCandidate | None) -> None:
         """The learner answered an order to cut: with a candidate that is in the ledger, or with a reset."""
-        self.pace.note(cut_s=self._cutter.answered(now))
+        self.timeouts.note(cut_s=self._cut_timer.answered(now))
         if signed is None:
             return
         if self.tip and within_reach(signed.candidate, self.tip) and self.pool.add(now, signed, Stage.HELD):
@@ -199,7 +199,7 @@ class Machine:
         heads = [known.head for known in self.follower.just_held()] + ([self.tip] if self.tip else [])
         for job in self.follower.jobs.values():
             heads += (
-                [job.signed.head, job.parent] if isinstance(job, actions.Recompute) else [job.signed.head]
+                [job.signed.head, job.parent] if isinstance(job, actions.RecomputeJob) else [job.signed.head]
             )
             refs += [each.candidate.delta for each in job.signed.candidates]
         return refs + [ref for head in heads for ref in head.artifacts]
@@ -210,9 +210,9 @@ class Machine:
         entry = self.pool.entries.get(candidate_id)
         if entry is None or entry.stage is not Stage.FETCHING:
             return
-        if outcome is Had.YES:
+        if outcome is JobResult.OK:
             self.pool.set_stage(candidate_id, Stage.HELD)
-            self.pace.note(transfer_s=now - entry.seen_at)
+            self.timeouts.note(transfer_s=now - entry.seen_at)
         elif isinstance(outcome, Refusal):
             self._refuse(now, entry.signed, outcome)
         else:
@@ -227,8 +227,8 @@ class Machine:
             return  # another head came meanwhile, and a rival would only cost everyone a merge
         if isinstance(result, Refusal):
             self._refuse(now, max(merge.candidates, key=lambda each: each.candidate.norm), result)
-        elif isinstance(result, Had):
-            self._proposer.not_before = now + self.pace.takeover_s
+        elif isinstance(result, JobResult):
+            self._proposer.not_before = now + self.timeouts.takeover_s
         else:
             head = merge.parent.replace(
                 round=merge.parent.round + 1,
@@ -249,13 +249,13 @@ class Machine:
             self.blame(now, signed.proposer, outcome)
 
     def merge_took(self, merge_s: float) -> None:
-        self.pace.note(merge_s=merge_s)
+        self.timeouts.note(merge_s=merge_s)
 
     # What follows from all that
 
     def poll(self, now: float) -> list[Action]:
         better = self._adopt_best(now)
-        self.follower.choose_thrift(now, self._dials_only and not self._cutter.attached, self._adopted_at)
+        self.follower.choose_thrift(now, self._dials_only and not self._cut_timer.attached, self._adopted_at)
         if not self._disk_failed:
             self._out += self.follower.next_jobs(now, better)
         self.diverged = next((known for known in better if self.follower.outvoted(known, self._me)), None)
@@ -267,12 +267,12 @@ class Machine:
 
     def awaited(self, now: float) -> set[str]:
         """Whom this round is waiting for."""
-        if self._proposer is None or now < self._cutter.first_at or self.state != "training":
+        if self._proposer is None or now < self._cut_timer.first_at or self.state != "training":
             return set()
         return self._proposer.awaited(now, self._excused(now)) - {self._me}
 
-    def forecast(self, now: float) -> actions.Merge | None:
-        """The likely next head. A host may merge it meanwhile, to have the answer to `Recompute` ready."""
+    def forecast(self, now: float) -> actions.MergeJob | None:
+        """The likely next head. A host may merge it meanwhile, to have the answer to `RecomputeJob` ready."""
         idle = self.state in ("training", "serving") and not (self._proposal or self.follower.jobs)
         if self._proposer is None or not idle:
             return None
@@ -292,10 +292,10 @@ class Machine:
 
     def until_cut_s(self, now: float) -> float | None:
         training = self.state in ("training", "waiting_for_peers")
-        return max(0.0, self._cutter.first_at - now) if training else None
+        return max(0.0, self._cut_timer.first_at - now) if training else None
 
-    def _adopt_best(self, now: float) -> list[Known]:
-        def judged() -> list[Known]:
+    def _adopt_best(self, now: float) -> list[HeadEntry]:
+        def judged() -> list[HeadEntry]:
             return self.follower.better(lambda peer_id, refusal: self.blame(now, peer_id, refusal))
 
         best = next((known for known in judged() if known.held), None)
@@ -321,7 +321,7 @@ class Machine:
     def _move_to(self, now: float, head: Head, cut_first: bool) -> None:
         old, tree = self.tip, self.follower.tree
         if old is None or (head.epoch, head.round) != (old.epoch, old.round):
-            self._cutter.start_round(now, self.rules.window_s, cut_first)
+            self._cut_timer.start_round(now, self.rules.window_s, cut_first)
         self.follower.tip = head
         self.follower.reconsider()
         self._adopted_at, self._status_at = now, -NEVER
@@ -334,7 +334,7 @@ class Machine:
                     self._out.append(actions.Lost(candidate))
 
     def _play_round(self, now: float) -> State:
-        tip, cutter = self.tip, self._cutter
+        tip, cutter = self.tip, self._cut_timer
         if tip is None:
             return "syncing"
         state: State = "training" if cutter.attached else "serving"
@@ -347,7 +347,7 @@ class Machine:
             state, paused = "syncing", False
         elif self.rules.reached(tip):
             # A rival last head may be on its way, and the learner can load only one.
-            settled_at = self._adopted_at + self.pace.takeover_s
+            settled_at = self._adopted_at + self.timeouts.takeover_s
             if now < settled_at:
                 self.wake_at = settled_at
             elif not self.follower.expects_head(now):
@@ -361,7 +361,7 @@ class Machine:
                 self.wake_at = cutter.next_at
             if (not self._propose(now) or not self.neighbours) and self.rules.min_peers > 1:
                 state = "waiting_for_peers"
-        direction = actions.Direct(cutter.cuts, tip, paused, state == "finished", self.rules.count)
+        direction = actions.LearnerOrders(cutter.cuts, tip, paused, state == "finished", self.rules.count)
         if cutter.attached and direction != self._direction:
             self._direction = direction
             self._out.append(direction)
@@ -370,12 +370,12 @@ class Machine:
     def _propose(self, now: float) -> bool:
         """Propose if it is this node's turn. Returns False if the round is overdue for want of authors."""
         assert self._proposer
-        cut_at = self._cutter.first_at
+        cut_at = self._cut_timer.first_at
         if now < cut_at or self._proposal:
             return True
-        due_at = self._proposer.due_at(now, cut_at, self.rules, self.pace, self._excused(now))
+        due_at = self._proposer.due_at(now, cut_at, self.rules, self.timeouts, self._excused(now))
         if due_at is None:
-            return now < cut_at + self.pace.grace_s and self.state != "waiting_for_peers"
+            return now < cut_at + self.timeouts.grace_s and self.state != "waiting_for_peers"
         if now < due_at:
             self.wake_at = min(self.wake_at, due_at)
         elif not self.follower.expects_head(now):
@@ -387,19 +387,19 @@ class Machine:
 
     def _excused(self, now: float) -> set[str]:
         excused = {peer_id for peer_id in self.faults.by_peer if self.faults.quarantined(now, peer_id)}
-        if not self._cutter.responsive(now, self.pace.grace_s):
+        if not self._cut_timer.responsive(now, self.timeouts.grace_s):
             excused.add(self._me)
         return excused | self.rules.revoked.peers
 
     def _tell_neighbours(self, now: float) -> None:
-        training = self.state in ("training", "waiting_for_peers") and self._cutter.responsive(
-            now, self.pace.grace_s
+        training = self.state in ("training", "waiting_for_peers") and self._cut_timer.responsive(
+            now, self.timeouts.grace_s
         )
         if now >= self._status_at or training != self._said_training:
-            self._status_at, self._said_training = now + self.pace.status_s, training
+            self._status_at, self._said_training = now + self.timeouts.status_s, training
             tip = self.tip
             status = Status(
-                tip=Standing(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
+                tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
                 amendments=self.rules.amendments,
                 last_amendment=self.rules.last_amendment,
                 training=training,
@@ -416,7 +416,7 @@ class Machine:
         if head.id in self.follower.tree.known or head.amendments > self.rules.amendments:
             return  # the next status brings the amendment, and then this head again
         try:
-            self.judge.check_signers(signed)
+            self.validator.check_signers(signed)
         except Refusal as refusal:
             self.blame(now, signed.proposer, refusal)
             return
@@ -433,12 +433,12 @@ class Machine:
             self.pool.add(now, signed, Stage.REFUSED)
             return
         try:
-            self.judge.screen(candidate)
+            self.validator.screen(candidate)
         except Refusal as refusal:
             self._refuse(now, signed, refusal)
             return
-        if not (self._disk_failed or self.follower.thrifty) and self.pool.add(now, signed, Stage.FETCHING):
-            self._out.append(actions.Fetch(signed, self.pace.patience_s))
+        if not (self._disk_failed or self.follower.heads_only) and self.pool.add(now, signed, Stage.FETCHING):
+            self._out.append(actions.FetchJob(signed, self.timeouts.patience_s))
 
     def _refuse(self, now: float, signed: SignedCandidate, refusal: Refusal) -> None:
         self.pool.add(now, signed, Stage.REFUSED)

@@ -12,7 +12,7 @@ MAX_PAGE = 64
 MAX_AMENDMENTS = 256
 
 
-class Standing(Record):
+class TipSummary(Record):
     """A head, as much of it as fork choice needs."""
 
     id: Id
@@ -21,7 +21,10 @@ class Standing(Record):
     work: Count
 
 
-class Notice(Record):
+Standing = TipSummary  # the name under which `tests/releases` imports it
+
+
+class RefusalNotice(Record):
     """Why the sender last refused something from the receiver."""
 
     reason: Annotated[str, StringConstraints(pattern=r"^[a-z0-9_]{1,40}$")]
@@ -31,13 +34,13 @@ class Notice(Record):
 class Status(Record):
     """Sent every few seconds and after each adoption, so that lost gossip costs only time."""
 
-    tip: Standing | None = None
+    tip: TipSummary | None = None
     amendments: Count
     last_amendment: Id | None = None  # shows an owner's key that was used on two nodes at once
     training: bool  # a candidate of the sender's is worth waiting for
     open: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()  # held, and fit for the next head
     lease: Count | None = None  # the sender is catching up from this round: keep what follows
-    notice: Notice | None = None
+    notice: RefusalNotice | None = None
 
 
 class Want(Record):

@@ -18,7 +18,7 @@ class Stage(Enum):
 
 
 @dataclass(slots=True)
-class Entry:
+class PoolEntry:
     signed: SignedCandidate
     candidate: Candidate
     stage: Stage
@@ -34,8 +34,8 @@ class Pool:
     """Merged candidates stay until they are too old, because a reorg reopens them."""
 
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.open: dict[str, Entry] = {}  # those with no obstacle to joining the next head
+        self.entries: dict[str, PoolEntry] = {}
+        self.open: dict[str, PoolEntry] = {}  # those with no obstacle to joining the next head
         self.changes = 0
         self._context: Context | None = None
         self._per_author: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class Pool:
             return True
         if self._per_author[candidate.author] >= MAX_PER_AUTHOR or len(self.entries) >= MAX_ENTRIES:
             return False
-        entry = self.entries[candidate.id] = Entry(signed, candidate, stage, now)
+        entry = self.entries[candidate.id] = PoolEntry(signed, candidate, stage, now)
         self._per_author[candidate.author] += 1
         if self._context and not self._context.obstacle(candidate):
             self.open[candidate.id] = entry
@@ -62,7 +62,7 @@ class Pool:
         entry = self.entries.get(candidate_id)
         return entry is not None and entry.stage is Stage.HELD
 
-    def held(self) -> list[Entry]:
+    def held(self) -> list[PoolEntry]:
         return [entry for entry in self.open.values() if entry.stage is Stage.HELD]
 
     def unrefused(self) -> list[Candidate]:

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from p2pd.core.records import MAX_HEAD_CANDIDATES, MAX_TOTAL, SignedHead
-from p2pd.rounds.actions import Merge
+from p2pd.rounds.actions import MergeJob
 from p2pd.rounds.neighbours import Neighbours
-from p2pd.rounds.pace import Pace
 from p2pd.rounds.pool import Pool, Stage
 from p2pd.rounds.ranking import punctual, ranking
 from p2pd.rounds.rules import Rules
+from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.weighing import Context, Weighing, weigh
 
 
 @dataclass(frozen=True)
 class Proposal:
-    merge: Merge
+    merge: MergeJob
     passed_over: tuple[str, ...]
     amendments: int
 
@@ -58,7 +58,9 @@ class Proposer:
                 expected.add(peer_id)
         return (expected - self._delivered - excused) | self._arriving
 
-    def due_at(self, now: float, cut_at: float, rules: Rules, pace: Pace, excused: set[str]) -> float | None:
+    def due_at(
+        self, now: float, cut_at: float, rules: Rules, timeouts: Timeouts, excused: set[str]
+    ) -> float | None:
         """When this node's turn comes, or None while too few authors are in."""
         self._refresh()
         if len(self._authors) < rules.min_peers:
@@ -70,7 +72,9 @@ class Proposer:
         if rank == 0 and not self.awaited(now, excused):
             return max(cut_at, self.not_before)
         # Counting from a late quorum keeps everyone from proposing at once when it arrives.
-        return max(max(cut_at + pace.grace_s, self._quorum_at) + rank * pace.takeover_s, self.not_before)
+        return max(
+            max(cut_at + timeouts.grace_s, self._quorum_at) + rank * timeouts.takeover_s, self.not_before
+        )
 
     def proposal(self, rules: Rules) -> Proposal | None:
         weighing = self.weighing()
@@ -78,10 +82,10 @@ class Proposer:
         if weighing.authors < rules.min_peers or max(tip.work + weighing.work, tip.round + 1) >= MAX_TOTAL:
             return None
         ids = sorted(id_ for part in weighing.contributions for id_ in part.candidates)
-        merge = Merge(tip, weighing.contributions, tuple(self._pool.entries[id_].signed for id_ in ids))
+        merge = MergeJob(tip, weighing.contributions, tuple(self._pool.entries[id_].signed for id_ in ids))
         return Proposal(merge, tuple(self._ranking[: self._rank()][:MAX_HEAD_CANDIDATES]), rules.amendments)
 
-    def forecast(self, now: float, rules: Rules, excused: set[str]) -> Merge | None:
+    def forecast(self, now: float, rules: Rules, excused: set[str]) -> MergeJob | None:
         """What the first in rank is about to merge, if everyone has delivered there as they have here."""
         if self.awaited(now, excused) or not self._delivered:
             return None

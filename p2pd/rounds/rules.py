@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from p2pd.core.manifest import RoundSettings
 from p2pd.core.membership import Revocations
 from p2pd.core.records import Amendment, Head
-from p2pd.rounds.messages import Standing
+from p2pd.rounds.messages import TipSummary
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Rules:
             revoked=self.revoked.plus(amendment.revoke_grant, amendment.revoke_peer),
         )
 
-    def reached(self, head: Head | Standing) -> bool:
+    def reached(self, head: Head | TipSummary) -> bool:
         return self.count is not None and head.round >= self.count
 
-    def merit(self, head: Head | Standing) -> tuple[int, bool, int, int]:
+    def merit(self, head: Head | TipSummary) -> tuple[int, bool, int, int]:
         """Fork choice: the greatest wins. A finished chain outranks a heavier one, so a run stays over."""
         return head.epoch, self.reached(head), head.work, -int(head.id, 16)
 
-    def prefers(self, head: Head | Standing, other: Head | None) -> bool:
+    def prefers(self, head: Head | TipSummary, other: Head | None) -> bool:
         return other is None or (head.id != other.id and self.merit(head) > self.merit(other))

@@ -6,7 +6,7 @@ from itertools import islice
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import Head, SignedHead
-from p2pd.rounds.validity import Judge
+from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, Context
 
 SUFFIX = 12  # heads that a node asks for at once, and keeps under its tip
@@ -15,7 +15,7 @@ MAX_KNOWN = 2 * MAX_REPLAY + SUFFIX
 
 
 @dataclass(slots=True)
-class Known:
+class HeadEntry:
     signed: SignedHead
     head: Head
     held: bool = False  # its artifacts are in the store
@@ -26,24 +26,24 @@ class Known:
 
 
 class Tree:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
-        self.known: dict[str, Known] = {}
+    def __init__(self, validator: Validator) -> None:
+        self._validator = validator
+        self.known: dict[str, HeadEntry] = {}
 
-    def add(self, signed: SignedHead, tip: Head | None) -> Known:
+    def add(self, signed: SignedHead, tip: Head | None) -> HeadEntry:
         head = signed.head
         if head.id not in self.known:
             if len(self.known) >= MAX_KNOWN:
                 keep = {known.head.id for known in islice(self.line(tip.id), SUFFIX)} if tip else set()
                 del self.known[next(id_ for id_ in self.known if id_ not in keep)]
-            self.known[head.id] = Known(signed, head, valid=self._judge.opens_epoch(head))
+            self.known[head.id] = HeadEntry(signed, head, valid=self._validator.opens_epoch(head))
         return self.known[head.id]
 
-    def line(self, head_id: str) -> Iterator[Known]:
+    def line(self, head_id: str) -> Iterator[HeadEntry]:
         """A head and its known ancestors in its epoch, newest first."""
         while known := self.known.get(head_id):
             yield known
-            if self._judge.opens_epoch(known.head):
+            if self._validator.opens_epoch(known.head):
                 return
             head_id = known.head.parent
 
@@ -53,14 +53,16 @@ class Tree:
         if not line:
             return head_id
         return (
-            None if len(line) > LOOKBACK or self._judge.opens_epoch(line[-1].head) else line[-1].head.parent
+            None
+            if len(line) > LOOKBACK or self._validator.opens_epoch(line[-1].head)
+            else line[-1].head.parent
         )
 
     def context(self, head_id: str) -> Context:
         """For a child of this head."""
         return Context([known.signed for known in islice(self.line(head_id), LOOKBACK)])
 
-    def unheld(self, head_id: str) -> list[Known]:
+    def unheld(self, head_id: str) -> list[HeadEntry]:
         """A head and its ancestors down to, and without, the first that is held. Newest first."""
         line = []
         for known in self.line(head_id):
@@ -69,14 +71,14 @@ class Tree:
             line.append(known)
         return line
 
-    def judge(self, head_id: str) -> Known | None:
+    def judge(self, head_id: str) -> HeadEntry | None:
         """Judge a head and whichever of its ancestors can be. Returns one newly found at fault."""
         culprit, inherited = None, None
         for known in reversed(self.unheld(head_id)):
             known.refusal = known.refusal or inherited
             if not (known.valid or known.refusal or self.gap(known.head.id)):
                 try:
-                    self._judge.check_head(known.signed, self.context(known.head.parent))
+                    self._validator.check_head(known.signed, self.context(known.head.parent))
                     known.valid = True
                 except Refusal as refusal:
                     known.refusal, culprit = refusal.with_traceback(None), known

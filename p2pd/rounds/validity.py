@@ -14,7 +14,7 @@ from p2pd.rounds.weighing import Context, weigh
 from p2pd.tensors.exchange import max_bytes
 
 
-class Judge:
+class Validator:
     def __init__(self, manifest: Manifest, genesis: Genesis) -> None:
         self._genesis = genesis
         self._first = Head.first(genesis).id

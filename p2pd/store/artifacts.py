@@ -8,7 +8,7 @@ import os
 import secrets
 import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +36,7 @@ def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
 
 class Artifacts:
     def __init__(self, folder: Path, database: Database) -> None:
+        self.on_added: list[Callable[[], None]] = []  # called in the thread that added an artifact
         self._db = database
         self._whole = folder / "artifacts"
         self._partial = folder / "partial"
@@ -160,6 +161,8 @@ class Artifacts:
             places = zip(descriptor.chunks, descriptor.offsets, strict=True)
             rows = ((chunk.hash, descriptor.id, offset) for chunk, offset in places)
             db.executemany("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)", rows)
+        for notify in self.on_added:
+            notify()
 
     def remove(self, artifact_ids: Collection[str]) -> None:
         try:

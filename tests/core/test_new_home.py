@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from p2pd.cli.ownership import instance_of
+from p2pd.cli.home.ownership import instance_of
 from p2pd.core import home as home_module
 from p2pd.core.home import Home
 from tests.harness import ROOT, p2pd

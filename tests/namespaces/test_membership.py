@@ -10,7 +10,7 @@ import pytest
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
 from p2pd.core.tokens import Token
-from p2pd.net.lobby import MAX_WAITING
+from p2pd.net.peers.pending import MAX_WAITING
 from p2pd.store.store import Store
 from tests.harness import finish
 from tests.namespaces.support import (

@@ -7,11 +7,11 @@ import trio
 from p2pd.core.canonical import pack
 from p2pd.core.network import Address
 from p2pd.net import frames
-from p2pd.net.admission import Admission
-from p2pd.net.connection import Connection, Stream
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import Greeting, Hello, Note
-from p2pd.net.transport import Transport
+from p2pd.net.peers.admission import Admission
+from p2pd.net.transport.connection import Connection, Stream
+from p2pd.net.transport.handshake import Transport
 from tests.net.support import PATIENCE_S, Node, until
 
 

@@ -109,7 +109,7 @@ class Node:
     async def start(self, *bootstrap: "Node | str", **settings) -> "Node":
         addresses = tuple(each if isinstance(each, str) else each.address for each in bootstrap)
         settings = NetworkSettings(**{"listen": (LOOPBACK,), "bootstrap": addresses} | settings)
-        self.network = Network(self.key, self.identity, settings, self.store, self)
+        self.network = Network(self.key, self.identity, settings, self.store)
         self._scope, self._stopped = trio.CancelScope(), trio.Event()
         await self.nursery.start(self._run)
         return self
@@ -117,7 +117,7 @@ class Node:
     async def _run(self, task_status):
         try:
             with self._scope:
-                await self.network.run(task_status)
+                await self.network.run(self, task_status)
         finally:
             self._stopped.set()
 

@@ -11,9 +11,11 @@ from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
 from p2pd.core.network import Address
 from p2pd.core.tokens import Token
-from p2pd.net import admission, frames, lobby, transport
+from p2pd.net import frames
 from p2pd.net.errors import LinkError
-from p2pd.net.sockets import connect
+from p2pd.net.peers import admission, pending
+from p2pd.net.transport import handshake
+from p2pd.net.transport.sockets import connect
 from tests.net.rogue import Rogue
 from tests.net.support import PATIENCE_S, until
 
@@ -182,22 +184,22 @@ async def test_a_stranger_may_send_only_so_much(run):
 
 
 async def test_idle_connections_neither_pile_up_nor_keep_a_member_out(run, monkeypatch):
-    monkeypatch.setattr(transport, "HANDSHAKE_TIMEOUT_S", 10 * PATIENCE_S)
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT_S", 10 * PATIENCE_S)
     member, linked = await run.pair()
     async with AsyncExitStack() as stack:
         idle = []
-        for _ in range(lobby.MAX_WAITING + 50):
+        for _ in range(pending.MAX_WAITING + 50):
             stream = await trio.open_tcp_stream("127.0.0.1", Address.parse(member.address).port)
             idle.append(await stack.enter_async_context(stream))
         await member.linked(linked, await run.node().start(member))
         while await idle[0].receive_some():  # the oldest has been closed
             pass
-        assert len(member.network._switchboard._lobby._sources) <= lobby.MAX_WAITING
+        assert len(member.network._switchboard._lobby._sources) <= pending.MAX_WAITING
     assert ("disconnected", linked.id) not in member.events
 
 
 async def test_a_silent_connection_is_closed(run, monkeypatch):
-    monkeypatch.setattr(transport, "HANDSHAKE_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT_S", 0.1)
     member = await run.member().start()
     async with await trio.open_tcp_stream("127.0.0.1", Address.parse(member.address).port) as stream:
         assert b"".join([data async for data in stream]) == b"\x13/multistream/1.0.0\n"

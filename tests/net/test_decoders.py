@@ -19,7 +19,7 @@ from p2pd.core.membership import Voucher
 from p2pd.core.network import NetworkSettings, parse_address
 from p2pd.core.tokens import Token
 from p2pd.net import frames
-from p2pd.net.admission import read_greeting
+from p2pd.net.peers.admission import read_greeting
 
 OWNER, NODE = Key(bytes(32)), Key(bytes(range(32)))
 MANIFEST = Manifest(owner=OWNER.public, settings=RunSettings(name="test"))

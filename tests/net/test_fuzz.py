@@ -14,9 +14,10 @@ from libp2p.pubsub.pb.rpc_pb2 import RPC
 from structlog.testing import capture_logs
 
 from p2pd.core.network import Address
-from p2pd.net import admission, frames, gossip
+from p2pd.net import frames, gossip
 from p2pd.net.errors import LinkError
-from p2pd.net.sockets import connect
+from p2pd.net.peers import admission
+from p2pd.net.transport.sockets import connect
 from tests.net.rogue import Rogue
 from tests.net.support import PATIENCE_S, describe, noise, until
 

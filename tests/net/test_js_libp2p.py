@@ -12,8 +12,8 @@ import trio
 from p2pd.core.keys import Key
 from p2pd.core.network import Address
 from p2pd.net.link import CONTROL_WINDOW_BYTES
-from p2pd.net.sockets import Port
-from p2pd.net.transport import Transport
+from p2pd.net.transport.handshake import Transport
+from p2pd.net.transport.sockets import Port
 from tests.net.support import LOOPBACK, PATIENCE_S, noise
 
 PACKAGES = os.environ.get("P2PD_JS_LIBP2P")

@@ -8,10 +8,10 @@ from libp2p.pubsub.pb.rpc_pb2 import RPC
 from libp2p.utils.varint import encode_uvarint
 
 from p2pd.net import frames, gossip
-from p2pd.net.connection import MAX_STREAMS
 from p2pd.net.errors import LinkError
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, SILENCE_S
-from p2pd.net.muxers.fast import DATA, PING, RST, SYN, WINDOW
+from p2pd.net.transport.connection import MAX_STREAMS
+from p2pd.net.transport.fast_muxer import DATA, PING, RST, SYN, WINDOW
 from tests.net.rogue import Rogue
 from tests.net.support import noise, until
 

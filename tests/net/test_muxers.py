@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2pd.net.link import BULK_WINDOW_BYTES
-from p2pd.net.muxers.fast import FastConnection
-from p2pd.net.muxers.stock import StockConnection
-from p2pd.net.pieces import Pieces
+from p2pd.net.transport.byte_queue import Pieces
+from p2pd.net.transport.fast_muxer import FastConnection
+from p2pd.net.transport.stock_muxer import StockConnection
 from tests.net.support import PATIENCE_S, noise
 
 DATA = noise(1 << 16)

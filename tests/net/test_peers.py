@@ -9,9 +9,10 @@ import trio
 from p2pd.core.errors import UsageError
 from p2pd.core.keys import Key
 from p2pd.core.network import Address
-from p2pd.net import book, dialer, link, switchboard
+from p2pd.net import link
 from p2pd.net.frames import PeerRecord, Peers, Ping
-from p2pd.net.known import saved_book
+from p2pd.net.peers import address_book, connections, dialer
+from p2pd.net.peers.saved_addresses import saved_book
 from tests.net.rogue import Rogue
 from tests.net.support import free_port, until
 
@@ -172,7 +173,7 @@ async def test_a_frozen_peer_is_dropped(run, monkeypatch):
 
 
 async def test_a_restarted_peer_replaces_its_dead_link_and_is_no_copy(run, monkeypatch):
-    monkeypatch.setattr(switchboard, "ALIVE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(connections, "ALIVE_TIMEOUT_S", 0.2)
     hub, node = await run.pair()
     node.network._links[hub.id].note_handlers[Ping] = lambda ping: None  # as after a power cut
     node.network._dialer._max_peers = 0
@@ -197,7 +198,7 @@ async def test_a_forged_peer_record_ends_the_link_and_is_not_kept(run, reason):
 
 
 async def test_an_old_record_does_not_replace_a_new_one_and_hearsay_is_bounded(run, monkeypatch):
-    monkeypatch.setattr(book, "MAX_KNOWN", 3)
+    monkeypatch.setattr(address_book, "MAX_KNOWN", 3)
     node, met = await run.pair()
     await until(lambda: node.network._book.has_met(met.id))
     heard = [run.node(key=Key.generate()) for _ in range(5)]
@@ -225,7 +226,7 @@ async def test_retries_start_short_back_off_with_jitter_and_never_stop(run, auto
         return UsageError("port_closed", "")
 
     address = Address.parse(f"127.0.0.1:1/p2p/{Key.generate().public}")
-    dialling = dialer.Dialer(book.Book(node.key, node.identity, node.store.ledger), 8, {}, dial)
+    dialling = dialer.Dialer(address_book.Book(node.key, node.identity, node.store.ledger), 8, {}, dial)
     dialling.set_bootstrap([address])
     with trio.move_on_after(3600):
         await dialling.run()

@@ -6,8 +6,8 @@ import math
 import pytest
 import trio
 
-from p2pd.net import fetcher, plans
 from p2pd.net.frames import Coming
+from p2pd.net.transfer import download, fetcher
 from p2pd.store.artifacts import Download
 from tests.net.support import PATIENCE_S, describe, noise, until
 
@@ -141,7 +141,7 @@ async def test_so_is_a_chunk_that_a_hub_is_still_receiving(run, nursery):
 
 
 async def test_promises_alone_do_not_keep_a_fetch_waiting(run, monkeypatch, nursery):
-    monkeypatch.setattr(plans, "MAX_PROMISED_S", 0.5)
+    monkeypatch.setattr(download, "MAX_PROMISED_S", 0.5)
     a, b = await run.pair()
     descriptor = describe(b"nobody's", MIB)
 

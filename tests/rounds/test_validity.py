@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import MAX_TOTAL, Amendment, Head
-from p2pd.rounds.validity import Judge
+from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, WORK_CAP, Context, weigh
 from tests.simulation import records
 
@@ -38,7 +38,7 @@ LINE = grown(5)
 
 def verdict(line, judge=None, **changes):
     signed = line[0].replace(head=line[0].head.replace(**changes))
-    judge = judge or Judge(MANIFEST, GENESIS)
+    judge = judge or Validator(MANIFEST, GENESIS)
     try:
         judge.check_signers(signed)
         judge.check_head(signed, Context(line[1 : 1 + LOOKBACK]))
@@ -91,7 +91,7 @@ def test_forged_ancestors_cannot_break_the_arithmetic():
 
 
 def test_an_amendment_binds_only_the_heads_that_count_it():
-    judge = Judge(MANIFEST, GENESIS)
+    judge = Validator(MANIFEST, GENESIS)
     amendment = Amendment(run=MANIFEST.id, number=1, after=LINE[0].head.id, revoke_peer=C.peer_id)
     assert not judge.amend(amendment.replace(number=2))
     assert judge.amend(amendment)

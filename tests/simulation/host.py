@@ -220,7 +220,7 @@ class Host:
                 if signed.amendment.number > len(self.disk.amendments):
                     self.disk.amendments.append(signed)
                 self.after(0, self.attach)
-            case actions.Direct():
+            case actions.LearnerOrders():
                 self.learner.direct(action)
             case actions.Refused(peer_id, refusal):
                 self.refusals.append((peer_id, refusal.reason))

@@ -69,9 +69,9 @@ def test_a_lost_peer_delays_one_round_by_the_grace_period_and_one_takeover(fault
     getattr(victim, fault)()
     world.until_round(10)
 
-    pace = witness.machine.pace
+    timeouts = witness.machine.timeouts
     *others_s, slowest_s = sorted(round_times_s(witness, 4, 10))
-    assert slowest_s <= usual_s + pace.grace_s + pace.takeover_s
+    assert slowest_s <= usual_s + timeouts.grace_s + timeouts.takeover_s
     assert max(others_s) <= usual_s + 0.5
 
 

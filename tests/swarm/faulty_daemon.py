@@ -62,7 +62,7 @@ def crash_at(index):
 
 def send_nan():
     """For the fp32 codec, whose file ends with the last value."""
-    from p2pd.daemon import publisher
+    from p2pd.daemon.learner import publisher
 
     sound = publisher.encode_delta
 
@@ -78,7 +78,7 @@ def send_nan():
 
 def send_backwards():
     """The smaller factor passes screening, and the larger is refused."""
-    from p2pd.daemon import publisher
+    from p2pd.daemon.learner import publisher
 
     sound, factors = publisher.encode_delta, itertools.cycle(np.float32([-4, -1000]))
 

@@ -4,7 +4,7 @@ import random
 import signal
 import time
 
-from p2pd.cli.audit import audit
+from p2pd.cli.store.verify import audit
 from p2pd.core.home import Home
 from p2pd.store.store import Store
 from tests.harness import PATIENCE_S, finish, until

@@ -66,7 +66,7 @@ def test_torch_tensors_from_bytes_cannot_alter_them():
 
 def test_nothing_but_a_torch_file_imports_torch(tmp_path):
     script = (
-        "import sys, numpy, p2pd.tensors.exchange, p2pd.cli.inspection\n"
+        "import sys, numpy, p2pd.tensors.exchange, p2pd.cli.tensors.inspection\n"
         "from p2pd import weights\n"
         "path = weights.save({'w': numpy.ones(2)}, sys.argv[1])\n"
         "weights.describe(path), weights.merge(path, [(path, 1)]), weights.flatten(path)\n"

@@ -13,7 +13,7 @@ from typing import Any
 from p2pd.cli.common import say
 from p2pd.cli.demo.nodes import DemoNode
 from p2pd.cli.demo.texts import share_out
-from p2pd.cli.new_home import create, data_path, source_path
+from p2pd.cli.home.create import create, data_path, source_path
 from p2pd.control.messages import HeadReport, StatusReport
 from p2pd.core.config import DataSettings, RunFile, check_settings
 from p2pd.core.errors import P2pdError, UsageError

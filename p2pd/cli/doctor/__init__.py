@@ -1,0 +1,1 @@
+"""Finding out why a node does not train or connect."""

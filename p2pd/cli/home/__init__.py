@@ -1,0 +1,1 @@
+"""Making a home, checking its settings, and running its daemon."""

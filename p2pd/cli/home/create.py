@@ -1,0 +1,123 @@
+"""Writing a new home. Everything is checked first, and a used home is never touched."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from p2pd.cli.common import warn
+from p2pd.cli.home.ownership import hand_to_owner, make_folder, unreadable_warnings
+from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
+from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded, write_atomically
+from p2pd.core.home import Home, Identity
+from p2pd.core.keys import Key
+from p2pd.core.manifest import Manifest
+from p2pd.core.scripts import script_command
+from p2pd.core.tokens import Token
+from p2pd.data.dataset import Dataset
+from p2pd.data.files import find
+from p2pd.store.store import Store
+
+_HEADER = (
+    "# This node's own settings, listed in docs/configuration.md. SIGHUP makes the daemon reload them.\n"
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def data_path(path: Path, settings: DataSettings) -> str:
+    """Absolute, once its start has been read without fault."""
+    pattern = str(expanded(path).absolute())
+    Dataset(pattern, settings).check()
+    return pattern
+
+
+def script_words(script: str) -> list[str]:
+    """A script runs in the home, so the files that it names here become absolute."""
+    words = check_settings({"script": script}, NodeSettings, "The options").script
+    if words:
+        script_command(words, Path.cwd())
+    return [
+        str(Path(word).absolute()) if len(word) < 256 and Path(word).is_file() else word for word in words
+    ]
+
+
+def source_path(source: str, run_file: Path, *, hub: bool) -> str:
+    """A path in `run.toml` is tried beside that file, then in the working folder."""
+    if hub and source == "tiny":
+        return source
+    for folder in (run_file.parent, Path.cwd()):
+        if (path := folder / expanded(source)).exists():
+            return str(path.resolve())
+    if hub and _HUB_ID.fullmatch(source):
+        return source
+    remedy = 'Set `source` to a hub id, a folder or "tiny".' if hub else "Correct `checkpoint`."
+    raise UsageError("unknown_model", f"{run_file} names `{source}`, which does not exist.", remedy)
+
+
+def model_paths(settings: RunFile, run_file: Path) -> dict[str, str]:
+    """The `model_source` and `checkpoint` of the founder's `node.toml`."""
+    if (model := settings.model) is None:
+        return {}
+    paths = {"model_source": source_path(model.source, run_file, hub=True)}
+    if model.checkpoint:
+        paths["checkpoint"] = source_path(model.checkpoint, run_file, hub=False)
+        # Once the run is founded, it is too late to add the table.
+        if settings.adapter is None and Path(paths["checkpoint"], "adapter_config.json").exists():
+            raise UsageError(
+                "bad_checkpoint",
+                f"`{model.checkpoint}` is a PEFT adapter, and {run_file} has no [adapter] table.",
+                "Add one with that adapter's settings, or name the result of `p2pd export --merged`.",
+            )
+    return paths
+
+
+def create(
+    home: Home, token: Token, table: dict[str, Any], founding: tuple[Key, Manifest] | None = None
+) -> str:
+    """Returns the new node's peer id."""
+    settings = check_settings(table, NodeSettings, "The options")
+    files = (
+        home.identity_file,
+        home.node_key_file,
+        home.owner_key_file,
+        home.ledger_file,
+        home.settings_file,
+    )
+    if home.path.exists() and not os.access(home.path, os.W_OK | os.X_OK):
+        raise UsageError(
+            "home_unreadable", f"You may not write to {home.path}.", "Use sudo, or name another with --home."
+        )
+    if used := next((path for path in files if path.exists()), None):
+        raise UsageError(
+            "home_in_use",
+            f"{home.path} is already in use: it holds {used.name}.",
+            "Name another folder with --home. Nothing was changed.",
+        )
+    key = Key.generate()
+    identity = Identity(owner=token.owner, founder=founding is not None, credential=token.enrol(key.public))
+    shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
+    make_folder(home)
+    home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here
+    try:
+        key.save(home.node_key_file)
+        write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode())
+        with Store(home, key.public) as store:
+            if founding:
+                founding[0].save(home.owner_key_file)
+                store.ledger.set_fact("manifest", founding[1])
+        home.lock_file.touch(mode=0o660)
+        write_atomically(home.identity_file, identity.model_dump_json(indent=2).encode() + b"\n")
+        made = (*files, home.lock_file, home.store_folder, *home.store_folder.iterdir())
+        hand_to_owner(home, [path for path in made if path.exists()])
+    except BaseException:
+        for path in files:
+            path.unlink(missing_ok=True)
+        raise
+    data = (str(find(pattern)[0][0]) for pattern in (settings.data, settings.eval_data) if pattern)
+    named = (*data, *settings.script, settings.model_source, settings.checkpoint)
+    for warning in unreadable_warnings(home, [path for path in named if path and path.startswith("/")]):
+        warn(warning)
+    return key.public

@@ -1,0 +1,1 @@
+"""Inviting, listing and revoking members."""

@@ -1,0 +1,1 @@
+"""Showing what a node is doing: once, live, or as a page."""

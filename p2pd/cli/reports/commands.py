@@ -1,0 +1,143 @@
+"""Commands that show what a node is doing."""
+
+import json as json_module
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
+from p2pd.cli.peer_names import find_peer
+from p2pd.cli.reports import tables
+from p2pd.control import messages
+from p2pd.control.client import Client
+from p2pd.control.history import heads_report
+from p2pd.core.errors import DaemonDownError, UsageError
+from p2pd.core.home import Home
+from p2pd.store.store import Store
+
+commands = typer.Typer()
+
+OfflineOption = Annotated[bool, typer.Option("--offline", help="Read the ledger, without the daemon.")]
+_FOLLOW_S = 0.2
+_HEADS_IN_DEPTH = 12
+
+
+@commands.command(rich_help_panel="Inspect")
+def status(json: JsonOption = False, home: HomeOption = None) -> None:
+    """Show what this node is doing, and anything that needs attention."""
+    with Client(Home.locate(home)) as client:
+        report = client.status()
+        if json:
+            print_json(report.model_dump())
+        else:
+            print_rows(tables.status_rows(report, {peer.peer_id: peer.name for peer in client.peers()}))
+
+
+@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd peers Xq3ZkP9a")
+def peers(
+    which: Annotated[
+        str | None, typer.Argument(metavar="[PEER]", help="Show one in depth: its name, or its id's end.")
+    ] = None,
+    json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """List the peers: their tips, share of the work, traffic and refusals."""
+    place = Home.locate(home)
+    with Client(place) as client:
+        found = client.peers()
+        recent = client.heads(_HEADS_IN_DEPTH) if which and not json else []
+    if which:
+        peer = find_peer(which, found, place)
+        print_json(peer.model_dump()) if json else print_rows(tables.peer_rows_in_depth(peer, recent))
+    elif json:
+        print_json([peer.model_dump() for peer in found])
+    elif found:
+        print_table(tables.PEER_COLUMNS, map(tables.peer_row, found))
+    else:
+        say("No peers are connected. `p2pd doctor` finds out why.")
+
+
+@contextmanager
+def _or_offline(home: Home) -> Iterator[Client]:
+    try:
+        client = Client(home)
+    except DaemonDownError as down:
+        raise DaemonDownError(down.reason, down.message, f"{down.remedy} Or add --offline.") from None
+    with client:
+        yield client
+
+
+@commands.command(rich_help_panel="Inspect")
+def heads(
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the last N.")] = None,
+    offline: OfflineOption = False,
+    json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """List the chain of heads, oldest first."""
+    if offline:
+        with Store(Home.locate(home)) as store:
+            found = messages.read_heads(partial(heads_report, store), limit)
+    else:
+        with _or_offline(Home.locate(home)) as client:
+            found = client.heads(limit)
+    if json:
+        print_json([head.model_dump() for head in found])
+    elif found:
+        print_table(tables.HEAD_COLUMNS, map(tables.head_row, found))
+    else:
+        say("This node holds no head yet.")
+
+
+@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd events --follow --json | jq .name")
+def events(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new ones.")] = False,
+    limit: Annotated[
+        int, typer.Option(min=1, max=messages.MAX_EVENTS, metavar="N", help="Start with the last N.")
+    ] = 50,
+    offline: OfflineOption = False,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Show what has happened on this node: heads, peers, refusals and faults."""
+    place, after = Home.locate(home), 0
+    with Store(place) if offline else _or_offline(place) as source:
+        read = source.events.last if isinstance(source, Store) else source.events
+        while True:
+            for event in read(limit, after):
+                say(json_module.dumps(event.model_dump()) if json else event.line())
+                after = event.number
+            if not follow:
+                return
+            limit = messages.MAX_EVENTS
+            time.sleep(_FOLLOW_S)
+
+
+@commands.command(rich_help_panel="Inspect")
+def top(home: HomeOption = None) -> None:
+    """Watch the loss, the round, peers and transfers, live. Press q to leave."""
+    from p2pd.cli.reports.top import watch
+
+    watch(Home.locate(home))
+
+
+@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd report run.html")
+def report(
+    out: Annotated[Path, typer.Argument(metavar="OUT.HTML", help="The page to write.")],
+    force: ForceOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Write one self-contained page: loss, contribution by peer, and a timeline of rounds and faults."""
+    from p2pd.cli.reports.html_report import write_page
+
+    if out.is_dir() or not out.absolute().parent.is_dir():
+        raise UsageError("bad_output", f"Cannot write {out}.", "Name a file in a folder that exists.")
+    if out.exists() and not force:
+        raise UsageError("output_exists", f"{out} exists.", "Name another file, or add --force.")
+    write_page(Home.locate(home), out)
+    say(f"Wrote {out}.")

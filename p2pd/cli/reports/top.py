@@ -1,0 +1,140 @@
+"""`p2pd top`: one screen, redrawn every second."""
+
+import os
+import select
+import sys
+import termios
+import tty
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from p2pd.cli.common import table_lines
+from p2pd.cli.reports import tables
+from p2pd.control.client import Client
+from p2pd.control.messages import MAX_HEADS, HeadReport, PeerReport, StatusReport
+from p2pd.core.errors import DaemonDownError, UsageError
+from p2pd.core.events import Event
+from p2pd.core.home import Home
+from p2pd.core.text import printable, short
+
+_REFRESH_S = 1.0
+_BAR_CELLS = 20
+_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # Braille's bits, by column and row
+_STATE_STYLES = {"training": "green", "finished": "green", "serving": "cyan", "diverged": "red"}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    status: StatusReport
+    peers: Sequence[PeerReport]
+    heads: Sequence[HeadReport]
+    events: Sequence[Event]
+
+
+def watch(home: Home) -> None:
+    if not (sys.stdout.isatty() and sys.stdin.isatty()):
+        raise UsageError("no_terminal", "`top` needs a terminal.", "Use `p2pd status` or `p2pd events -f`.")
+    snapshot, console, keys = _look(home, None), Console(), sys.stdin.fileno()
+    with ExitStack() as stack:
+        stack.callback(termios.tcsetattr, keys, termios.TCSADRAIN, termios.tcgetattr(keys))
+        tty.setcbreak(keys)
+        live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
+        while True:
+            try:
+                snapshot = _look(home, snapshot)
+                lines = screen(snapshot, console.width, console.height)
+            except DaemonDownError as down:
+                lines = [_line(down.message, "bold red"), _line("Waiting for it. Press q to leave.")]
+            for line in lines:
+                line.truncate(console.width)
+            live.update(Text("\n", no_wrap=True).join(lines), refresh=True)
+            if select.select([keys], [], [], _REFRESH_S)[0] and os.read(keys, 64).lower() in (
+                b"q",
+                b"\x1b",
+                b"",
+            ):
+                return
+
+
+def _look(home: Home, before: Snapshot | None) -> Snapshot:
+    with Client(home) as client:
+        status = client.status()
+        same = before and (before.status.head, before.status.eval_loss) == (status.head, status.eval_loss)
+        heads = before.heads if before and same else client.heads(MAX_HEADS)
+        return Snapshot(status, client.peers(), heads, client.events(8))
+
+
+def _line(text: str, style: str = "") -> Text:
+    """`Text` reads no markup, and `printable` leaves no escape code."""
+    return Text(printable(text), style)
+
+
+def _bar(share: float) -> str:
+    done = round(_BAR_CELLS * min(1.0, max(0.0, share)))
+    return "\u2588" * done + "\u2591" * (_BAR_CELLS - done)
+
+
+def screen(snapshot: Snapshot, width: int, height: int) -> list[Text]:
+    status, peers = snapshot.status, snapshot.peers
+    title = _line(f"{status.run_name or short(status.run)}  ", "bold")
+    title.append(status.state, _STATE_STYLES.get(status.state, "yellow"))
+    title.append(f"  round {tables.round_text(status) or '-'}  artifact {short(status.artifact or '-')}")
+    above = [title, _line(f"learner  {tables.learner_text(status.learner)}")]
+    if (timing := status.timing) and timing.until_cut_s is not None:
+        doing = tables.next_text(status, {peer.peer_id: peer.name for peer in peers})
+        above.append(_line(f"round    {_bar(1 - timing.until_cut_s / timing.window_s)} {doing}"))
+    problems = [*status.warnings, *filter(None, [status.learner.last_error])]
+    above += [_line(f"! {problem}", "yellow") for problem in problems[:3]]
+
+    shown = peers[: max(1, height // 4)]
+    header, *rows = table_lines(tables.PEER_COLUMNS, map(tables.peer_row, shown), width)
+    below = [_line(""), _line(header, "bold"), *map(_line, rows or ["No peers are connected."])]
+    below += [_line(f"and {len(peers) - len(shown)} more", "dim")] if len(peers) > len(shown) else []
+    below.append(_line(""))
+    activity = [
+        _line(f"{_bar(each.received_bytes / (each.size_bytes or 1))} {tables.transfer_text(each)}", "cyan")
+        for each in status.transfers[:3]
+    ]
+    events = [_line(e.line("%H:%M:%S"), "dim" if e.level == "info" else "yellow") for e in snapshot.events]
+    below += activity + events[len(activity) - 4 :]
+    return [*above, *_chart(snapshot.heads, width, height - len(above) - len(below)), *below][:height]
+
+
+def _chart(heads: Sequence[HeadReport], width: int, height: int) -> list[Text]:
+    held_out = any(head.eval_loss is not None for head in heads)
+    losses = ((head.round, head.eval_loss if held_out else tables.mean_loss(head)) for head in heads)
+    points = [(round_, loss) for round_, loss in losses if loss is not None and abs(loss) < 1e30]
+    if height < 4 or len(points) < 2 or width < 20:
+        return [_line(""), _line("The loss curve starts with the second round.", "dim")][: max(0, height)]
+    values = [loss for _, loss in points]
+    rows = curve(points, width - 10, min(height - 2, 16))
+    labels = {0: f"{max(values):.4g}", len(rows) - 1: f"{min(values):.4g}"}
+    name = "held-out loss" if held_out else "training loss"
+    title = f"{name} {values[-1]:.4f}, rounds {points[0][0]} to {points[-1][0]}"
+    body = (
+        _line(f"{labels.get(at, ''):>8} \u2502", "dim") + _line(row, "green") for at, row in enumerate(rows)
+    )
+    return [_line(""), _line(title, "bold"), *body]
+
+
+def curve(points: Sequence[tuple[int, float]], width: int, height: int) -> list[str]:
+    """A line through the points, in Braille cells of 2 by 4 dots."""
+    low, high = min(y for _, y in points), max(y for _, y in points)
+    first, last = points[0][0], points[-1][0]
+    dots = [
+        ((x - first) / (last - first) * (2 * width - 1), (high - y) / (high - low or 1) * (4 * height - 1))
+        for x, y in points
+    ]
+    cells = [[0] * width for _ in range(height)]
+    for (x0, y0), (x1, y1) in pairwise(dots):
+        steps = int(max(abs(x1 - x0), abs(y1 - y0))) + 1
+        for step in range(steps + 1):
+            x, y = round(x0 + (x1 - x0) * step / steps), round(y0 + (y1 - y0) * step / steps)
+            cells[y // 4][x // 2] |= _DOTS[x % 2][y % 4]
+    return ["".join(chr(0x2800 + cell) if cell else " " for cell in row) for row in cells]

@@ -1,0 +1,1 @@
+"""Changing a run, or a node, while it goes on."""

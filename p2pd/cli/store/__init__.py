@@ -1,0 +1,1 @@
+"""Pinning, verifying and exporting what a home stores."""

@@ -1,0 +1,71 @@
+"""Commands that take a trained model out of a home."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from p2pd.cli.common import ForceOption, HomeOption, say, warn
+from p2pd.cli.store.adapters import adapters
+from p2pd.core.errors import UsageError
+
+commands = typer.Typer()
+
+
+@commands.command(rich_help_panel="Inspect")
+def export(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    head: Annotated[
+        str, typer.Option(metavar="ROUND|ID|best", help="Which head; `best` has the lowest held-out loss.")
+    ] = "tip",
+    format: Annotated[
+        str, typer.Option(metavar="F", help="safetensors, bin, bpk, mpk or json; the last three may add .gz.")
+    ] = "safetensors",
+    precision: Annotated[Literal["full", "half"], typer.Option(help="Half is float16.")] = "full",
+    merged: Annotated[bool, typer.Option("--merged", help="Add the adapter into a dense model.")] = False,
+    with_base: Annotated[
+        bool, typer.Option("--with-base", help="Put an adapter's base in OUT/base.")
+    ] = False,
+    force: ForceOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Write a head as PEFT or transformers loads it. The daemon may be up or down."""
+    from p2pd.core.home import Home
+    from p2pd.core.text import short
+    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
+    from p2pd.learner.libraries import tame_libraries
+    from p2pd.store.store import Store
+    from p2pd.tensors.recognise import format_named
+
+    kind = format_named(format)
+    require_free(out, force)
+    with Store(Home.locate(home)) as store:
+        files = store.head_files(head)
+    job, adapter = Export(files, kind, precision), files.genesis.adapter
+    if adapter and (merged or with_base) and "config.json" not in files.base:
+        raise UsageError(
+            "no_base",
+            "This run was founded by an attached script, so its nodes do not hold the base.",
+            "Export the adapter alone, and load it onto your own copy of the base.",
+        )
+    with output_folder(out) as folder:
+        if adapter is None:
+            job.whole(folder)
+        elif merged:
+            tame_libraries()
+            from p2pd.learner.merged import export_merged
+
+            if quantized := sorted({name[:3].upper() for name in adapter.layers} & {"AWQ", "NF4"}):
+                warn(f"Merging dequantises the {' and '.join(quantized)} base into a larger, dense model.")
+            export_merged(job, folder)
+        else:
+            job.adapter(folder)
+        if adapter and with_base:
+            job.base(folder)
+    what = "a PEFT adapter" if adapter and not merged else "a whole model"
+    if adapter and with_base:
+        what += f", with its base in {out / BASE_FOLDER}"
+    say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
+
+
+commands.command(rich_help_panel="Inspect")(adapters)

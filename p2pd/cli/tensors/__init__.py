@@ -1,0 +1,1 @@
+"""Inspecting, converting and merging tensor files."""

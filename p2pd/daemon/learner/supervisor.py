@@ -1,0 +1,189 @@
+"""Runs the built-in learner or a user's script as a child, and restarts it when it crashes or hangs."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+
+import structlog
+import trio
+
+from p2pd.control import wire
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.scripts import script_command
+from p2pd.daemon.learner.handover import Handover
+from p2pd.daemon.learner.session import LearnerLink
+from p2pd.daemon.node import Node
+
+log = structlog.get_logger()
+
+FIRST_BACK_OFF_S = 1.0
+MAX_BACK_OFF_S = 300.0
+HEALTHY_S = 600.0  # a learner that lived this long starts the back-off afresh
+LOAD_S = 1800.0
+STOP_S = 10.0
+_WATCH_S = 0.25
+_MAX_LINE_BYTES = 1 << 16
+
+
+class Supervisor:
+    def __init__(self, node: Node, link: LearnerLink, handover: Handover) -> None:
+        self.pid: int | None = None
+        self.restarts = 0
+        self.backing_off = False
+        self._node = node
+        self._link = link
+        self._handover = handover
+
+    async def run(self) -> None:
+        """Raises `UsageError` if the learner's first start fails in a way that only the operator can mend."""
+        back_off_s = FIRST_BACK_OFF_S
+        while True:
+            if not self._wanted():
+                await trio.sleep(_WATCH_S * 4)
+                continue
+            started = trio.current_time()
+            scripted = bool(self._node.settings.script) and not self._must_found()
+            error = await self._run_once(scripted)
+            if self._link.session is None and not self._link.busy:
+                self._handover.clear()
+            if error is None and not self._wanted():
+                continue
+            if error is None and scripted:
+                log.info("script ended", why="It exited with code 0, so it is not started again.")
+                return
+            if error is None and self._node.settings.script and self._node.run:
+                continue  # the built-in learner has made the genesis for it
+            error = error or P2pdError("learner_exited", "The learner stopped before the run's end.")
+            if isinstance(error, UsageError) and not self._link.attaches:
+                raise error
+            if trio.current_time() - started > HEALTHY_S:
+                back_off_s = FIRST_BACK_OFF_S
+            self._link.last_error, self.backing_off = str(error), True
+            log.error("learner failed", reason=error.reason, why=str(error), restart_in_s=back_off_s)
+            await trio.sleep(back_off_s)
+            back_off_s = min(2 * back_off_s, MAX_BACK_OFF_S)
+            self.restarts, self.backing_off = self.restarts + 1, False
+
+    def _wanted(self) -> bool:
+        node = self._node
+        if node.disk.trouble:
+            return False
+        trains = bool(node.settings.data or node.settings.script)
+        if node.run is None:
+            return trains or self._must_found()
+        return trains and not (self._run_is_over() or node.run.machine.paused)
+
+    def _run_is_over(self) -> bool:
+        run = self._node.run
+        return bool(run and run.machine.tip and run.machine.rules.reached(run.machine.tip))
+
+    def _must_found(self) -> bool:
+        return self._node.may_found and self._node.settings.model_source is not None
+
+    async def _run_once(self, scripted: bool) -> P2pdError | None:
+        home = self._node.home.path
+        arguments = ["p2pd.learner", "--home", str(home)]
+        if scripted:
+            try:
+                arguments = [
+                    "p2pd.daemon.learner.parent_watchdog",
+                    *script_command(self._node.settings.script, home),
+                ]
+            except UsageError as error:
+                return error
+        # The learner ends itself when its stdin closes, which is how it notices a killed daemon.
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-m", *arguments],
+            cwd=home if scripted else None,
+            env=os.environ | {"P2PD_HOME": str(home)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # Not a session: Linux gives each of those an equal share of the CPU, which starves the daemons.
+            process_group=0,
+        )
+        assert process.stdin and process.stdout and process.stderr
+        self.pid = process.pid
+        log.info("learner started", pid=process.pid)
+        said, complained = deque[str](maxlen=1), deque[str](maxlen=1)
+        async with process.stdin, trio.open_nursery() as nursery:
+            nursery.start_soon(_read_lines, process.stdout, said, False)
+            nursery.start_soon(_read_lines, process.stderr, complained, True)
+            try:
+                hung = await self._watch(process, scripted)
+            finally:
+                await _stop(process)
+                self.pid = None
+                nursery.cancel_scope.relative_deadline = 2
+        if hung:
+            return P2pdError(
+                "learner_hung",
+                f"The learner made no step for {self._node.settings.step_timeout:g} s.",
+                "If steps are that slow, raise `step_timeout` in node.toml.",
+            )
+        return _failure(process.returncode or 0, "".join(said), "".join(complained))
+
+    async def _watch(self, process: trio.Process, scripted: bool) -> bool:
+        """Wait for the learner to exit. Returns True if it hangs instead."""
+        alive_at = trio.current_time()
+        while True:
+            with trio.move_on_after(_WATCH_S):
+                await process.wait()
+                return False
+            session = self._link.session
+            # After the run, a script may evaluate or upload for as long as it likes.
+            if not self._node.ready or self._link.busy or (scripted and self._run_is_over()):
+                alive_at = trio.current_time()
+            elif session:
+                alive_at = max(alive_at, session.heard_at)
+            # Loading a model may take far longer than a step.
+            if trio.current_time() - alive_at > max(
+                self._node.settings.step_timeout, 0 if session else LOAD_S
+            ):
+                return True
+
+
+async def _stop(process: trio.Process) -> None:
+    """End the learner and every rank that it started."""
+    with trio.CancelScope(shield=True):
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+                os.killpg(process.pid, signal.SIGCONT)
+            with trio.move_on_after(STOP_S):
+                await process.wait()
+
+
+async def _read_lines(stream: trio.abc.ReceiveStream, last: deque[str], logged: bool) -> None:
+    pending = b""
+    async with stream:
+        async for data in stream:
+            *lines, pending = (pending + data).split(b"\n")
+            lines = [line.rstrip().rpartition(b"\r")[2] for line in lines]  # a progress bar's last state
+            pending = pending[-_MAX_LINE_BYTES:]
+            for line in filter(None, (each.decode(errors="replace").rstrip() for each in lines)):
+                last.append(line)
+                if logged:
+                    log.info("learner says", line=line)
+
+
+def _failure(exit_code: int, said: str, complained: str) -> P2pdError | None:
+    if exit_code == 0:
+        return None
+    try:
+        wire.read_result(said.encode())
+    except P2pdError as error:
+        return error
+    except (ValueError, KeyError, AttributeError, TypeError):
+        pass  # it died without explaining
+    if exit_code == -signal.SIGKILL:
+        return P2pdError(
+            "learner_killed",
+            "The learner was killed.",
+            "If the kernel ran out of memory, lower `batch_size`.",
+        )
+    how = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
+    return P2pdError("learner_crashed", f"The learner ended with {how}. {complained[:500]}".strip())

@@ -1,0 +1,1 @@
+"""Looking after the store: pruning it, repairing it and watching its disk."""

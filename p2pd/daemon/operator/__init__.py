@@ -1,0 +1,1 @@
+"""What an operator sees of the daemon, and can tell it."""

@@ -1,0 +1,1 @@
+"""The messages that the daemon exchanges with its neighbours."""

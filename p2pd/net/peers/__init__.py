@@ -1,0 +1,1 @@
+"""Finding, dialling and admitting members."""

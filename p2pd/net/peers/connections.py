@@ -1,0 +1,179 @@
+"""Turning connections, dialled or accepted, into at most one link for each member."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+
+import structlog
+import trio
+
+from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.network import Address
+from p2pd.core.text import short
+from p2pd.net.diagnostics import dialback
+from p2pd.net.errors import LinkError, Rejected
+from p2pd.net.frames import Hello, Notice, Problem
+from p2pd.net.link import Link
+from p2pd.net.peers.address_book import Book
+from p2pd.net.peers.admission import REMEDIES, Admission, Full
+from p2pd.net.peers.pending import Lobby
+from p2pd.net.transport.connection import Connection
+from p2pd.net.transport.handshake import Transport, first_connection
+from p2pd.net.transport.sockets import Caps, Pipe, Port
+from p2pd.net.warnings import Troubles
+
+ALIVE_TIMEOUT_S = 8.0
+MAX_PROBES = 4
+
+# These sort themselves out within moments.
+_ROUTINE = ("duplicate", "no_link")
+
+log = structlog.get_logger()
+
+
+class Switchboard:
+    def __init__(
+        self,
+        peer_id: str,
+        transport: Transport,
+        admission: Admission,
+        book: Book,
+        troubles: Troubles,
+        caps: Caps,
+        max_peers: int,
+        links: Mapping[str, Link],
+        open_link: Callable[[Connection, Hello], Link],
+    ) -> None:
+        self._peer_id = peer_id
+        self._transport = transport
+        self._admission = admission
+        self._book = book
+        self._troubles = troubles
+        self._caps = caps
+        self._max_peers = max_peers
+        self._links = links
+        self._open_link = open_link
+        self._lobby = Lobby()
+        self._probes = trio.Semaphore(MAX_PROBES)
+        self._admitting: dict[str, tuple[Connection, trio.Event]] = {}
+
+    async def listen(self, port: Port) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                pipe = await port.accept()
+                self._lobby.enter(pipe)
+                nursery.start_soon(self._answer, pipe)
+
+    async def dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
+        """Make a link, or return why not."""
+        connection = link = None
+        try:
+            connection = await first_connection([partial(self._transport.dial, each) for each in addresses])
+            if peer_id in self._links or peer_id in self._admitting:
+                raise LinkError("duplicate", "The peer dialled first.")
+            async with self._turn(connection):
+                hello, _ = await self._admission.request(connection, "control")
+                link = self._link(connection, hello)
+            connection = await self._transport.dial(connection.pipe.remote.of(peer_id))
+            await self._admission.request(connection, "bulk")
+            link.attach_bulk(connection, self._caps)
+        except (LinkError, Refusal) as error:
+            failure: P2pdError = error
+            self._report(peer_id, addresses[0] if connection is None else connection.pipe.remote, error)
+        except Exception:
+            log.exception("dial failed", peer=short(peer_id))
+            failure = LinkError("internal", "This node hit an error; see its log.")
+        else:
+            return None
+        for made in (connection, link):
+            if made:
+                made.close(LinkError(failure.reason, failure.message))
+        return failure
+
+    async def _answer(self, pipe: Pipe) -> None:
+        connection = None
+        try:
+            connection = await self._transport.upgrade(pipe, dialer=False)
+            if await self._admit(connection):
+                return
+        except (LinkError, Refusal) as error:
+            if connection:
+                self._report(connection.peer_id, pipe.remote, error)
+        except Exception:
+            log.exception("admission failed", address=pipe.remote.host_port)
+        finally:
+            self._lobby.leave(pipe)
+        await pipe.close()
+
+    async def _admit(self, connection: Connection) -> bool:
+        """Returns whether a link has taken the connection over."""
+        async with self._admission.hear(connection) as (hello, stream):
+            admit = partial(self._admission.admit, connection, stream, hello)
+            if hello.purpose == "probe":
+                await admit()
+            else:
+                async with self._turn(connection):
+                    self._lobby.leave(connection.pipe)
+                    if hello.purpose == "control":
+                        await self._make_way(connection, hello)
+                        await admit()
+                        self._link(connection, hello)
+                    else:
+                        link = self._links.get(connection.peer_id)
+                        if link is None or link.hello.instance != hello.instance:
+                            raise Refusal("no_link", "There is no link for this bulk connection.")
+                        await admit()
+                        link.attach_bulk(connection, self._caps)
+                return True
+        async with self._probes:
+            await dialback.serve(self._transport, connection, stream)
+        return False
+
+    @asynccontextmanager
+    async def _turn(self, connection: Connection) -> AsyncIterator[None]:
+        """One admission a peer at a time. When two nodes dial each other, the lower id's dial stands."""
+        peer_id = connection.peer_id
+        while peer_id in self._admitting:
+            other, over = self._admitting[peer_id]
+            if other.outbound and self._peer_id < peer_id:
+                raise Refusal("duplicate", "Both nodes dialled at once.")
+            await over.wait()
+        self._admitting[peer_id] = connection, trio.Event()
+        try:
+            yield
+        finally:
+            self._admitting.pop(peer_id)[1].set()
+
+    async def _make_way(self, connection: Connection, hello: Hello) -> None:
+        """A second connection from a member is a restart if the first one is dead, and else a copy."""
+        peer_id = connection.peer_id
+        if old := self._links.get(peer_id):
+            if await old.ping(ALIVE_TIMEOUT_S) is None:
+                old.close(LinkError("replaced", "The peer connected again."))
+                await old.ended.wait()
+            elif old.hello.instance == hello.instance:
+                raise Refusal("duplicate", "These nodes are linked already.")
+            else:
+                hosts = f"{old.control.pipe.remote.host} and {connection.pipe.remote.host}"
+                copied = Refusal(
+                    "copied_identity",
+                    f"Two running nodes, at {hosts}, share the identity {short(peer_id)}: a home was copied.",
+                )
+                old.post(Notice(problem=Problem.of(copied)))
+                raise copied
+        elif len(self._links) + len(self._admitting) > self._max_peers:
+            raise Full(f"It has its {self._max_peers} peers already.", self._book.sample())
+
+    def _link(self, connection: Connection, hello: Hello) -> Link:
+        self._admission.check_revoked(hello)  # an amendment may have come during admission
+        return self._open_link(connection, hello)
+
+    def _report(self, peer_id: str, address: Address, error: P2pdError) -> None:
+        if error.reason in _ROUTINE:
+            return
+        if isinstance(error, Rejected):
+            self._troubles.report(peer_id, error.reason, str(error))
+        elif isinstance(error, Refusal):
+            remedy = REMEDIES[error.reason] if error.reason in ("copied_identity", "other_version") else ""
+            text = f"Refused node {short(peer_id)} at {address.host}: {error.message} {remedy}"
+            self._troubles.report(peer_id, error.reason, text.strip())

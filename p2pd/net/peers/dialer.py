@@ -1,0 +1,132 @@
+"""Whom to dial, and when."""
+
+import random
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import trio
+
+from p2pd.core.errors import P2pdError
+from p2pd.core.network import Address
+from p2pd.core.wakeup import Wakeup
+from p2pd.net.peers.address_book import Book
+
+TARGET_LINKS = 8
+MAX_DIALS = 8
+
+_FIRST_RETRY_S = 0.2
+_RETRY_SHARE = 0.25  # of how long the peer has been failing
+_MAX_RETRY_S = 30.0
+_MAX_UNREACHED_RETRY_S = 600.0
+_MIN_REFUSED_RETRY_S = 2.0
+_STEADY_S = 10.0
+_IDLE_S = 60.0
+
+
+@dataclass
+class _Backoff:
+    failing_since: float
+    due_at: float
+
+
+class Dialer:
+    """Keeps a link to every bootstrap peer, and to enough others that the mesh stays connected.
+
+    A peer whose link was lost is dialled again even when there are enough. Otherwise the two halves of a
+    partition would each fill up with their own, and never meet again.
+    """
+
+    def __init__(
+        self,
+        book: Book,
+        max_peers: int,
+        linked: Collection[str],
+        dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]],
+    ) -> None:
+        """`dial` returns once the link is made, or with why it was not."""
+        self.bootstrap: dict[str, list[Address]] = {}
+        self._book = book
+        self._max_peers = max_peers
+        self._linked = linked
+        self._dial = dial
+        self._dialling: set[str] = set()
+        self._lost: set[str] = set()
+        self._backoffs: dict[str, _Backoff] = {}
+        self._bell = Wakeup()
+
+    def set_bootstrap(self, addresses: Iterable[Address]) -> None:
+        self.bootstrap = {}
+        for address in addresses:
+            self.bootstrap.setdefault(str(address.peer_id), []).append(address)
+            self.heard_of(str(address.peer_id))
+
+    def heard_of(self, peer_id: str) -> None:
+        """A new record means a restart or a new address, so past failures say nothing."""
+        self._backoffs.pop(peer_id, None)
+        self._bell.set()
+
+    def lost(self, peer_id: str, lasted_s: float) -> None:
+        if lasted_s > _STEADY_S:
+            self._backoffs.pop(peer_id, None)
+        self._lost.add(peer_id)
+        self._back_off(peer_id)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                now = trio.current_time()
+                for peer_id, addresses in self._choose(now):
+                    self._dialling.add(peer_id)
+                    nursery.start_soon(self._attempt, peer_id, addresses)
+                waits = (backoff.due_at - now for backoff in self._backoffs.values() if backoff.due_at > now)
+                await self._bell.wait(min(waits, default=_IDLE_S))
+
+    def _choose(self, now: float) -> list[tuple[str, list[Address]]]:
+        known = {*self.bootstrap, *self._book.peer_ids()}
+        self._lost = {peer for peer in self._lost & known if peer not in self._linked}
+        self._backoffs = {peer: backoff for peer, backoff in self._backoffs.items() if peer in known}
+        due = [
+            peer
+            for peer in known.difference(self._linked, self._dialling)
+            if not (peer in self._backoffs and self._backoffs[peer].due_at > now)
+            and not self._book.is_revoked(peer)
+        ]
+        random.shuffle(due)
+        due.sort(key=lambda peer: (peer not in self.bootstrap, not self._book.was_reached(peer)))
+        # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
+        links = len(self._linked) + len(self._dialling.difference(self._backoffs))
+        dials = len(self._dialling.difference(self.bootstrap))
+        chosen = []
+        for peer in due:
+            if peer in self.bootstrap:
+                limit = self._max_peers
+            elif dials >= MAX_DIALS:
+                break
+            else:
+                limit = min(self._max_peers, 2 * TARGET_LINKS if peer in self._lost else TARGET_LINKS)
+            if links >= limit:
+                continue
+            if addresses := list(dict.fromkeys([*self.bootstrap.get(peer, ()), *self._book.addresses(peer)])):
+                chosen.append((peer, addresses))
+                links += peer not in self._backoffs
+                dials += peer not in self.bootstrap
+        return chosen
+
+    async def _attempt(self, peer_id: str, addresses: list[Address]) -> None:
+        failure = await self._dial(peer_id, addresses)
+        self._dialling.remove(peer_id)
+        if failure:
+            lasting = failure.reason in ("revoked", "invite_expired", "wrong_run", "other_version", "full")
+            self._back_off(peer_id, _MIN_REFUSED_RETRY_S if lasting else _FIRST_RETRY_S)
+        self._bell.set()
+
+    def _back_off(self, peer_id: str, least_s: float = _FIRST_RETRY_S) -> None:
+        now = trio.current_time()
+        backoff = self._backoffs.setdefault(peer_id, _Backoff(now, now))
+        # A peer that was never reached is probably behind NAT, and will do the dialling.
+        reachable = peer_id in self.bootstrap or self._book.was_reached(peer_id)
+        share = _RETRY_SHARE if reachable or peer_id in self._lost else 1.0
+        most_s = _MAX_RETRY_S if reachable else _MAX_UNREACHED_RETRY_S
+        wait_s = min(most_s, max(least_s, share * (now - backoff.failing_since)))
+        backoff.due_at = now + wait_s * random.uniform(0.5, 1.0)
+        self._bell.set()

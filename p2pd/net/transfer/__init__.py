@@ -1,0 +1,1 @@
+"""Moving artifacts between neighbours, chunk by chunk."""

@@ -1,0 +1,1 @@
+"""From a TCP socket to an encrypted connection with streams."""

@@ -1,0 +1,123 @@
+"""libp2p's own Noise session and yamux, with their habits worked around."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import cast
+
+import trio
+from libp2p.abc import ISecureConn
+from libp2p.exceptions import BaseLibp2pError
+from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
+
+from p2pd.net.errors import LinkError
+from p2pd.net.transport.connection import (
+    MAX_STREAMS,
+    PIECE_BYTES,
+    Connection,
+    Stream,
+    past_window,
+    stream_closed,
+    too_many_streams,
+)
+from p2pd.net.transport.sockets import Pipe
+
+_WINDOW_POLL_S = 0.005
+
+
+class StockStream(Stream):
+    def __init__(self, connection: "StockConnection", stream: YamuxStream) -> None:
+        self._connection = connection
+        self._stream = stream
+        self._unread = bytearray()
+        self._unreturned_bytes = 0
+
+    async def widen(self, window_bytes: int) -> None:
+        with self._connection.using():
+            await self._stream.send_window_update(window_bytes - self.window_bytes)
+        self.window_bytes = window_bytes
+
+    async def read(self, n: int) -> bytes:
+        while len(self._unread) < n:
+            # `YamuxStream.read` would answer every read, however small, with a packet.
+            with self._connection.using():
+                data = await self._stream.conn.read_stream(self._stream.stream_id)
+                self._unread += data
+                self._unreturned_bytes += len(data)
+                if self._unreturned_bytes >= self.window_bytes // 4:
+                    returned, self._unreturned_bytes = self._unreturned_bytes, 0
+                    await self._stream.send_window_update(returned)
+        data = bytes(memoryview(self._unread)[:n])
+        del self._unread[:n]
+        return data
+
+    async def write(self, data: bytes) -> None:
+        rest, stream = memoryview(data), self._stream
+        with self._connection.using():
+            while rest:
+                await self._connection.pipe.wait_for_room()
+                # `YamuxStream.write` gives up after 5 s without a window, which a slow link can take.
+                while stream.send_window <= 0 and not stream.closed:  # noqa: ASYNC110 (yamux has no event)
+                    await trio.sleep(_WINDOW_POLL_S)
+                size = min(PIECE_BYTES, max(1, stream.send_window))
+                await stream.write(bytes(rest[:size]))
+                rest = rest[size:]
+
+    async def reset(self) -> None:
+        with suppress(LinkError), self._connection.using():
+            await self._stream.reset()
+
+
+class StockConnection(Connection):
+    def __init__(self, pipe: Pipe, session: ISecureConn) -> None:
+        super().__init__(pipe, session.get_remote_peer().to_base58(), session.is_initiator)
+        self._muxer = Yamux(session, session.get_remote_peer())
+        self._users: set[trio.CancelScope] = set()
+
+    def trust(self, window_bytes: int) -> None:
+        """libp2p's yamux enforces no limit itself."""
+
+        def inspect() -> None:
+            buffers = self._muxer.stream_buffers
+            if len(buffers) > MAX_STREAMS:
+                raise too_many_streams()
+            if any(len(buffer) > window_bytes for buffer in buffers.values()):
+                raise past_window()
+
+        self.pipe.inspect = inspect
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        """Turn libp2p's errors, and the connection's end during a wait, into `LinkError`."""
+        self.require_open()
+        scope = trio.CancelScope()
+        self._users.add(scope)
+        try:
+            with scope:
+                yield
+        except BaseLibp2pError:
+            if not self.pipe.failure:
+                raise stream_closed() from None
+        else:
+            if not scope.cancelled_caught:
+                return
+        finally:
+            self._users.discard(scope)
+        assert self.pipe.failure
+        raise self.pipe.fail(self.pipe.failure)
+
+    async def accept(self) -> Stream:
+        with self.using():
+            return StockStream(self, cast(YamuxStream, await self._muxer.accept_stream()))
+
+    async def _new_stream(self) -> Stream:
+        with self.using():
+            return StockStream(self, await self._muxer.open_stream())
+
+    async def _read_frames(self) -> None:
+        with suppress(Exception):  # whatever the peer's bytes made libp2p raise
+            await self._muxer.start()
+        self.close()
+
+    def _wake_users(self) -> None:
+        for user in self._users:
+            user.cancel()

@@ -1,0 +1,46 @@
+"""When this node's learner cuts."""
+
+NEVER = float("inf")
+
+
+class CutTimer:
+    def __init__(self) -> None:
+        self.attached = False
+        self.cuts = 0  # ordered so far
+        self.first_at = NEVER  # when this round's first cut is, or was, due
+        self.next_at = NEVER
+        self._round_at = -NEVER
+        self._unanswered_at: float | None = None
+
+    def attach(self, now: float, window_s: float) -> None:
+        """A newcomer joins the round in progress, unless that leaves it under half a window."""
+        self.attached, self._unanswered_at = True, None
+        self.first_at = self.next_at = max(self._round_at + window_s, now + window_s / 2)
+
+    def start_round(self, now: float, window_s: float, cut_first: bool) -> None:
+        if cut_first and self.attached and self.next_at == self.first_at:
+            self.cuts += 1
+        self._round_at = now
+        self.first_at = self.next_at = now + window_s
+
+    def rewindow(self, now: float, window_s: float) -> None:
+        """A shorter window must not wait for the longer one to end."""
+        if self.next_at == self.first_at:
+            self.first_at = self.next_at = max(now, self._round_at + window_s)
+        else:
+            self.next_at = min(self.next_at, now + 2 * window_s)
+
+    def tick(self, now: float, window_s: float) -> None:
+        if self.attached and now >= self.next_at:
+            self.cuts += 1
+            self.next_at = now + 2 * window_s
+            if self._unanswered_at is None:
+                self._unanswered_at = now
+
+    def answered(self, now: float) -> float | None:
+        """How long the learner took, if a cut was outstanding."""
+        ordered_at, self._unanswered_at = self._unanswered_at, None
+        return None if ordered_at is None else now - ordered_at
+
+    def responsive(self, now: float, grace_s: float) -> bool:
+        return self.attached and (self._unanswered_at is None or now < self._unanswered_at + grace_s)

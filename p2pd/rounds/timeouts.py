@@ -1,0 +1,44 @@
+"""How long to wait. Users set the window; everything else follows from it and from what was measured."""
+
+from collections import deque
+from statistics import median
+
+_SAMPLES = 32
+
+
+class Timeouts:
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._transfers_s: deque[float] = deque([0.0], _SAMPLES)
+        self._cuts_s: deque[float] = deque([0.0], 4)
+        self._merges_s: deque[float] = deque([0.0], 4)
+        self._derive()
+
+    def note(
+        self,
+        *,
+        window_s: float | None = None,
+        transfer_s: float | None = None,
+        cut_s: float | None = None,
+        merge_s: float | None = None,
+    ) -> None:
+        self._window_s = window_s or self._window_s
+        for samples, sample in (
+            (self._transfers_s, transfer_s),
+            (self._cuts_s, cut_s),
+            (self._merges_s, merge_s),
+        ):
+            if sample is not None:
+                samples.append(sample)
+        self._derive()
+
+    def _derive(self) -> None:
+        window_s = self._window_s
+        # Wait for the slowest link, but not so long that one link sets everyone's pace.
+        transfer_s = min(1.5 * max(self._transfers_s), 3 * median(self._transfers_s) + window_s / 2)
+        self.grace_s = max(window_s / 4, 0.5) + transfer_s + min(max(self._cuts_s), window_s)
+        self.takeover_s = max(window_s / 8, 0.5) + 2 * max(self._merges_s)
+        self.status_s = min(max(window_s / 4, 0.5), 3.0)
+        self.silence_s = 3 * self.status_s + 1
+        self.patience_s = max(self.grace_s + self.takeover_s, 10.0)
+        self.memory_s = 10 * (window_s + self.grace_s)  # of faults, and the length of a quarantine
