@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from p2pd.core.home import Home
-from p2pd.rounds.ranking import ranking
+from p2pd.rounds.ranking import Ranking
 from p2pd.store.store import Store
 from tests.harness import Cluster
 from tests.namespaces.internet import Internet, obstacle
@@ -58,7 +58,7 @@ def _stall(cluster, role, fault):
     nodes, _ = ordeals.training(cluster, 4, rounds={"window": "5s"})
     before = nodes[0].wait_round(nodes[0].status()["round"] + 2)["round"]
     with Store(Home(nodes[0].home)) as store:
-        order = ranking(store.find_head(), set())
+        order = Ranking(store.find_head()).first(len(nodes))
     victim = next(node for node in nodes if node.peer_id == order[0 if role == "proposer" else -1])
     witness = next(node for node in nodes if node is not victim)
     time.sleep(2.5)

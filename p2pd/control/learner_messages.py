@@ -64,6 +64,7 @@ class Orders(Record):
     finished: bool  # load the tip exactly, and stop
     count: Count | None = None
     claims: dict[str, Claim] = Field(default_factory=dict)  # by author
+    committed: Count | None = None  # cuts with a lower `sequence` are dealt with; release 0.1.0 does not say
 
 
 class Cut(Record):
@@ -74,6 +75,8 @@ class Cut(Record):
     work: Work
     loss: float | None = None
     coverage: Coverage | None = None
+    # The `cuts` of the latest orders. A daemon that gives no `committed` refuses this field.
+    order: Count | None = Field(default=None, exclude_if=lambda order: order is None)
 
 
 class Progress(Record):

@@ -20,3 +20,15 @@ class Recipe:
     @property
     def inputs(self) -> tuple[ArtifactRef, ...]:
         return (*self.parent.artifacts, *(signed.candidate.delta for signed in self.candidates))
+
+    def head(self, amendments: int, weights: ArtifactRef, momentum: ArtifactRef | None = None) -> Head:
+        """The head that names what merging gave."""
+        return self.parent.replace(
+            round=self.parent.round + 1,
+            parent=self.parent.id,
+            amendments=amendments,
+            contributions=self.contributions,
+            work=self.parent.work + sum(part.work for part in self.contributions),
+            weights=weights,
+            momentum=momentum,
+        )

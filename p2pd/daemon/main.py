@@ -1,4 +1,4 @@
-"""Starts and stops the daemon's tasks."""
+"""Builds the daemon's parts, each from those before it, and starts and stops their tasks."""
 
 import os
 import signal
@@ -11,25 +11,40 @@ import structlog
 import trio
 
 from p2pd.control import learner_messages, messages, server
+from p2pd.control.history import heads_report
 from p2pd.core.canonical import Record
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 from p2pd.core.lock import locked
-from p2pd.daemon import amending
-from p2pd.daemon.driver.loop import drive
-from p2pd.daemon.learner.handover import Handover
-from p2pd.daemon.learner.session import LearnerLink
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.event_queue import EventQueue
+from p2pd.daemon.driver.jobs import Jobs
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.driver.merges import Merges
+from p2pd.daemon.driver.outbox import Outbox
+from p2pd.daemon.handover import Handover
+from p2pd.daemon.learner.founding import Founder
+from p2pd.daemon.learner.seat import LearnerSeat
 from p2pd.daemon.learner.supervisor import Supervisor
-from p2pd.daemon.maintenance.disk import Disk
-from p2pd.daemon.maintenance.repair import Keeper
-from p2pd.daemon.node import Node
+from p2pd.daemon.maintenance.disk_space import DiskSpace
+from p2pd.daemon.maintenance.loop import maintain
+from p2pd.daemon.maintenance.pruner import Pruner
+from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.operator import http_server, logs, network_requests
-from p2pd.daemon.operator.event_log import Recorder
-from p2pd.daemon.operator.reports import Reports
+from p2pd.daemon.operator.event_log import EventLog
+from p2pd.daemon.operator.peer_report import peers_report
+from p2pd.daemon.operator.status_report import StatusReporter
 from p2pd.daemon.operator.steering import Steering
 from p2pd.daemon.operator.systemd import Notifier
+from p2pd.daemon.operator.warnings import about_the_home
+from p2pd.daemon.peers.backfill import Backfill
 from p2pd.daemon.peers.inbox import Inbox
+from p2pd.daemon.runtime import Runtime
+from p2pd.daemon.settings import LiveSettings
+from p2pd.daemon.signer import Signer
 from p2pd.net.network import Network
+from p2pd.store.merging import Merger
+from p2pd.store.screening import Screener
 from p2pd.store.store import Store
 
 log = structlog.get_logger()
@@ -37,12 +52,13 @@ log = structlog.get_logger()
 
 def run(home: Home) -> None:
     """Serve until SIGTERM or SIGINT."""
-    identity, settings, key = home.identity(), home.settings(), home.node_key()
-    with Store(home) as store, locked(home), closing(Recorder(store.events)) as recorder:
-        logs.configure(settings.log_level, recorder.note)
+    home.identity()  # it has the home's version, so it is read first
+    settings = LiveSettings(home)
+    with Store(home) as store, locked(home), closing(EventLog(store.events)) as event_log:
+        logs.configure(settings.current.log_level, event_log.note)
         store.artifacts.recover()
         try:
-            trio.run(_serve, Node(home, identity, key, settings, store, Disk()), recorder)
+            trio.run(_serve, home, settings, store, event_log)
         except BaseExceptionGroup as group:
             expected, bugs = group.split((P2pdError, OSError))
             if bugs or expected is None:
@@ -54,47 +70,68 @@ def run(home: Home) -> None:
         log.info("stopped")
 
 
-async def _serve(node: Node, recorder: Recorder) -> None:
-    notifier, inbox = Notifier(), Inbox(node)
-    node.network = Network(node.key, node.identity, node.settings, node.store)
-    handover = Handover(node.home.handover_folder, node.store.artifacts)
-    link, keeper = LearnerLink(node, handover), Keeper(node, handover)
-    supervisor = Supervisor(node, link, handover)
-    steering = Steering(node, link, partial(logs.configure, record=recorder.note))
-    reports = Reports(node, link, supervisor, keeper, steering)
-    handlers: dict[type[Record], server.Handler] = {
-        messages.GetStatus: _answering(reports.status),
-        messages.GetPeers: _answering(reports.peers),
-        messages.GetHeads: reports.heads,
-        messages.GetEvents: recorder.report,
-        messages.Pause: steering.pause,
-        messages.Resume: steering.resume,
-        messages.SubmitAmendment: partial(amending.submit, node),
-        learner_messages.Describe: link.describe,
-        learner_messages.Found: link.found,
-        learner_messages.Attach: link.attach,
-        **network_requests.handlers(node),
-    }
-    handover.reset()
-    node.apply_revocations()
-    node.open_run()
+async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: EventLog) -> None:
+    identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
+    signer, notifier = Signer(key, identity.credential), Notifier()
+    network = Network(key, identity, settings.current, store)
+    handover = Handover(home.handover_folder, artifacts)
+
+    def reload() -> None:
+        if settings.reload():
+            network.reconfigure(settings.current)
+            logs.configure(settings.current.log_level, event_log.note)
+
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
-            await nursery.start(node.network.run, inbox)
-            if node.settings.metrics:
-                await nursery.start(http_server.serve, node.settings.metrics, reports)
-            await nursery.start(server.serve, node.home, handlers)
-            log.info(
-                "started",
-                peer_id=node.identity.peer_id,
-                addresses=node.network.addresses,
-                home=str(node.home.path),
+            runtime = Runtime(nursery)
+            events = EventQueue(runtime)
+            disk = DiskHealth(runtime, events.wake_driver)
+            merges = Merges(runtime, events, Merger(artifacts, ledger))
+            jobs = Jobs(runtime, events, store, disk, network, Screener(artifacts, ledger), merges)
+            driver = Driver(runtime, events, store, disk, network, Outbox(network, settings), signer, jobs)
+
+            backfill = Backfill(ledger, disk, network, driver)
+            inbox = Inbox(ledger, network, driver, backfill)
+
+            space = DiskSpace(home.path, artifacts, settings, disk)
+            pruner = Pruner(runtime, store, driver, space.pruning_budget)
+            repairer = Repairer(store, disk, network, events, merges, pruner, handover)
+
+            founder = Founder(home, store, driver, signer, handover)
+            seat = LearnerSeat(store, disk, driver, signer, handover, founder, repairer)
+            supervisor = Supervisor(home, settings, disk, driver, founder, seat)
+
+            steering = Steering(store, driver, disk)
+            warnings = partial(about_the_home, home, settings, disk, pruner, repairer)
+            status = StatusReporter(
+                identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings
             )
+            peers = partial(peers_report, network, driver, inbox.names, identity.peer_id)
+            handlers: dict[type[Record], server.Handler] = {
+                messages.GetStatus: _answering(status.report),
+                messages.GetPeers: _answering(peers),
+                messages.GetHeads: lambda request, _: trio.to_thread.run_sync(heads_report, store, request),
+                messages.GetEvents: event_log.report,
+                messages.Pause: steering.pause,
+                messages.Resume: steering.resume,
+                messages.SubmitAmendment: steering.amend,
+                learner_messages.Describe: seat.describe,
+                learner_messages.Found: seat.found,
+                learner_messages.Attach: seat.attach,
+                **network_requests.handlers(network, identity.peer_id),
+            }
+
+            await nursery.start(network.run, inbox)
+            if settings.current.metrics:
+                await nursery.start(http_server.serve, settings.current.metrics, status, peers)
+            await nursery.start(server.serve, home, handlers)
+            log.info("started", peer_id=identity.peer_id, addresses=network.addresses, home=str(home.path))
             notifier.send("READY=1")
-            nursery.start_soon(notifier.beat, reports.headline)
-            for task in (inbox.run, partial(drive, node, link), keeper.run, supervisor.run, recorder.run):
+            nursery.start_soon(notifier.beat, status.headline)
+            nursery.start_soon(maintain, driver.has_genesis, ledger, disk, space, pruner, repairer)
+            for task in (driver.run, backfill.run, supervisor.run, event_log.run):
                 nursery.start_soon(task)
-            await _obey(signals, steering, notifier)
+            await _obey(signals, reload, steering, notifier)
             nursery.cancel_scope.cancel()
 
 
@@ -105,13 +142,15 @@ def _answering(report: Callable[[], Record]) -> server.Handler:
     return handler
 
 
-async def _obey(signals: AsyncIterator[int], steering: Steering, notifier: Notifier) -> None:
+async def _obey(
+    signals: AsyncIterator[int], reload: Callable[[], None], steering: Steering, notifier: Notifier
+) -> None:
     """Reload on SIGHUP, and return when it is time to stop. A second signal cuts the leave-taking short."""
     had_terminal = os.isatty(2)
     # A closed terminal sends SIGHUP too, and then nobody wants a daemon left behind.
     while (number := await anext(signals)) == signal.SIGHUP and os.isatty(2) == had_terminal:
         notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        steering.reload()
+        reload()
         notifier.send("READY=1")
     log.info("stopping", signal=signal.Signals(number).name)
     notifier.send("STOPPING=1")

@@ -1,19 +1,20 @@
 """A learner's connection to its daemon. Rank 0 holds it, and tells the others what it hears."""
 
+import logging
 import secrets
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from p2pd.control.client import Client
-from p2pd.control.learner_messages import Attach, Describe, Description, Found, Orders
+from p2pd.control.learner_messages import Attach, Cut, Describe, Description, Found, Orders
 from p2pd.core.canonical import Record
 from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home
@@ -25,9 +26,14 @@ _FOUND_TIMEOUT_S = 3600.0  # the daemon hashes the whole base first
 _ATTACH_TIMEOUT_S = 300.0
 _HANDOVER_MODE = 0o640  # the daemon may be another user in our group
 
+log = logging.getLogger("p2pd")
+
 
 class DaemonLink:
-    """Opening, `describe`, `found` and `attach` are collective. The rest is for rank 0 alone."""
+    """Owns the connection, and each cut until the daemon has committed it.
+
+    Opening, `describe`, `found` and `attach` are collective. The rest is for rank 0 alone.
+    """
 
     def __init__(self, home: Home) -> None:
         self.ranks = Ranks()
@@ -35,6 +41,8 @@ class DaemonLink:
         self.home = home
         self._handover = home.handover_folder
         self._seat: tuple[Attach, Description] | None = None
+        self._order: int | None = None  # the latest `cuts`, if the daemon acknowledges cuts
+        self._uncommitted: list[tuple[Cut, BinaryIO]] = []  # an open file outlives its name
         try:
             self.ranks.decide(lambda: self._connect(home))
         except P2pdError:
@@ -50,6 +58,8 @@ class DaemonLink:
     def close(self) -> None:
         if self._client:
             self._client.close()
+        while self._uncommitted:
+            self._uncommitted.pop()[1].close()
         self.ranks.close()
 
     def describe(self, *, builtin: bool = False) -> Description:
@@ -70,7 +80,7 @@ class DaemonLink:
 
     def attach(self, request: Attach, description: Description) -> Orders:
         self._seat = request, description
-        return self.ranks.decide(lambda: self._daemon.call(request, Orders, _ATTACH_TIMEOUT_S))
+        return self.ranks.decide(lambda: self._heard(self._daemon.call(request, Orders, _ATTACH_TIMEOUT_S)))
 
     def attach_again(self) -> Orders | None:
         """On a new connection, under the same id. None while the daemon is not ready for a learner."""
@@ -84,7 +94,10 @@ class DaemonLink:
             raise P2pdError(
                 "wrong_run", f"{self.home.path} now holds another run.", "Start this script again."
             )
-        return self._client.call(request, Orders, _ATTACH_TIMEOUT_S)
+        orders = self._heard(self._client.call(request, Orders, _ATTACH_TIMEOUT_S))
+        for cut, file in self._uncommitted:
+            self._send_again(cut, file)
+        return orders
 
     @property
     def peer_id(self) -> str:
@@ -92,12 +105,22 @@ class DaemonLink:
         return self._seat[1].peer_id
 
     def report(self, report: Record) -> None:
-        self._daemon.send(report)
+        if not isinstance(report, Cut) or self._order is None:
+            self._daemon.send(report)
+            return
+        with ExitStack() as unless_sent:
+            try:
+                file = unless_sent.enter_context((self._handover / report.file).open("rb"))
+            except FileNotFoundError:  # a daemon empties the folder when it stops or starts
+                raise DaemonDownError("daemon_down", "The daemon has stopped.", "Start it again.") from None
+            self._daemon.send(report.replace(order=self._order))
+            self._uncommitted.append((report, file))
+            unless_sent.pop_all()
 
     def latest_orders(self, timeout_s: float) -> Orders | None:
         latest = None
         while orders := self._daemon.receive(Orders, 0 if latest else timeout_s):
-            latest = orders
+            latest = self._heard(orders)
         return latest
 
     def hand_over(self, write: Callable[[Path], object]) -> str:
@@ -128,6 +151,20 @@ class DaemonLink:
     def _daemon(self) -> Client:
         assert self._client is not None, "only rank 0 talks to the daemon"
         return self._client
+
+    def _heard(self, orders: Orders) -> Orders:
+        self._order = None if orders.committed is None else orders.cuts
+        while self._uncommitted and self._uncommitted[0][0].sequence < (orders.committed or 0):
+            self._uncommitted.pop(0)[1].close()
+        return orders
+
+    def _send_again(self, cut: Cut, file: BinaryIO) -> None:
+        try:
+            name = self.hand_over(lambda path: shutil.copyfile(f"/proc/self/fd/{file.fileno()}", path))
+        except P2pdError as error:
+            log.warning("%s A cut of work %d that the last daemon missed is lost.", error.message, cut.work)
+        else:
+            self._daemon.send(cut.replace(file=name))
 
     def _connect(self, home: Home) -> None:
         deadline = time.monotonic() + DAEMON_START_S

@@ -1,4 +1,4 @@
-"""What the round machine asks of its host. Actions take effect in order; jobs run on and report back."""
+"""What the round machine asks of its driver. Actions take effect in order; jobs run on and report back."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -63,7 +63,7 @@ class Refused:
 
 
 @dataclass(frozen=True, slots=True)
-class Lost:
+class WorkLost:
     """One of this node's candidates can no longer be merged."""
 
     candidate: Candidate
@@ -71,20 +71,29 @@ class Lost:
 
 @dataclass(frozen=True, slots=True)
 class FetchJob:
-    """Job: pull a candidate's delta, screen it and record it. Report with `fetched`."""
+    """Pull a candidate's delta, screen it and record it. Ends in `Fetched`."""
 
     signed: SignedCandidate
     patience_s: float
 
 
 @dataclass(frozen=True, slots=True)
-class MergeJob(Recipe):
-    """Job: merge held candidates into the artifacts of a new head. Report with `merged`."""
+class MergeJob:
+    """Merge held candidates into the artifacts of this node's proposal. Ends in `Merged`."""
+
+    recipe: Recipe
+
+
+@dataclass(frozen=True, slots=True)
+class ForecastJob:
+    """Merge the likely next head beside its proposer, to have a `RecomputeJob`'s answer ready."""
+
+    recipe: Recipe
 
 
 @dataclass(frozen=True, slots=True)
 class RecomputeJob:
-    """Job: pull a head's candidates, merge them and compare the ids. Report with `followed`."""
+    """Pull a head's candidates, merge them and compare the ids. Ends in `Followed`."""
 
     signed: SignedHead
     parent: Head
@@ -93,12 +102,12 @@ class RecomputeJob:
 
 @dataclass(frozen=True, slots=True)
 class DownloadJob:
-    """Job: pull a head's artifacts and screen them. Report with `followed`."""
+    """Pull a head's artifacts and screen them. Ends in `Followed`."""
 
     signed: SignedHead
     donor: str
     patience_s: float
 
 
-Job = FetchJob | MergeJob | RecomputeJob | DownloadJob
-Action = Send | Announce | Adopt | Amend | LearnerOrders | Refused | Lost | Job
+Job = FetchJob | MergeJob | ForecastJob | RecomputeJob | DownloadJob
+Action = Send | Announce | Adopt | Amend | LearnerOrders | Refused | WorkLost | Job

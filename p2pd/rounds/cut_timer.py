@@ -1,9 +1,11 @@
-"""When this node's learner cuts."""
+"""When a cut is ordered."""
 
 NEVER = float("inf")
 
 
 class CutTimer:
+    """Owns the orders to cut: when the next is due, and whether the learner still owes an answer."""
+
     def __init__(self) -> None:
         self.attached = False
         self.cuts = 0  # ordered so far
@@ -11,11 +13,19 @@ class CutTimer:
         self.next_at = NEVER
         self._round_at = -NEVER
         self._unanswered_at: float | None = None
+        self._last_order: int | None = None  # the one before a pause, until it is answered
+
+    @property
+    def owes_last_cut(self) -> bool:
+        return self._last_order is not None
 
     def attach(self, now: float, window_s: float) -> None:
         """A newcomer joins the round in progress, unless that leaves it under half a window."""
         self.attached, self._unanswered_at = True, None
         self.first_at = self.next_at = max(self._round_at + window_s, now + window_s / 2)
+
+    def detach(self) -> None:
+        self.attached, self._last_order = False, None
 
     def start_round(self, now: float, window_s: float, cut_first: bool) -> None:
         if cut_first and self.attached and self.next_at == self.first_at:
@@ -37,8 +47,14 @@ class CutTimer:
             if self._unanswered_at is None:
                 self._unanswered_at = now
 
-    def answered(self, now: float) -> float | None:
+    def order_last_cut(self) -> None:
+        self.cuts += 1
+        self._last_order = self.cuts
+
+    def answered(self, now: float, order: int) -> float | None:
         """How long the learner took, if a cut was outstanding."""
+        if self._last_order is not None and order >= self._last_order:
+            self._last_order = None
         ordered_at, self._unanswered_at = self._unanswered_at, None
         return None if ordered_at is None else now - ordered_at
 

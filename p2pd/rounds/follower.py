@@ -4,17 +4,16 @@ A node recomputes a head whenever it can. It downloads one when it lacks the par
 then only a neighbour's tip, since nobody else could serve it. It finishes that one download however far
 the run moves on, and then replays the rounds in between.
 
-A *heads_only* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
+A *heads-only* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
 """
 
-from collections.abc import Callable
-
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
+from p2pd.core.holds import Holds
 from p2pd.core.records import Head, SignedHead
 from p2pd.rounds.actions import DownloadJob, JobResult, Outcome, RecomputeJob
 from p2pd.rounds.neighbours import Neighbours
 from p2pd.rounds.pool import Pool
-from p2pd.rounds.ranking import punctual
 from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.tree import MAX_REPLAY, HeadEntry, Tree
 from p2pd.rounds.validity import Validator
@@ -25,16 +24,23 @@ HEADS_ONLY_WINDOWS = 2  # if no head has come by then, others may be waiting for
 
 
 class Follower:
-    def __init__(self, validator: Validator, timeouts: Timeouts, pool: Pool, neighbours: Neighbours) -> None:
+    """Owns the tip, the heads that beat it, the jobs that get those, and a hold on what they start from."""
+
+    def __init__(
+        self, validator: Validator, timeouts: Timeouts, pool: Pool, neighbours: Neighbours, holds: Holds
+    ) -> None:
         self.tree = Tree(validator)
         self.tip: Head | None = None
         self.jobs: dict[str, RecomputeJob | DownloadJob] = {}
+        self.better: list[HeadEntry] = []  # than the tip, best first, as of `judge_heads`
         self.heads_only = False
         self._validator = validator
         self._timeouts = timeouts
         self._pool = pool
         self._neighbours = neighbours
-        self._better: list[HeadEntry] | None = None
+        self._holds = holds
+        self._kept: list[ArtifactRef] = []
+        self._judged = False
         self._catching_up = False
 
     def learn(self, signed: SignedHead) -> HeadEntry:
@@ -42,42 +48,45 @@ class Follower:
             self.reconsider()
         return self.tree.add(signed, self.tip)
 
+    def forget(self, artifact_ids: frozenset[str]) -> None:
+        """The store has lost these. The tip stays, since the daemon mends it."""
+        for known in self.tree.known.values():
+            if known.head is not self.tip and any(ref.id in artifact_ids for ref in known.head.artifacts):
+                known.held = False
+        self.reconsider()
+
     def reconsider(self) -> None:
-        self._better = None
+        self._judged = False
 
-    def better(self, blame: Callable[[str, Refusal], None]) -> list[HeadEntry]:
-        """The known heads that beat the tip, judged as far as possible, best first."""
-        if self._better is None:
-            rules = self._validator.rules
-            self._better = [
-                known for known in self.tree.known.values() if rules.prefers(known.head, self.tip)
-            ]
-            self._better.sort(key=lambda known: rules.merit(known.head), reverse=True)
-            for known in self._better:
-                if (culprit := self.tree.judge(known.head.id)) and culprit.refusal:
-                    blame(culprit.signed.proposer, culprit.refusal)
-        return self._better
+    def judge_heads(self) -> list[tuple[str, Refusal]]:
+        """Bring `better` up to date. Returns the proposers newly found at fault, and why."""
+        if self._judged:
+            return []
+        self._judged, rules = True, self._validator.rules
+        self.better = [known for known in self.tree.known.values() if rules.prefers(known.head, self.tip)]
+        self.better.sort(key=lambda known: rules.merit(known.head), reverse=True)
+        culprits = [self.tree.judge(known.head.id) for known in self.better]
+        self._move_hold()
+        return [(each.signed.proposer, each.refusal) for each in culprits if each and each.refusal]
 
-    def choose_thrift(self, now: float, only_follows: bool, adopted_at: float) -> None:
+    def choose_heads_only(self, now: float, only_follows: bool, adopted_at: float) -> None:
         """Judged by the tip, since the next head is likely to have as many candidates."""
         self.heads_only = False
         if not only_follows or now >= adopted_at + HEADS_ONLY_WINDOWS * self._validator.rules.window_s:
             return
-        if known := self.tip and self.tree.known.get(self.tip.id):
-            candidates_bytes = sum(each.candidate.delta.length for each in known.signed.candidates)
-            if sum(ref.length for ref in known.head.artifacts) < candidates_bytes:
-                # A neighbour that was late for the tip may have no other way to the proposers.
-                training = {peer_id for peer_id, status in self._neighbours.fresh(now) if status.training}
-                self.heads_only = training <= punctual(known.signed)
+        if self.tip and (known := self.tree.known.get(self.tip.id)) and known.smaller_than_candidates:
+            # A neighbour that was late for the tip may have no other way to the proposers.
+            training = {peer_id for peer_id, status in self._neighbours.fresh(now) if status.training}
+            self.heads_only = training <= known.punctual
 
-    def next_jobs(self, now: float, better: list[HeadEntry]) -> list[RecomputeJob | DownloadJob]:
+    def next_jobs(self, now: float) -> list[RecomputeJob | DownloadJob]:
         jobs: list[RecomputeJob | DownloadJob] = []
         covered: set[str] = set()
         # What was downloaded is what the replay will start from, so other work would be wasted.
         downloading = any(isinstance(job, DownloadJob) for job in self.jobs.values())
         if downloading and self.syncing(now):
             return jobs
-        for target in better:
+        for target in self.better:
             if not target.valid or target.refusal or target.head.id in covered:
                 continue
             line = self.tree.unheld(target.head.id)
@@ -143,18 +152,6 @@ class Follower:
         ours = {part.author for signed in line for part in signed.head.contributions}
         return 2 * len(theirs) > len(theirs | ours | {me})
 
-    def just_held(self) -> list[HeadEntry]:
-        """Held heads that are about to be adopted, or that the next step of a replay starts from."""
-        better = [
-            known for known in self.tree.known.values() if self._validator.rules.prefers(known.head, self.tip)
-        ]
-        starts = (
-            next((step for step in self.tree.line(known.head.id) if step.held), None)
-            for known in better
-            if not known.refusal
-        )
-        return [known for known in starts if known]
-
     def lease(self) -> int | None:
         """The round from which neighbours should keep everything."""
         rounds = [
@@ -163,6 +160,17 @@ class Follower:
             if isinstance(job, DownloadJob) or self._catching_up
         ]
         return min(rounds, default=None)
+
+    def _move_hold(self) -> None:
+        """Keep the tip, and the held heads that are about to be adopted or that a replay starts from."""
+        refs = list(self.tip.artifacts) if self.tip else []
+        for known in self.better:
+            start = next((step for step in self.tree.line(known.head.id) if step.held), None)
+            if start and not known.refusal:
+                refs += start.head.artifacts
+        self._holds.take(refs)
+        self._holds.release(self._kept)
+        self._kept = refs
 
     def _replay(self, line: list[HeadEntry]) -> RecomputeJob | None:
         first = line[-1]
@@ -189,7 +197,7 @@ class Follower:
         backers = self._backing(now, signed.head.id)
         if isinstance(job, DownloadJob):
             return bool(backers)
-        if all(self._pool.holds(each.candidate.id) for each in signed.candidates):
+        if all(self._pool.has(each.candidate.id) for each in signed.candidates):
             return bool(backers) or self._validator.rules.prefers(signed.head, self.tip)
         return bool(backers.keys() - {signed.proposer})  # a proposer may freeze right after announcing
 

@@ -1,14 +1,10 @@
 """The order in which nodes may propose a tip's child."""
 
-from collections.abc import Iterable, Set
+from bisect import bisect_left, insort
 
 from blake3 import blake3
 
 from p2pd.core.records import SignedHead
-
-
-def _shuffled(tip_id: str, peer_ids: Iterable[str]) -> list[str]:
-    return sorted(peer_ids, key=lambda peer_id: blake3(f"{tip_id}{peer_id}".encode()).digest())
 
 
 def punctual(tip: SignedHead) -> set[str]:
@@ -18,7 +14,29 @@ def punctual(tip: SignedHead) -> set[str]:
     return on_time - set(tip.passed_over) - {each.author for each in candidates if each.last}
 
 
-def ranking(tip: SignedHead, trainers: set[str], leaving: Set[str] = frozenset()) -> list[str]:
-    """The punctual come first, so the front of the order is the same for all, whoever they can see."""
-    first = punctual(tip) - leaving
-    return _shuffled(tip.head.id, first) + _shuffled(tip.head.id, trainers - first)
+class Ranking:
+    """One tip's order. The punctual come first, so its front is the same for all, whoever they can see."""
+
+    def __init__(self, tip: SignedHead) -> None:
+        self.punctual = punctual(tip)
+        self._tip_id = tip.head.id
+        self._keys: dict[str, tuple[bool, bytes, str]] = {}
+        self._order: list[tuple[bool, bytes, str]] = []
+        for peer_id in self.punctual:
+            self.place(peer_id, in_front=True)
+
+    def place(self, peer_id: str, *, in_front: bool) -> None:
+        self.remove(peer_id)
+        lot = blake3(f"{self._tip_id}{peer_id}".encode()).digest()
+        self._keys[peer_id] = not in_front, lot, peer_id
+        insort(self._order, self._keys[peer_id])
+
+    def remove(self, peer_id: str) -> None:
+        if peer_id in self._keys:
+            del self._order[self.rank(peer_id)], self._keys[peer_id]
+
+    def rank(self, peer_id: str) -> int:
+        return bisect_left(self._order, self._keys[peer_id])
+
+    def first(self, count: int) -> tuple[str, ...]:
+        return tuple(peer_id for _, _, peer_id in self._order[:count])

@@ -23,6 +23,9 @@ class Rules:
         return cls(settings.window, settings.count, settings.min_peers)
 
     def amended(self, amendment: Amendment) -> "Rules":
+        rollbacks = self.rollbacks
+        if amendment.rollback:
+            rollbacks |= {amendment.rollback}
         return replace(
             self,
             window_s=amendment.window or self.window_s,
@@ -30,7 +33,7 @@ class Rules:
             min_peers=amendment.min_peers or self.min_peers,
             amendments=amendment.number,
             last_amendment=amendment.id,
-            rollbacks=self.rollbacks | {amendment.rollback} if amendment.rollback else self.rollbacks,
+            rollbacks=rollbacks,
             revoked=self.revoked.plus(amendment.revoke_grant, amendment.revoke_peer),
         )
 

@@ -7,6 +7,8 @@ _SAMPLES = 32
 
 
 class Timeouts:
+    """Owns the recent measurements, and the waits that follow from them."""
+
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
         self._transfers_s: deque[float] = deque([0.0], _SAMPLES)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import Head, SignedHead
+from p2pd.rounds.ranking import punctual
 from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, Context
 
@@ -14,8 +16,10 @@ MAX_REPLAY = 64
 MAX_KNOWN = 2 * MAX_REPLAY + SUFFIX
 
 
-@dataclass(slots=True)
+@dataclass
 class HeadEntry:
+    """A head, and how far this node has got with it."""
+
     signed: SignedHead
     head: Head
     held: bool = False  # its artifacts are in the store
@@ -24,8 +28,19 @@ class HeadEntry:
     replayable: bool = True  # False once its candidates could not be had
     retry_at: float = float("-inf")
 
+    @cached_property
+    def punctual(self) -> set[str]:
+        return punctual(self.signed)
+
+    @cached_property
+    def smaller_than_candidates(self) -> bool:
+        candidates_bytes = sum(each.candidate.delta.length for each in self.signed.candidates)
+        return sum(ref.length for ref in self.head.artifacts) < candidates_bytes
+
 
 class Tree:
+    """Owns the last `MAX_KNOWN` heads, on any branch."""
+
     def __init__(self, validator: Validator) -> None:
         self._validator = validator
         self.known: dict[str, HeadEntry] = {}
@@ -52,11 +67,9 @@ class Tree:
         line = list(islice(self.line(head_id), LOOKBACK + 1))
         if not line:
             return head_id
-        return (
-            None
-            if len(line) > LOOKBACK or self._validator.opens_epoch(line[-1].head)
-            else line[-1].head.parent
-        )
+        if len(line) > LOOKBACK or self._validator.opens_epoch(line[-1].head):
+            return None
+        return line[-1].head.parent
 
     def context(self, head_id: str) -> Context:
         """For a child of this head."""

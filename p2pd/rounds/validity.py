@@ -1,4 +1,4 @@
-"""Whether a record obeys the run's rules. Signatures and tensor contents are the host's to check.
+"""Whether a record obeys the run's rules. Signatures and tensor contents are the daemon's to check.
 
 A verdict depends on the record, its ancestors, the manifest and the amendments, and never on what else
 a node has seen.
@@ -15,6 +15,8 @@ from p2pd.tensors.exchange import max_bytes
 
 
 class Validator:
+    """Owns the rules as each amendment left them, and gives verdicts under those."""
+
     def __init__(self, manifest: Manifest, genesis: Genesis) -> None:
         self._genesis = genesis
         self._first = Head.first(genesis).id

@@ -115,8 +115,8 @@ def weigh(context: Context, candidates: Iterable[Candidate]) -> Weighing:
         floor = Size(max(here.work, recent.work), max(here.norm, recent.norm))
         far = {c.id: refusal for group in groups for c in group if (refusal := _far_above(c, floor))}
         if not far:
-            ceiling = Size(MAX_GROWTH * recent.work, MAX_GROWTH * recent.norm or floor.norm)
-            typical = Size(min(floor.work, ceiling.work), min(floor.norm, ceiling.norm))
+            norm = min(floor.norm, MAX_GROWTH * recent.norm) if recent.norm else floor.norm
+            typical = Size(min(floor.work, MAX_GROWTH * recent.work), norm)
             return Weighing(_contributions(context, groups, typical), left_out)
         left_out |= far
         groups = [kept for group in groups if (kept := [c for c in group if c.id not in far])]

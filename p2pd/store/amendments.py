@@ -5,19 +5,19 @@ from p2pd.core.records import SignedAmendment, SignedHead
 from p2pd.store.store import Store
 
 
-def commit(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:
-    manifest, amendment = store.ledger.manifest(), signed.amendment
-    if manifest is None:
+def verify(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:
+    if (manifest := store.ledger.manifest()) is None:
         raise P2pdError("no_manifest", "This node has not met the swarm yet.", "Run its daemon first.")
     signed.verify(manifest)
-    if amendment.number != len(store.ledger.amendments()) + 1:
-        raise P2pdError("amendment_raced", "Another amendment came first.", "Try again.")
-    if amendment.rollback != (rollback.head.id if rollback else None):
-        raise P2pdError("bad_rollback", "The head is not the one that the amendment names.")
     if rollback:
         rollback.verify(manifest)
-        if not store.artifacts.has(rollback.head.weights.id):
-            raise P2pdError(
-                "not_held", "That head was pruned a moment ago.", "Choose another from `p2pd heads`."
-            )
+
+
+def commit(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:
+    if signed.amendment.number != len(store.ledger.amendments()) + 1:
+        raise P2pdError("amendment_raced", "Another amendment came first.", "Try again.")
+    if signed.amendment.rollback != (rollback.head.id if rollback else None):
+        raise P2pdError("bad_rollback", "The head is not the one that the amendment names.")
+    if rollback and not store.artifacts.has(rollback.head.weights.id):
+        raise P2pdError("not_held", "That head was pruned a moment ago.", "Choose another from `p2pd heads`.")
     store.ledger.add_amendment(signed, rollback)

@@ -17,6 +17,7 @@ from blake3 import blake3
 from p2pd.core.descriptor import ArtifactRef, Chunk, Descriptor
 from p2pd.core.errors import Refusal
 from p2pd.core.files import sync
+from p2pd.core.holds import Holds
 from p2pd.core.text import short
 from p2pd.store.database import Database
 
@@ -35,13 +36,17 @@ def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
 
 
 class Artifacts:
+    """Owns the store's folders, the `artifacts` and `chunks` tables, and the holds."""
+
     def __init__(self, folder: Path, database: Database) -> None:
         self.on_added: list[Callable[[], None]] = []  # called in the thread that added an artifact
+        self.holds = Holds()
         self._db = database
         self._whole = folder / "artifacts"
         self._partial = folder / "partial"
         self._drafts = folder / "drafts"
-        self._lock = threading.RLock()
+        self._names_lock = threading.Lock()  # a file and its row come and go together
+        self._lock = threading.Lock()
         self._descriptors: dict[str, Descriptor] = {}
         self._downloads: dict[str, Download] = {}
         self._damaged: list[ArtifactRef] = []
@@ -52,6 +57,8 @@ class Artifacts:
         return self._whole / artifact_id
 
     def has(self, artifact_id: str) -> bool:
+        if artifact_id in self.holds.condemned:
+            return False
         return self._db.value("SELECT 1 FROM artifacts WHERE id = ?", artifact_id) is not None
 
     def lengths(self) -> dict[str, int]:
@@ -153,33 +160,33 @@ class Artifacts:
         """Move a file on the same file system into the store. The caller vouches for the descriptor."""
         path.chmod(0o444)
         sync(path)
-        path.replace(self.path(descriptor.id))
-        sync(self._whole)
-        with self._db.transaction() as db:
-            row = (descriptor.id, descriptor.length, descriptor.encode())
-            db.execute("INSERT OR IGNORE INTO artifacts (id, length, descriptor) VALUES (?, ?, ?)", row)
-            places = zip(descriptor.chunks, descriptor.offsets, strict=True)
-            rows = ((chunk.hash, descriptor.id, offset) for chunk, offset in places)
-            db.executemany("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)", rows)
+        with self._names_lock:
+            path.replace(self.path(descriptor.id))
+            sync(self._whole)
+            self._record(descriptor)
+            self.holds.condemned.discard(descriptor.id)
         for notify in self.on_added:
             notify()
 
-    def remove(self, artifact_ids: Collection[str]) -> None:
-        try:
-            self._forget(artifact_ids)
-        except OSError:
-            # A disk too full for the commit needs the room first. After a crash, `recover` finishes this.
-            self._unlink(artifact_ids)
-            self._forget(artifact_ids)
-        self._unlink(artifact_ids)
+    def remove(self, artifact_ids: set[str]) -> None:
+        """Remove what `holds.condemn` returned, except what has been added again since."""
+        with self._names_lock:
+            doomed = artifact_ids & self.holds.condemned
+            try:
+                self._forget(doomed)
+            except OSError:
+                # A disk too full for the commit needs the room first. After a crash, `recover` finishes this.
+                self._unlink(doomed)
+                self._forget(doomed)
+            self._unlink(doomed)
+            self.holds.condemned -= doomed
 
     def download(self, descriptor: Descriptor) -> "Download":
         """Start or resume a download, with every chunk that the node already has in place.
 
         The caller runs one download of an artifact at a time, and always calls its `close`.
         """
-        download = Download(self, descriptor, self._partial / descriptor.id)
-        self._downloads[descriptor.id] = download
+        download = Download(self, descriptor, self._partial / descriptor.id, self._downloads)
         try:
             for index in download.missing():
                 chunk = descriptor.chunks[index]
@@ -211,6 +218,14 @@ class Artifacts:
             if not path.exists() or path.stat().st_size != length:
                 self._demote(artifact_id)
 
+    def _record(self, descriptor: Descriptor) -> None:
+        with self._db.transaction() as db:
+            row = (descriptor.id, descriptor.length, descriptor.encode())
+            db.execute("INSERT OR IGNORE INTO artifacts (id, length, descriptor) VALUES (?, ?, ?)", row)
+            places = zip(descriptor.chunks, descriptor.offsets, strict=True)
+            rows = ((chunk.hash, descriptor.id, offset) for chunk, offset in places)
+            db.executemany("INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)", rows)
+
     def _unlink(self, artifact_ids: Collection[str]) -> None:
         for artifact_id in artifact_ids:
             self.path(artifact_id).unlink(missing_ok=True)
@@ -223,23 +238,27 @@ class Artifacts:
                 self._descriptors.pop(artifact_id, None)
 
     def _demote(self, artifact_id: str) -> None:
-        length = self._db.value("SELECT length FROM artifacts WHERE id = ?", artifact_id)
-        if length is None:
-            return  # pruned while it was being read
-        self._forget([artifact_id])
-        with self._lock:
-            self._damaged.append(ArtifactRef(id=artifact_id, length=length))
+        with self._names_lock:
+            length = self._db.value("SELECT length FROM artifacts WHERE id = ?", artifact_id)
+            if length is None:
+                return  # pruned while it was being read
+            self._forget([artifact_id])
             if self.path(artifact_id).exists():
                 self.path(artifact_id).replace(self._partial / artifact_id)
+        with self._lock:
+            self._damaged.append(ArtifactRef(id=artifact_id, length=length))
 
 
 class Download:
     """A file being filled with verified chunks, which are served on as they arrive."""
 
-    def __init__(self, artifacts: Artifacts, descriptor: Descriptor, path: Path) -> None:
+    def __init__(
+        self, artifacts: Artifacts, descriptor: Descriptor, path: Path, under_way: dict[str, "Download"]
+    ) -> None:
         self.descriptor = descriptor
         self._artifacts = artifacts
         self._path = path
+        self._under_way = under_way
         self._held: set[int] = set()
         if path.exists():
             path.chmod(0o644)
@@ -247,6 +266,7 @@ class Download:
             self._held = {index for index, place in places if _read_verified(path, *place)}
         path.touch()
         os.truncate(path, descriptor.length)
+        under_way[descriptor.id] = self
 
     def missing(self) -> list[int]:
         return [index for index in range(len(self.descriptor.chunks)) if index not in self._held]
@@ -276,4 +296,4 @@ class Download:
 
     def close(self) -> None:
         """Stop serving from it. If it is unfinished, its chunks stay on disk for the next attempt."""
-        self._artifacts._downloads.pop(self.descriptor.id, None)
+        self._under_way.pop(self.descriptor.id, None)

@@ -3,19 +3,30 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from p2pd.core.canonical import Record
 from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Revocations
-from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+from p2pd.core.records import (
+    MAX_TOTAL,
+    Candidate,
+    Head,
+    SignedAmendment,
+    SignedCandidate,
+    SignedGenesis,
+    SignedHead,
+)
 from p2pd.store.database import Database
 
 RecordT = TypeVar("RecordT", bound=Record)
 
 _PAGE = 256
+_UNSETTLED_ROUNDS = 16  # a reorg is seldom deeper
 _CHAIN = "SELECT record, adopted_at, eval_loss, pinned FROM chain JOIN heads ON heads.id = chain.head"
 
 
@@ -27,12 +38,29 @@ class ChainEntry:
     pinned: bool
 
 
+class Run(NamedTuple):
+    manifest: Manifest
+    genesis: Genesis
+
+
 class Ledger:
-    """The `chain` table is the unbroken line of the tip's ancestors, as far back as the node has them."""
+    """Owns the records, and the `chain` table: the tip and its ancestors, one row a round.
+
+    A node that joined late or fell behind lacks some rounds until peers supply them. The rows under such
+    a gap are the line that it last followed, and stand unless the gap's records show another.
+    """
 
     def __init__(self, database: Database, peer_id: str) -> None:
         self._db = database
         self._peer_id = peer_id
+        self._settled = (0, "", 0)  # a round with no gap under it, its head, and the own work before it
+
+    @cached_property
+    def run(self) -> Run:
+        """Only for callers who know that the genesis is here. It never changes."""
+        manifest, signed = self.manifest(), self.genesis()
+        assert manifest and signed
+        return Run(manifest, signed.genesis)
 
     def fact(self, name: str, kind: type[RecordT]) -> RecordT | None:
         record = self._db.value("SELECT record FROM facts WHERE name = ?", name)
@@ -92,21 +120,21 @@ class Ledger:
         return next(self._entries("ORDER BY chain.round DESC LIMIT 1"), None)
 
     def oldest(self) -> ChainEntry | None:
-        return next(self._entries("ORDER BY chain.round LIMIT 1"), None)
+        """The lowest head from which the chain has no gap up to the tip."""
+        return self.at_round(self._survey()[0])
 
     def at_round(self, round_: int) -> ChainEntry | None:
         return next(self._entries("WHERE chain.round = ?", round_), None)
 
     def chain(self, limit: int | None = None, before_round: int | None = None) -> Iterator[ChainEntry]:
         """The last `limit` heads, or all, oldest first, read a page at a time."""
-        ((first, last),) = self._db.rows("SELECT min(round), max(round) FROM chain")
-        if last is None:
-            return
-        if before_round is not None:
-            last = min(last, before_round - 1)
-        for start in range(max(first, last + 1 - limit) if limit else first, last + 1, _PAGE):
-            end = min(start + _PAGE - 1, last)
-            yield from self._entries("WHERE chain.round BETWEEN ? AND ? ORDER BY chain.round", start, end)
+        end = MAX_TOTAL if before_round is None else before_round
+        rounds = "SELECT round FROM chain WHERE round < ? ORDER BY round DESC LIMIT ?"
+        ((start, last),) = self._db.rows(f"SELECT min(round), max(round) FROM ({rounds})", end, limit or -1)
+        clause = "WHERE chain.round BETWEEN ? AND ? ORDER BY chain.round LIMIT ?"
+        while page := list(self._entries(clause, start, last, _PAGE)):
+            yield from page
+            start = page[-1].signed.head.round + 1
 
     def adopt(self, signed: SignedHead, ancestors: tuple[SignedHead, ...] = ()) -> None:
         """Make a head the tip. The heads that it displaces stay on record."""
@@ -115,18 +143,19 @@ class Ledger:
                 self._insert_head(db, ancestor)
             self._adopt(db, signed)
 
-    def extend_history(self, page: tuple[SignedHead, ...]) -> bool:
-        """Put older heads under the oldest one, as far as their ids link up. Returns whether any did."""
+    def extend_history(self, page: tuple[SignedHead, ...]) -> Head | None:
+        """Put older heads under their child on the chain. If that narrows a gap, returns its upper end."""
         by_id = {signed.head.id: signed for signed in page}
+        top = max(signed.head.round for signed in page)
         with self._db.transaction() as db:
-            row = db.execute(f"{_CHAIN} ORDER BY chain.round LIMIT 1").fetchone()
-            oldest = lowest = SignedHead.decode(row[0]) if row else None
-            while lowest and (parent := by_id.get(lowest.head.parent)):
+            row = db.execute(f"{_CHAIN} WHERE chain.round = ? + 1", (top,)).fetchone()
+            if row is None:
+                return None
+            child = lowest = SignedHead.decode(row[0])
+            while parent := by_id.get(lowest.head.parent):
                 self._insert_head(db, parent)
                 lowest = parent
-            if oldest and lowest is not oldest:
-                self._link_ancestors(db, oldest)
-        return lowest is not oldest
+            return None if lowest is child else self._link_ancestors(db, child)
 
     def set_eval_loss(self, head_id: str, loss: float, sample: str | None = None) -> None:
         """Losses on another sample cannot be compared with this one, and are forgotten."""
@@ -180,6 +209,10 @@ class Ledger:
                     " ON CONFLICT (name) DO UPDATE SET value = value + ?1",
                     (candidate.work,),
                 )
+                db.execute("INSERT OR REPLACE INTO facts VALUES ('last_cut', ?)", (candidate.encode(),))
+
+    def last_cut(self) -> Candidate | None:
+        return self.fact("last_cut", Candidate)
 
     def has_candidate(self, candidate_id: str) -> bool:
         return self._db.value("SELECT 1 FROM candidates WHERE id = ?", candidate_id) is not None
@@ -199,7 +232,23 @@ class Ledger:
     def own_work(self) -> tuple[int, int]:
         """The work that this node has cut, and how much of that is on the chain."""
         cut = self._db.value("SELECT value FROM counters WHERE name = 'cut_work'")
-        return cut or 0, self._db.value("SELECT sum(own_work) FROM chain") or 0
+        return cut or 0, self._survey()[1]
+
+    def _survey(self) -> tuple[int, int]:
+        """The round just above the chain's highest gap, and the own work. It reads only what is new."""
+        start, head_id, work = self._settled
+        rows = self._db.rows("SELECT round, head, own_work FROM chain WHERE round >= ? ORDER BY round", start)
+        if start and (not rows or rows[0][:2] != (start, head_id)):  # a deep reorg, or a rollback
+            self._settled = (0, "", 0)
+            return self._survey()
+        lowest, expected = 0, start
+        for round_, head_id, own_work in rows:
+            if round_ != expected:
+                lowest = round_
+            if not lowest and round_ <= rows[-1][0] - _UNSETTLED_ROUNDS:
+                self._settled = (round_, head_id, work)
+            work, expected = work + own_work, round_ + 1
+        return lowest, work
 
     def _entries(self, clause: str, *values: int) -> Iterator[ChainEntry]:
         for record, adopted_at, eval_loss, pinned in self._db.rows(f"{_CHAIN} {clause}", *values):
@@ -220,18 +269,19 @@ class Ledger:
         own = sum(s.candidate.work for s in signed.candidates if s.candidate.author == self._peer_id)
         db.execute("INSERT OR REPLACE INTO chain VALUES (?, ?, ?)", (signed.head.round, signed.head.id, own))
 
-    def _link_ancestors(self, db: Connection, signed: SignedHead) -> None:
-        """Rewrite the chain under a head until it meets the old one, or cut it where the records end."""
+    def _link_ancestors(self, db: Connection, signed: SignedHead) -> Head | None:
+        """Rewrite the chain under a head until it meets the old one. Else returns where the records end."""
         while (head := signed.head).round > 0:
             if db.execute(
                 "SELECT 1 FROM chain WHERE round = ? AND head = ?", (head.round - 1, head.parent)
             ).fetchone():
-                return
+                break
             row = db.execute(
                 "SELECT record FROM heads WHERE id = ? AND round = ?", (head.parent, head.round - 1)
             ).fetchone()
             if row is None:
-                db.execute("DELETE FROM chain WHERE round < ?", (head.round,))
-                return
+                db.execute("DELETE FROM chain WHERE round = ?", (head.round - 1,))
+                return head
             signed = SignedHead.decode(row[0])
             self._link(db, signed)
+        return None

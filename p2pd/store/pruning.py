@@ -1,10 +1,9 @@
 """Which artifacts a node keeps. Records are never pruned."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.genesis import Genesis
 from p2pd.core.records import SignedHead
 from p2pd.store.ledger import Ledger
 
@@ -19,14 +18,15 @@ class Retention:
     needed: list[ArtifactRef]
     wanted: list[ArtifactRef]
 
-    def keep(self, held: dict[str, int], budget_bytes: int) -> set[str]:
-        kept = {ref.id for ref in self.needed}
-        used = sum(held.get(id_, 0) for id_ in kept)
+    def keep(self, held: set[str], lengths: dict[str, int], budget_bytes: int) -> tuple[set[str], int]:
+        """The ids to keep, and the bytes of those that no budget could free."""
+        kept = held | {ref.id for ref in self.needed}
+        used = needed_bytes = sum(lengths.get(id_, 0) for id_ in kept)
         for ref in self.wanted:
-            if ref.id not in kept and used + held.get(ref.id, 0) <= budget_bytes:
+            if ref.id not in kept and used + lengths.get(ref.id, 0) <= budget_bytes:
                 kept.add(ref.id)
-                used += held.get(ref.id, 0)
-        return kept
+                used += lengths.get(ref.id, 0)
+        return kept, needed_bytes
 
 
 def milestones(tip_round: int) -> list[int]:
@@ -38,36 +38,35 @@ def milestones(tip_round: int) -> list[int]:
     return sorted(rounds, reverse=True)
 
 
-def _deltas(signed: SignedHead) -> Iterator[ArtifactRef]:
-    return (each.candidate.delta for each in signed.candidates)
+def _deltas(signed: SignedHead) -> list[ArtifactRef]:
+    return [each.candidate.delta for each in signed.candidates]
 
 
-def retention(
-    ledger: Ledger, genesis: Genesis, in_use: Iterable[ArtifactRef], leases: Iterable[int]
-) -> Retention:
+def retention(ledger: Ledger, leases: Iterable[int]) -> Retention:
     """`leases` are the rounds that neighbours are catching up from."""
-    needed = [*in_use, genesis.weights, *(file.artifact for file in genesis.base.files)]
+    genesis = ledger.run.genesis
+    needed = [genesis.weights, *(file.artifact for file in genesis.base.files)]
     needed += [signed.head.weights for signed in ledger.pinned()]
-    needed += [best.signed.head.weights] if (best := ledger.best()) else []
+    if best := ledger.best():
+        needed.append(best.signed.head.weights)
     wanted: list[ArtifactRef] = []
-    recent = [entry.signed for entry in ledger.chain(RECENT_ROUNDS + 1)][::-1]
-    if not recent:
+    if (entry := ledger.tip()) is None:
         return Retention(needed, wanted)
-    tip_round = recent[0].head.round
+    tip = entry.signed.head
+    recent = ledger.ancestry(tip.id, RECENT_ROUNDS + 1)
     # The tip's parent and candidates let a neighbour recompute it, and this node a rival of it.
     needed += [*_deltas(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
-    leased = {round_ for round_ in leases if 0 <= tip_round - round_ <= MAX_LEASE_ROUNDS}
-    if leased:
-        for entry in ledger.chain(tip_round - min(leased) + 1):
-            wanted += entry.signed.head.artifacts if entry.signed.head.round in leased else ()
-            wanted += _deltas(entry.signed)
+    if leased := {round_ for round_ in leases if 0 <= tip.round - round_ <= MAX_LEASE_ROUNDS}:
+        for signed in reversed(ledger.ancestry(tip.id, tip.round - min(leased) + 1)):
+            wanted += signed.head.artifacts if signed.head.round in leased else ()
+            wanted += _deltas(signed)
     for signed in recent:
         wanted += [*signed.head.artifacts, *_deltas(signed)]
     # A node that was away, or was led onto another branch, keeps the nearest heads that it does have.
-    held = ledger.held_weights()
-    for milestone in milestones(tip_round):
-        wanted += [ref for round_, ref in held if round_ <= milestone][:1]
+    stored = ledger.held_weights()
+    for milestone in milestones(tip.round):
+        wanted += [ref for round_, ref in stored if round_ <= milestone][:1]
     # Until its history is whole again, it cannot tell which of the older ones matter.
     oldest = ledger.oldest()
-    wanted += [ref for round_, ref in held if oldest and round_ < oldest.signed.head.round]
+    wanted += [ref for round_, ref in stored if oldest and round_ < oldest.signed.head.round]
     return Retention(needed, wanted)

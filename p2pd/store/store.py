@@ -30,6 +30,8 @@ class HeadFiles:
 
 
 class Store:
+    """Owns the ledger's connections."""
+
     def __init__(self, home: Home, peer_id: str | None = None) -> None:
         """Only a home that is being made gives `peer_id`, and gets a new ledger."""
         if peer_id is None:
@@ -82,9 +84,7 @@ class Store:
         )
 
     def head_files(self, name: str = "tip") -> HeadFiles:
-        signed, signed_genesis = self.find_head(name), self.ledger.genesis()
-        assert signed_genesis is not None, "no head is adopted before the genesis"
-        genesis = signed_genesis.genesis
+        signed, genesis = self.find_head(name), self.ledger.run.genesis
         weights = self._sound_file(signed.head.weights.id, f"the weights of round {signed.head.round}")
         base = {
             str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files
@@ -96,8 +96,9 @@ class Store:
 
         A virtual machine hands idle memory back to its host, and then pays dearly to touch it again.
         """
-        if len(line := list(self.ledger.chain(2))) == 2:
-            for ref in Recipe.of(line[1].signed, line[0].signed.head).inputs:
+        tip = self.ledger.tip()
+        if tip and (parent := self.ledger.head(tip.signed.head.parent)):
+            for ref in Recipe.of(tip.signed, parent.head).inputs:
                 self.artifacts.evict(ref.id)
 
     def _sound_file(self, artifact_id: str, what: str) -> Path:

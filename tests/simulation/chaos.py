@@ -61,6 +61,7 @@ def _vary(world, trainers):
         host.step_s = window_s * chance.choice([0.01, 0.05, 0.05, 0.4])
         host.transfer_s = window_s * chance.choice([0.005, 0.02, 0.05, 0.25])
         host.merge_s = window_s * chance.choice([0.002, 0.01, 0.1])
+        host.disk_s = window_s * chance.choice([0, 0, 0.001, 0.02])
 
 
 # The checks
@@ -76,8 +77,8 @@ def check_progress(world):
         tips = [best[host] for host in group if best[host]]
         if not tips:
             return False
-        rules = max((host.machine.rules for host in group), key=lambda each: each.amendments)
-        idle = [host.machine.paused or (host.learner and host.learner.hung) for host in group]
+        rules = max((host.machine._rules for host in group), key=lambda each: each.amendments)
+        idle = [host.machine._paused or (host.learner and host.learner.hung) for host in group]
         learners = sum(host.trains and not is_idle for host, is_idle in zip(group, idle, strict=True))
         to_beat = max(standing(tip, rules.amendments) for tip in tips)
         now = [host.tip and standing(host.tip, rules.amendments) for host in group]
@@ -91,28 +92,28 @@ def check_progress(world):
 def check_agreement(world):
     """A run with an end gets there. Otherwise, once learners stop, all hold the best head there is."""
     hosts = world.hosts
-    if count := hosts[0].machine.rules.count:
+    if count := hosts[0].view.rules.count:
         world.until_round(count)
         world.until(lambda: all(host.machine.state == "finished" for host in hosts), "end")
     else:
         for host in hosts:
             host.trains = False
-            host.after(0, host.detach)
+            host.runtime.after(0, host.detach)
         world.run(world.window_s / 4)
     world.until_agreed()
     best = max((each.head for each in world.referee.heads.values()), key=world.referee.standing)
     assert hosts[0].tip.id == best.id, "the swarm agreed on a head that is not the best"
-    rollbacks = sum(each.amendment.rollback is not None for each in hosts[0].disk.amendments)
+    rollbacks = sum(each.amendment.rollback is not None for each in hosts[0].ledger.amendments())
     assert hosts[0].tip.epoch == rollbacks, "a rollback was ignored"
 
 
 def check_memory(world):
     most = len(world.hosts) * MAX_PER_AUTHOR
     for host in world.hosts:
-        if machine := host.machine:
-            assert len(machine.pool.entries) <= most
-            assert len(machine.follower.tree.known) <= MAX_KNOWN
-            assert len(machine.follower.jobs) <= 4
+        if host.driver:
+            assert len(host.machine._pool.entries) <= most
+            assert len(host.machine._follower.tree.known) <= MAX_KNOWN
+            assert len(host.machine._follower.jobs) <= 4
 
 
 # The faults
@@ -126,11 +127,11 @@ def heal(world):
 
 
 def _mend(host):
-    host.disk.full = False
+    host.fill_disk(False)
     host.thaw()
     if host.learner and host.learner.hung:
-        host.after(0, host.detach)
-        host.after(0, host.attach)
+        host.runtime.after(0, host.detach)
+        host.runtime.after(0, host.attach)
     host.start()
     host.resume()
 
@@ -192,17 +193,17 @@ def _learner_fails(world):
     if host.learner and world.random.random() < 0.5:
         host.learner.hung = True
     elif host.learner:
-        host.after(0, host.detach)
-        host.after(world.random.uniform(0, world.window_s), host.attach)
+        host.runtime.after(0, host.detach)
+        host.runtime.after(world.random.uniform(0, world.window_s), host.attach)
 
 
 def _disk_fails(world):
     host = world.random.choice(world.hosts)
     if world.random.random() < 0.5:
-        host.disk.full = True
+        host.fill_disk(True)
     elif host.awake and host.tip:
         # The daemon rebuilds a damaged tip outside the round machine.
-        spare = host.disk.artifacts - {ref.id for ref in host.machine.tip.artifacts}
+        spare = host.artifacts.ids - {ref.id for ref in (*host.tip.artifacts, *host.view.tip.artifacts)}
         if spare:
             host.corrupt(world.random.choice(sorted(spare)))
 
@@ -211,7 +212,9 @@ def _amend(world):
     owner, chance = world.hosts[0], world.random
     if not owner.awake:
         return
-    held = [each for each in owner.disk.ancestry(owner.tip.id, 4) if owner.disk.holds([each.head.weights])]
+    held = [
+        each for each in owner.ledger.ancestry(owner.tip.id, 4) if owner.artifacts.has(each.head.weights.id)
+    ]
     trainers = sum(host.trains for host in world.hosts)
     changes = [
         {"back_to": chance.choice(held)},

@@ -1,45 +1,124 @@
-"""What survives a simulated crash. It answers the questions that the real pruning policy asks a ledger."""
+"""What survives a simulated crash: a ledger and artifacts in memory, with symbolic tensors."""
 
-from p2pd.rounds.messages import Records
-from p2pd.store.ledger import ChainEntry
+import errno
+from types import SimpleNamespace
+
+from p2pd.core.errors import Refusal
+from p2pd.core.holds import Holds
+from p2pd.core.membership import Revocations
+from p2pd.store.ledger import ChainEntry, Run
 
 
 class Disk:
-    def __init__(self):
-        self.heads = {}
-        self.tip = None
-        self.candidates = {}
-        self.amendments = []
-        self.artifacts = set()
+    """Stands in for the `Store`."""
+
+    def __init__(self, host):
         self.full = False
+        self.ledger = Ledger(self, host)
+        self.artifacts = Artifacts(self)
+        self._host = host
 
-    def holds(self, refs):
-        return all(ref.id in self.artifacts for ref in refs)
+    def read(self):
+        if self._host.driver:
+            self._host.runtime.takes(self._host.disk_s)
 
-    def store(self, refs):
-        self.artifacts.update(ref.id for ref in refs)
+    def write(self):
+        self.read()
+        if self.full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+
+class Artifacts:
+    def __init__(self, disk):
+        self.ids = set()
+        self.holds = Holds()
+        self._disk = disk
+
+    def has(self, artifact_id):
+        return artifact_id in self.ids and artifact_id not in self.holds.condemned
+
+    def has_all(self, refs):
+        return all(self.has(ref.id) for ref in refs)
+
+    def lengths(self):
+        self._disk.read()
+        return dict.fromkeys(self.ids, 1)
+
+    def add(self, *refs):
+        self._disk.write()
+        for ref in refs:
+            self.ids.add(ref.id)
+            self.holds.condemned.discard(ref.id)
+
+    def remove(self, artifact_ids):
+        self.ids -= artifact_ids & self.holds.condemned
+        self.holds.condemned -= artifact_ids
+
+    def remove_partial_downloads(self, _keep):
+        pass
+
+
+class Ledger:
+    def __init__(self, disk, host):
+        self.run = Run(host.world.manifest, host.world.genesis)
+        self._host = host
+        self.signed_tip = None
+        self.by_id = {}  # candidates
+        self._disk = disk
+        self._heads = {}
+        self._amendments = []
+
+    def genesis(self):
+        return SimpleNamespace(genesis=self.run.genesis)
+
+    def amendments(self):
+        return self._amendments
+
+    def revocations(self):
+        return Revocations()  # for the network, which here admits everyone
+
+    def add_amendment(self, signed, rollback=None):
+        self._disk.write()
+        if signed.amendment.number > len(self._amendments):
+            self._amendments.append(signed)
+            self._host.world.referee.amended(signed.amendment)
+        if rollback:
+            self.adopt(rollback)
+
+    def tip(self):
+        return self.signed_tip and ChainEntry(self.signed_tip, None, None, False)
 
     def adopt(self, signed, ancestors=()):
+        self._disk.write()
+        if self.signed_tip is None or self.signed_tip.head.id != signed.head.id:
+            self._host.world.referee.adopting(self._host, signed)
+            self._host.adoptions.append((self._host.world.now, signed.head))
         for each in (*ancestors, signed):
-            self.heads.setdefault(each.head.id, each)
-        self.tip = signed
+            self._heads.setdefault(each.head.id, each)
+        self.signed_tip = signed
 
     def ancestry(self, head_id, limit):
         line = []
-        while len(line) < limit and (signed := self.heads.get(head_id)):
+        while len(line) < limit and (signed := self._heads.get(head_id)):
             line.append(signed)
             head_id = signed.head.parent
         return line
 
-    def supply(self, want):
-        return Records(
-            amendments=() if want.amendments_after is None else (*self.amendments[want.amendments_after :],),
-            heads=tuple(self.ancestry(want.head, want.depth)),
-            candidates=tuple(self.candidates[id_] for id_ in want.candidates if id_ in self.candidates),
-        )
+    def add_candidate(self, signed):
+        self._disk.write()
+        self.by_id[signed.candidate.id] = signed
 
-    def chain(self, limit):
-        return [ChainEntry(each, None, None, False) for each in self.ancestry(self.tip.head.id, limit)[::-1]]
+    def has_candidate(self, candidate_id):
+        return candidate_id in self.by_id
+
+    def candidate(self, candidate_id):
+        return self.by_id.get(candidate_id)
+
+    def candidates(self, since_round):
+        return [each for each in self.by_id.values() if each.candidate.start.round >= since_round]
+
+    def forget_candidates(self, before_round):
+        self.by_id = {each.candidate.id: each for each in self.candidates(before_round)}
 
     # Old heads play no part in rounds.
 
@@ -50,3 +129,31 @@ class Disk:
         return None
 
     held_weights, oldest = pinned, best
+
+
+class Tensors:
+    """Stands in for the `Merger` and the `Screener`."""
+
+    def __init__(self, host):
+        self._host = host
+        self._artifacts = host.disk.artifacts
+
+    def inputs_sound(self, recipe):
+        return self._artifacts.has_all(recipe.inputs)
+
+    def store(self, recipe, hold, expected):
+        self._host.runtime.takes(self._host.merge_s)
+        if not self.inputs_sound(recipe):
+            raise FileNotFoundError(recipe.parent.id)
+        refs = self._host.merge(recipe.parent, recipe.contributions)
+        if expected in (None, refs):
+            hold.add(*refs)
+            self._artifacts.add(*refs)
+        return refs
+
+    def candidate(self, candidate):
+        if candidate.id in self._host.world.poisoned:
+            raise Refusal("not_finite", "It holds a NaN.")
+
+    def head(self, _head):
+        pass

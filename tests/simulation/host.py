@@ -1,18 +1,43 @@
-"""A simulated daemon: the real round machine and pruning policy, on a clock, disk and network of ours."""
+"""A simulated daemon: the real driver, jobs and pruner, on a clock, disk and network of ours."""
 
+from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
+from p2pd.core.errors import P2pdError
+from p2pd.core.holds import Hold, Holds
 from p2pd.core.records import Amendment, SignedAmendment
-from p2pd.rounds import actions
-from p2pd.rounds.machine import Machine
-from p2pd.rounds.messages import Records, Status, Want
-from p2pd.rounds.tree import SUFFIX
-from p2pd.store.pruning import retention
-from tests.simulation import jobs, records
-from tests.simulation.disk import Disk
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.event_queue import EventQueue
+from p2pd.daemon.driver.jobs import Jobs
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.driver.merges import Merges
+from p2pd.daemon.maintenance.pruner import Pruner
+from p2pd.daemon.peers.answers import wanted_records
+from p2pd.rounds import actions, events
+from p2pd.rounds.messages import Status, Want
+from tests.simulation import records
+from tests.simulation.disk import Disk, Tensors
 from tests.simulation.learner import Learner
+from tests.simulation.network import Port
+from tests.simulation.runtime import Runtime
 
-NEVER = float("inf")
+
+class WatchedDriver(Driver):
+    """The daemon's own. Its host sees each action, and adds nothing to it."""
+
+    host = None
+
+    async def _step(self, machine):
+        polled_at = self._runtime.now()
+        await super()._step(machine)
+        assert machine.wake_at > polled_at, f"{self.host} would spin: it asks to be woken at once"
+
+    async def _carry_out(self, action):
+        self.host.witness(action)
+        await super()._carry_out(action)
+        if isinstance(action, actions.Adopt | actions.Amend):
+            self._runtime.after(0, self.host.attach)
 
 
 class Host:
@@ -21,14 +46,13 @@ class Host:
         self.index = index
         self.credential = records.credential(index)
         self.peer_id = self.credential.peer_id
-        self.disk = Disk()
-        self.machine = None  # while it is down
+        self.disk = Disk(self)
+        self.ledger, self.artifacts = self.disk.ledger, self.disk.artifacts
+        self.runtime = self.driver = self.health = None  # while it is down
         self.learner = None
-        self.frozen = None  # or what waits for the thaw
-        self.minting = 0
         self.adoptions = []  # (time, head)
         self.refusals = []  # (peer id, reason)
-        self.cuts, self.lost = [], []
+        self.cuts, self.lost, self.forecasts = [], [], []
         # What kind of machine it is.
         self.trains = True
         self.dials_only = False
@@ -36,208 +60,172 @@ class Host:
         self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
         self.merge_s = world.window_s / 100
+        self.disk_s = 0.0
         self.clock_rate = 1.0
+        self.budget = 10**9  # in artifacts
         # How it misbehaves.
         self.work_times, self.norm_times, self.sends_nan = 1, 1.0, False
         self.merge = records.merge
         self.announce_head = None  # called once, in place of announcing its next head
-        self._life = self._attaches = 0
-        self._boot_s = 0.0
-        self._timer_at = NEVER
+        self._attaches = 0
 
     def __repr__(self):
         tip = self.tip
         where = f"round {tip.round} {tip.id[:6]} work {tip.work}" if tip else "no tip"
-        return f"<{self.index}: {self.machine.state if self.machine else 'down'}, {where}>"
+        return f"<{self.index}: {self.view.state if self.driver else 'down'}, {where}>"
 
     @property
     def tip(self):
-        return self.disk.tip and self.disk.tip.head
+        return self.ledger.signed_tip and self.ledger.signed_tip.head
+
+    @property
+    def view(self):
+        return self.driver.view()
+
+    @property
+    def machine(self):
+        """For checks of its memory, and those that run too often to build a view."""
+        return self.driver._machine
 
     @property
     def awake(self):
-        return self.machine is not None and self.frozen is None
+        return self.driver is not None and self.runtime.frozen is None
 
-    def clock(self):
-        return self._boot_s + self.clock_rate * self.world.now
-
-    def after(self, delay_s, call, *arguments):
-        """Schedule something that a crash cancels and a freeze holds back."""
-        self.world.after(delay_s, self._happen, self._life, call, arguments)
+    def post(self, event, delay_s=0):
+        self.runtime.after(delay_s, self.driver.events.post, event)
 
     # What can be done to it
 
     def start(self):
-        if self.machine:
+        if self.driver:
             return
-        world, disk = self.world, self.disk
-        self._boot_s = world.random.uniform(0, 1e5)
-        self.machine = Machine(
-            world.manifest, world.genesis, self.peer_id, partial(records.sign, self.credential)
-        )
-        line = disk.ancestry(self.tip.id, SUFFIX) if self.tip else []
-        self.machine.restore(
-            self.clock(), disk.amendments, line, disk.candidates.values(), lambda ref: disk.holds([ref])
-        )
-        for other in world.network.neighbours(self):
-            self.machine.connected(other.peer_id)
-            other.after(world.network.latency_s(), other.machine.connected, self.peer_id)
-        self.after(0, self.attach)
+        network, disk, tensors, port = self.world.network, self.disk, Tensors(self), Port(self)
+        self.artifacts.holds = Holds()
+        signer = SimpleNamespace(peer_id=self.peer_id, head=partial(records.sign, self.credential))
+        runtime = self.runtime = Runtime(self.world, self.clock_rate)
+        queue = EventQueue(runtime)
+        health = self.health = DiskHealth(runtime, queue.wake_driver)
+        jobs = Jobs(runtime, queue, disk, health, port, tensors, Merges(runtime, queue, tensors))
+        self.driver = WatchedDriver(runtime, queue, disk, health, port, port, signer, jobs)
+        self.driver.host = self
+        self.fill_disk(disk.full)
+        runtime.spawn(self.driver.run)
+        runtime.spawn(self._maintain, Pruner(runtime, disk, self.driver, lambda: self.budget))
+        for other in network.neighbours(self):
+            self.post(events.PeerConnected(other.peer_id))
+            other.post(events.PeerConnected(self.peer_id), network.latency_s())
+        runtime.after(0, self.attach)
 
     def crash(self):
-        if self.machine:
-            self.machine = self.learner = self.frozen = None
-            self._life, self._timer_at, self.minting = self._life + 1, NEVER, 0
+        if self.driver:
+            self.runtime.end()
+            self.driver = self.learner = None
             for other in self.world.network.neighbours(self):
-                other.after(0, other.machine.disconnected, self.peer_id)
+                other.post(events.PeerDisconnected(self.peer_id))
 
     def freeze(self):
         if self.awake:
-            self.frozen = []
+            self.runtime.freeze()
 
     def thaw(self):
-        waiting, self.frozen = self.frozen or [], None
-        for call, arguments in waiting:
-            self.after(0, call, *arguments)
+        if self.driver:
+            self.runtime.thaw()
 
     def attach(self):
-        if not self.trains or self.learner or (self.tip and self.machine.rules.reached(self.tip)):
+        if not self.trains or self.learner or self.view.run_is_over:
             return
-        if self.machine.tip is None:
-            self.after(self.world.window_s / 4, self.attach)
+        if self.tip is None:
+            self.runtime.after(self.world.window_s / 4, self.attach)
             return
         self._attaches += 1
         self.learner = Learner(self, self._attaches)
-        self.machine.attached(self.clock())
+        self.driver.events.post(events.LearnerAttached(True))
 
     def detach(self):
         self.learner = None
-        self.machine.detached()
+        self.driver.events.post(events.LearnerAttached(False))
 
     def pause(self):
-        self.after(0, lambda: self.machine.pause() or None)
+        self.post(events.OperatorPaused(True))
 
     def resume(self):
-        self.after(0, lambda: self.machine.resume())
+        self.post(events.OperatorPaused(False))
 
     def stop(self):
         """As on SIGTERM."""
         self.pause()
-        self.world.run(2 * self.step_s)
-        self.world.until(lambda: not self.machine.unshared(self.clock()), "hand-over")
+        self.world.until(lambda: self.view.paused and not self.view.handing_over, "hand-over")
         self.crash()
 
+    def fill_disk(self, full):
+        self.disk.full = full
+        if self.driver and full:
+            self.health.pause("The disk is full.", full=True)
+        elif self.driver and self.health.trouble:
+            self.health.resume()
+
     def corrupt(self, artifact_id):
-        self.disk.artifacts.discard(artifact_id)
-        self.machine.dropped({artifact_id})
+        self.artifacts.ids.discard(artifact_id)
+        self.driver.events.post(events.ArtifactsLost(frozenset([artifact_id])))
 
     def amend(self, back_to=None, **changes):
         """As the owner's commands do."""
-        disk, opener = self.disk, None
-        number = len(disk.amendments) + 1
+        earlier, opener = self.ledger.amendments(), None
+        number = len(earlier) + 1
         if back_to:
-            epoch = 1 + sum(each.amendment.rollback is not None for each in disk.amendments)
+            epoch = 1 + sum(each.amendment.rollback is not None for each in earlier)
             head = back_to.head.replace(epoch=epoch, amendments=number, momentum=None)
-            opener, changes["rollback"] = records.sign(self.credential, head, back_to.candidates), head.id
+            opener = records.sign(self.credential, head, back_to.candidates)
+            changes["rollback"] = head.id
         amendment = Amendment(run=self.world.genesis.run, number=number, after=self.tip.id, **changes)
         signed = SignedAmendment(amendment=amendment, signature=records.UNSIGNED)
-        disk.amendments.append(signed)
-        self.world.referee.amended(amendment)
-        self.machine.amend(self.clock(), signed, opener)
-        self.world.network.gossip(self, Records(amendments=(signed,)))
-        self._poll()
 
-    # What the daemon's tasks do
+        async def submit():
+            with suppress(P2pdError, OSError):  # the command would fail, and say why
+                await self.driver.amend(signed, opener)
+
+        self.runtime.spawn(submit)
+        self.world.run(0)
+
+    # What the daemon's other tasks do
 
     def receive(self, sender, message):
-        if isinstance(message, Status):
-            self.machine.heard(self.clock(), sender.peer_id, message)
-        elif isinstance(message, Want):
-            self.world.network.send(self, sender, self.disk.supply(message))
+        if isinstance(message, Want):
+            self.world.network.send(self, sender, wanted_records(self.ledger, message))
+        elif isinstance(message, Status):
+            self.driver.events.post(events.StatusHeard(sender.peer_id, message))
         else:
-            self.machine.received(self.clock(), sender.peer_id, message)
+            self.driver.events.post(events.RecordsReceived(sender.peer_id, message))
 
-    def publish(self, signed):
+    async def publish(self, signed, order):
         if self.sends_nan:
             self.world.poisoned.add(signed.candidate.id)
-        self.disk.store([signed.candidate.delta])
-        self.disk.candidates[signed.candidate.id] = signed
+        with Hold(self.artifacts.holds, [signed.candidate.delta]):
+            await self.health.retry_write(self._store_cut, signed)
+            await self.driver.events.send(events.CutAnswered(order, signed))
+
+    def _store_cut(self, signed):
+        self.artifacts.add(signed.candidate.delta)
+        self.ledger.add_candidate(signed)
         self.cuts.append(signed.candidate)
-        self.machine.cut(self.clock(), signed)
 
-    def _happen(self, life, call, arguments):
-        if life != self._life:
-            return
-        if self.frozen is not None:
-            self.frozen.append((call, arguments))
-            return
-        if call(*arguments) is not False and life == self._life:
-            self._poll()
+    async def _maintain(self, pruner):
+        while True:
+            await self.health.wake_maintenance.wait()
+            await pruner.prune()
+            assert not self.tip or self.artifacts.has_all(self.tip.artifacts), f"{self} pruned its tip"
 
-    def _poll(self):
-        machine, now = self.machine, self.clock()
-        machine.observe(disk_failed=self.disk.full, dials_only=self.dials_only)
-        for action in machine.poll(now):
-            if self.machine is machine:
-                self._carry_out(action)
-        if self.machine is not machine:
-            return
-        assert machine.wake_at > now, f"{self} would spin: it asks to be woken at once"
-        due_at = self.world.now + (machine.wake_at - now) / self.clock_rate + 1e-7
-        if due_at < self._timer_at - 1e-6:
-            self._timer_at = due_at
-            self.after(due_at - self.world.now, self._timer, due_at)
+    # What the checks want to know
 
-    def _timer(self, due_at):
-        if due_at != self._timer_at:
-            return False
-        self._timer_at = NEVER
-        return True
-
-    def _advance(self, job):
-        delay_s = next(job, None)
-        if delay_s is not None:
-            self.after(delay_s, self._advance, job)
-        return delay_s is None
-
-    def _carry_out(self, action):
-        world = self.world
+    def witness(self, action):
         match action:
-            case actions.Send(peer_id, message):
-                world.network.send(self, world.by_id[peer_id], message)
-            case actions.Announce(news) if news.heads and self.announce_head:
-                instead, self.announce_head = self.announce_head, None
-                instead(self, news.heads[0])
-            case actions.Announce(news):
-                world.network.gossip(self, news)
-            case actions.Adopt(signed, ancestors):
-                world.referee.adopting(self, signed)
-                self.disk.adopt(signed, ancestors)
-                self.adoptions.append((world.now, signed.head))
-                self.after(0, self._prune)
-                self.after(0, self.attach)
-            case actions.Amend(signed):
-                if signed.amendment.number > len(self.disk.amendments):
-                    self.disk.amendments.append(signed)
-                self.after(0, self.attach)
-            case actions.LearnerOrders():
+            case actions.Send():
+                pass
+            case actions.LearnerOrders() if self.learner:
                 self.learner.direct(action)
             case actions.Refused(peer_id, refusal):
                 self.refusals.append((peer_id, refusal.reason))
-            case actions.Lost(candidate):
+            case actions.WorkLost(candidate):
                 self.lost.append(candidate)
-            case _:
-                self.after(0, self._advance, jobs.do(self, action))
-
-    def _prune(self):
-        if self.minting:
-            return False
-        machine, disk = self.machine, self.disk
-        leases = [s.lease for _, s in machine.neighbours.fresh(self.clock()) if s.lease is not None]
-        kept = retention(disk, self.world.genesis, machine.in_use(), leases)
-        if doomed := disk.artifacts - kept.keep({}, 0):
-            machine.dropped(doomed)
-            disk.artifacts -= doomed
-            oldest = self.tip.round - SUFFIX
-            disk.candidates = {k: c for k, c in disk.candidates.items() if c.candidate.start.round >= oldest}
-        return bool(doomed)
+            case actions.ForecastJob(recipe):
+                self.forecasts.append(recipe)

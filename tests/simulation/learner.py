@@ -25,7 +25,7 @@ class Learner:
     def _wake(self):
         if not self._waking:
             self._waking = True
-            self._host.after(self._host.world.random.uniform(0.1, 1) * self._host.step_s, self._step)
+            self._host.runtime.after(self._host.world.random.uniform(0.1, 1) * self._host.step_s, self._step)
 
     def _step(self):
         host, orders, now = self._host, self._orders, self._host.world.now
@@ -59,7 +59,7 @@ class Learner:
             norm=work**0.5 * host.norm_times,
             sequence=self._sequence,
             attach=self._attach,
-            last=host.machine.paused or None,
+            last=host.view.paused or None,
         )
         self._served, self._sequence, self._trained_s = self._orders.cuts, self._sequence + 1, 0.0
-        host.publish(signed)
+        host.runtime.spawn(host.publish, signed, self._served)

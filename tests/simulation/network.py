@@ -18,7 +18,7 @@ class Network:
             self._wires.setdefault(a, {})[b] = self._wires.setdefault(b, {})[a] = None
 
     def neighbours(self, host):
-        return [other for other in self._wires.get(host, ()) if other.machine]
+        return [other for other in self._wires.get(host, ()) if other.driver]
 
     def donors(self, host):
         """A transfer needs both directions."""
@@ -52,7 +52,7 @@ class Network:
         return self.delay_s * (1 + self.jitter * self._world.random.random())
 
     def send(self, sender, receiver, message):
-        if receiver.machine and self._passes(sender, receiver):
+        if receiver.driver and self._passes(sender, receiver):
             self._deliver(self.latency_s(), sender, receiver, message)
 
     def gossip(self, author, message, first_hops=None):
@@ -77,6 +77,49 @@ class Network:
         return not self.loss or self._world.random.random() >= self.loss
 
     def _deliver(self, delay_s, sender, receiver, message):
-        receiver.after(delay_s, receiver.receive, sender, message)
+        receiver.runtime.after(delay_s, receiver.receive, sender, message)
         if self.duplication and self._world.random.random() < self.duplication:
-            receiver.after(delay_s + 20 * self.latency_s(), receiver.receive, sender, message)
+            receiver.runtime.after(delay_s + 20 * self.latency_s(), receiver.receive, sender, message)
+
+
+class Port:
+    """Stands in for one host's `Network` and `Outbox`."""
+
+    def __init__(self, host):
+        self._host = host
+        self._network = host.world.network
+
+    @property
+    def dials_only(self):
+        return self._host.dials_only
+
+    def set_revoked(self, _revoked):
+        pass
+
+    def send(self, peer_id, message):
+        if self._host.awake:  # a fault may have stopped it in the middle of a turn
+            self._network.send(self._host, self._host.world.by_id[peer_id], message)
+
+    def announce(self, news):
+        host = self._host
+        if news.heads and host.announce_head:
+            instead, host.announce_head = host.announce_head, None
+            instead(host, news.heads[0])
+        elif host.awake:
+            self._network.gossip(host, news)
+
+    async def fetch(self, ref, *, patience_s, prefer):
+        """From a neighbour that holds it, giving up after `patience_s`."""
+        host, network = self._host, self._network
+        deadline, pause_s = host.world.now + patience_s, network.delay_s
+        while not host.artifacts.has(ref.id):
+            if host.world.now > deadline:
+                return False
+            if donor := next((each for each in network.donors(host) if each.artifacts.has(ref.id)), None):
+                await host.runtime.sleep(network.latency_s() + max(host.transfer_s, donor.transfer_s))
+                if donor in network.donors(host) and donor.artifacts.has(ref.id):
+                    host.artifacts.add(ref)
+            else:
+                await host.runtime.sleep(pause_s)
+                pause_s = min(1.0, 2 * pause_s)
+        return True

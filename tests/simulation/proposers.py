@@ -2,7 +2,7 @@
 
 from p2pd.rounds.messages import Records
 from p2pd.rounds.weighing import weigh
-from tests.simulation import jobs, records
+from tests.simulation import records
 
 
 def dies_before_announcing(host, _signed):
@@ -21,7 +21,7 @@ def freezes_after_announcing(host, signed):
 
 def announces_two_heads(host, signed):
     """Half of its neighbours hear first of a rival that leaves one contribution out."""
-    network, context = host.world.network, host.machine.follower.tree.context(signed.head.parent)
+    network, context = host.world.network, host.machine._follower.tree.context(signed.head.parent)
     dropped = signed.head.contributions[0].candidates
     weighing = weigh(context, [c.candidate for c in signed.candidates if c.candidate.id not in dropped])
     neighbours = network.neighbours(host)
@@ -33,7 +33,7 @@ def announces_two_heads(host, signed):
 
 
 def announces_wrong_bytes(host, signed):
-    weights, momentum = jobs.wrong_merge(signed.head, ())
+    weights, momentum = records.wrong_merge(signed.head, ())
     _announce(host, signed, weights=weights, momentum=momentum)
 
 

@@ -64,6 +64,11 @@ def merge(parent, contributions):
     return weights, artifact("momentum", weights.id)
 
 
+def wrong_merge(parent, contributions):
+    """What a machine with a faulty CPU computes."""
+    return tuple(artifact("wrong", ref.id) for ref in merge(parent, contributions))
+
+
 def sign(proposer, head, candidates=(), passed_over=()):
     return SignedHead(
         head=head, candidates=candidates, passed_over=passed_over, credential=proposer, signature=UNSIGNED

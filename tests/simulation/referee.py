@@ -12,6 +12,8 @@ class Referee:
         self._counted = {}  # head id: every (author, attach id, sequence) on its chain
 
     def amended(self, amendment):
+        if amendment.number < len(self._counts):
+            return
         self._counts.append(amendment.count or self._counts[-1])
         self._min_peers.append(amendment.min_peers or self._min_peers[-1])
 
@@ -22,8 +24,8 @@ class Referee:
     def adopting(self, host, signed):
         if host in self.faulty:
             return
-        head, known = signed.head, len(host.disk.amendments)
-        assert host.disk.holds(head.artifacts), f"{host} adopts a head without its bytes"
+        head, known = signed.head, len(host.ledger.amendments())
+        assert host.artifacts.has_all(head.artifacts), f"{host} adopts a head without its bytes"
         assert not host.tip or self.standing(head, known) > self.standing(host.tip, known), (
             f"{host} leaves its tip for a worse head"
         )

@@ -5,9 +5,11 @@ from itertools import pairwise
 
 import pytest
 
-from p2pd.rounds.ranking import ranking
+from p2pd.core.holds import Holds
+from p2pd.rounds.ranking import Ranking
 from p2pd.rounds.weighing import MAX_BACKLOG, NORM_CAP, WORK_CAP
-from tests.simulation import jobs, proposers
+from tests.simulation import proposers, records
+from tests.simulation.network import Port
 from tests.simulation.world import World
 
 
@@ -30,7 +32,7 @@ def authors(signed):
 
 
 def next_proposer(world):
-    return world.by_id[ranking(world.hosts[0].disk.tip, set())[0]]
+    return world.by_id[Ranking(world.hosts[0].ledger.signed_tip).first(1)[0]]
 
 
 def round_times_s(host, first, last):
@@ -69,7 +71,7 @@ def test_a_lost_peer_delays_one_round_by_the_grace_period_and_one_takeover(fault
     getattr(victim, fault)()
     world.until_round(10)
 
-    timeouts = witness.machine.timeouts
+    timeouts = witness.view
     *others_s, slowest_s = sorted(round_times_s(witness, 4, 10))
     assert slowest_s <= usual_s + timeouts.grace_s + timeouts.takeover_s
     assert max(others_s) <= usual_s + 0.5
@@ -157,7 +159,7 @@ def test_without_enough_peers_a_node_cuts_again_then_pauses_and_loses_nothing():
     first.start()
     world.run(300)
 
-    assert first.machine.state == "waiting_for_peers"
+    assert first.view.state == "waiting_for_peers"
     assert len(first.cuts) == MAX_BACKLOG
     second.start()
     world.until_round(1)
@@ -169,16 +171,16 @@ def test_a_joiner_catches_up_although_a_download_takes_many_rounds(monkeypatch):
     world = World(4)
     *old, joiner = world.hosts
     world.start(old).until_round(20, old)
-    pull = jobs.pull
+    fetch, weights = Port.fetch, old[0].tip.weights
 
-    def slow_heads(host, refs, patience_s):
-        if host is joiner and joiner.tip is None:
-            yield 8 * world.window_s
-        return (yield from pull(host, refs, patience_s))
+    async def slow_head(port, ref, **options):
+        if ref == weights:
+            await joiner.runtime.sleep(8 * world.window_s)
+        return await fetch(port, ref, **options)
 
-    monkeypatch.setattr(jobs, "pull", slow_heads)
+    monkeypatch.setattr(Port, "fetch", slow_head)
     joiner.start()
-    world.until(lambda: joiner.peer_id in authors(old[0].disk.tip), "work of the joiner's")
+    world.until(lambda: joiner.peer_id in authors(old[0].ledger.signed_tip), "work of the joiner's")
 
     assert [head.round for _, head in joiner.adoptions][:9] == list(range(20, 29))
     assert not joiner.lost
@@ -192,7 +194,7 @@ def test_a_head_whose_bytes_cannot_be_had_stops_nobody():
     world.network.cut(heard, deaf, both_ways=False)
     world.until_round(12)
 
-    assert authors(heard[0].disk.tip) == {host.peer_id for host in heard}
+    assert authors(heard[0].ledger.signed_tip) == {host.peer_id for host in heard}
 
 
 @pytest.mark.slow
@@ -212,13 +214,13 @@ def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
 def test_a_node_that_merges_differently_reports_diverged_and_spoils_nothing():
     world = steady(4)
     odd, sound = world.hosts[3], world.hosts[:3]
-    odd.merge = jobs.wrong_merge
+    odd.merge = records.wrong_merge
     world.referee.faulty.add(odd)
-    world.until(lambda: odd.machine.state == "diverged", "warning")
+    world.until(lambda: odd.view.state == "diverged", "warning")
     world.until_round(12, sound)
 
-    assert odd.machine.diverged.refusal.reason == "wrong_merge"
-    assert {host.machine.state for host in sound} == {"training"}
+    assert "its candidates merge to" in odd.view.diverged
+    assert {host.view.state for host in sound} == {"training"}
 
 
 def test_a_run_that_ended_on_one_side_of_a_fork_stays_over():
@@ -235,7 +237,7 @@ def test_a_run_that_ended_on_one_side_of_a_fork_stays_over():
     world.network.heal()
     for host in heavy:
         host.thaw()
-    world.until(lambda: all(host.machine.state == "finished" for host in world.hosts), "end")
+    world.until(lambda: all(host.view.state == "finished" for host in world.hosts), "end")
     assert {host.tip.id for host in world.hosts} == {last.id}
 
 
@@ -250,7 +252,7 @@ def test_a_rollback_reaches_a_node_that_was_down_and_drops_the_momentum():
     absent.start()
     world.until_round(9)
 
-    assert absent.peer_id in authors(owner.disk.tip)
+    assert absent.peer_id in authors(owner.ledger.signed_tip)
     opener = chain(absent)[0].head
     assert (opener.round, opener.weights, opener.momentum) == (4, target.head.weights, None)
 
@@ -261,7 +263,7 @@ def test_raising_the_count_restarts_a_finished_run():
     world.hosts[0].amend(count=5)
     world.until_round(5)
 
-    assert authors(world.hosts[0].disk.tip) == set(world.by_id)
+    assert authors(world.hosts[0].ledger.signed_tip) == set(world.by_id)
 
 
 def test_a_restart_does_not_reopen_a_revoked_peers_candidates():
@@ -274,8 +276,8 @@ def test_a_restart_does_not_reopen_a_revoked_peers_candidates():
     owner.start()
     world.until_round(1)
 
-    assert revoked.cuts[0].id in owner.disk.candidates
-    assert authors(owner.disk.tip) == {owner.peer_id}
+    assert revoked.cuts[0].id in owner.ledger.by_id
+    assert authors(owner.ledger.signed_tip) == {owner.peer_id}
 
 
 def test_a_revoked_peer_counts_no_more_and_its_past_stays():
@@ -306,8 +308,8 @@ def test_two_harmful_peers_of_seven_are_left_out_told_why_and_quarantined(fault,
         assert authors(signed) == {host.peer_id for host in sound}
     for host in harmful:
         assert (host.peer_id, reason) in sound[0].refusals
-        assert sound[0].machine.faults.quarantined(sound[0].clock(), host.peer_id)
-        assert host.machine.neighbours[sound[0].peer_id].status.notice.reason == reason
+        assert sound[0].view.faults[host.peer_id].quarantined(sound[0].view.now)
+        assert host.view.statuses[sound[0].peer_id].notice.reason == reason
     assert max(round_times_s(sound[0], 8, 12)) < 11
 
 
@@ -315,11 +317,11 @@ def test_a_peer_that_mends_its_ways_counts_again_after_its_quarantine():
     world = steady(4)
     owner, peer = world.hosts[0], world.hosts[3]
     peer.norm_times = 1000
-    world.until(lambda: owner.machine.faults.quarantined(owner.clock(), peer.peer_id), "quarantine")
+    world.until(lambda: owner.view.faults[peer.peer_id].quarantined(owner.view.now), "quarantine")
     peer.norm_times = 1
     world.until_round(owner.tip.round + 20)
 
-    assert peer.peer_id in authors(owner.disk.tip)
+    assert peer.peer_id in authors(owner.ledger.signed_tip)
 
 
 def test_moderate_excess_is_capped_and_not_refused():
@@ -354,12 +356,13 @@ def test_nodes_without_a_learner_relay_and_never_propose():
     hub.trains = False
     world.start().until_round(10)
 
-    assert authors(hub.disk.tip) == set(world.by_id) - {hub.peer_id}
+    assert authors(hub.ledger.signed_tip) == set(world.by_id) - {hub.peer_id}
     assert hub.peer_id not in {signed.proposer for signed in chain(hub)[1:]}
 
 
 @pytest.mark.slow
-def test_memory_and_disk_level_off_under_steady_faults():
+def test_memory_and_disk_level_off_under_steady_faults(monkeypatch):
+    monkeypatch.setattr(Holds, "__getstate__", lambda holds: (holds._counts, holds._seen))  # all but its lock
     world = World(3, window=1.0)
     world.network.loss = 0.1
     world.hosts[2].sends_nan = True
@@ -367,25 +370,21 @@ def test_memory_and_disk_level_off_under_steady_faults():
     host, sizes = world.hosts[0], []
     for round_ in (250, 500):
         world.until_round(round_)
-        sizes.append((len(pickle.dumps(host.machine)), len(host.disk.artifacts)))
+        sizes.append((len(pickle.dumps(host.machine)), len(host.artifacts.ids)))
 
     assert sizes[1][0] < 1.1 * sizes[0][0]
     assert sizes[1][1] < 1.5 * sizes[0][1]
 
 
 def test_in_a_calm_swarm_the_others_foresee_what_the_proposer_merges():
-    world, foreseen = steady(4), {}
+    world = World(4)
     for host in world.hosts:
         host.merge_s = 1.0
-
-    def watch():
-        for host in world.hosts:
-            if merge := host.machine.forecast(host.clock()):
-                foreseen.setdefault((merge.parent.id, host.peer_id), merge.contributions)
-        return world.hosts[0].tip.round >= 8
-
-    world.until(watch, "round 8")
+    world.start().until_round(8)
 
     heads = {signed.head.parent: signed.head.contributions for signed in chain(world.hosts[0])}
-    assert len(foreseen) >= 3 * 5
-    assert all(heads[parent] == contributions for (parent, _), contributions in foreseen.items())
+    foreseen = [recipe for host in world.hosts for recipe in host.forecasts]
+    assert len(foreseen) >= 3 * 7
+    assert all(heads[recipe.parent.id] == recipe.contributions for recipe in foreseen)
+    # They merge beside the proposer and not after it, so a round lasts one merge and not two.
+    assert max(round_times_s(world.hosts[0], 3, 8)) < world.window_s + 2

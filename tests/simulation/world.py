@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import deque
 from itertools import combinations, count, pairwise
 
 from p2pd.core.records import Head
@@ -23,13 +24,13 @@ class World:
         self.hosts = [Host(self, index) for index in range(size)]
         self.by_id = {host.peer_id: host for host in self.hosts}
         self._events = []
+        self._due = deque()
         self._order = count()
         self._wire(shape)
         owner = self.hosts[0]
         first = records.sign(owner.credential, Head.first(self.genesis))
-        owner.disk.store(first.head.artifacts)
-        self.referee.adopting(owner, first)
-        owner.disk.adopt(first)
+        owner.artifacts.add(*first.head.artifacts)
+        owner.ledger.adopt(first)
 
     def start(self, hosts=None):
         for host in self.hosts if hosts is None else hosts:
@@ -37,12 +38,18 @@ class World:
         return self
 
     def after(self, delay_s, call, *arguments):
-        heapq.heappush(self._events, (self.now + delay_s, next(self._order), call, arguments))
+        if delay_s:
+            heapq.heappush(self._events, (self.now + delay_s, next(self._order), call, arguments))
+        else:
+            self._due.append((call, arguments))
 
     def run(self, seconds):
-        end, events = self.now + seconds, self._events
-        while events and events[0][0] <= end:
-            self.now, _, call, arguments = heapq.heappop(events)
+        end, events, due = self.now + seconds, self._events, self._due
+        while due or (events and events[0][0] <= end):
+            if due:
+                call, arguments = due.popleft()
+            else:
+                self.now, _, call, arguments = heapq.heappop(events)
             call(*arguments)
         self.now = end
 

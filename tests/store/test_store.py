@@ -13,6 +13,7 @@ from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Home
 from p2pd.core.records import Head
 from p2pd.rounds.weighing import Context, weigh
+from p2pd.store.ledger import Run
 from p2pd.store.pruning import milestones, retention
 from p2pd.store.store import Store
 from tests.simulation import records
@@ -114,22 +115,24 @@ def test_a_joiners_history_grows_backwards_only_where_ids_link(store):
     ledger.adopt(line[-1])
 
     assert not ledger.extend_history(tuple(line[:100]))
-    assert ledger.extend_history(tuple(line[100:-1]))
+    assert ledger.extend_history(tuple(line[100:-1])) == line[100].head
     assert ledger.oldest().signed == line[100]
-    assert ledger.extend_history(tuple(line[:100]))
+    assert ledger.extend_history(tuple(line[:100])) is None
     assert [entry.signed.head.round for entry in ledger.chain()] == list(range(301))
     assert [entry.signed.head.round for entry in ledger.chain(2, before_round=7)] == [5, 6]
 
 
 def test_a_node_that_was_away_keeps_its_old_heads(store):
-    line, ledger, genesis = [FIRST, *branch(FIRST, OTHER, 60)], store.ledger, records.found("store")[1]
+    line, ledger = [FIRST, *branch(FIRST, OTHER, 60)], store.ledger
+    ledger.run = Run(*records.found("store"))
 
     def adopt_and_prune(round_, ancestors=()):
         weights = line[round_].head.weights
         store._database.write("INSERT OR IGNORE INTO artifacts VALUES (?, 1, 0, x'')", weights.id)
         ledger.adopt(line[round_], ancestors)
         held = store.artifacts.lengths()
-        store.artifacts.remove(held.keys() - retention(ledger, genesis, [], []).keep(held, 1000))
+        keep, _ = retention(ledger, []).keep(set(), held, 1000)
+        store.artifacts.remove(store.artifacts.holds.condemn(held.keys() - keep))
         return [round_ for round_, _ in ledger.held_weights()]
 
     for round_ in range(41):

@@ -22,6 +22,7 @@ from p2pd.store.ledger import Ledger
 
 WRITERS = (
     Artifacts.add,
+    Artifacts._record,
     Artifacts._forget,
     Artifacts._unlink,
     Download.write,

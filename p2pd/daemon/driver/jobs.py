@@ -1,237 +1,165 @@
 """The round machine's jobs: pulling, screening and merging artifacts."""
 
-import math
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Awaitable, Iterable
+from functools import partial
+from typing import TypeVar
 
 import trio
 
-from p2pd.core.descriptor import ArtifactKind, ArtifactRef
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
+from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedCandidate
 from p2pd.core.text import short
-from p2pd.daemon.node import Node, Run
-from p2pd.rounds.actions import DownloadJob, FetchJob, Job, JobResult, MergeJob, Outcome, RecomputeJob
-from p2pd.tensors.exchange import screen_delta, screen_momentum, screen_weights
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.event_queue import EventQueue
+from p2pd.daemon.driver.merges import Merges
+from p2pd.daemon.runtime import Runtime
+from p2pd.net.network import Network
+from p2pd.rounds.actions import (
+    DownloadJob,
+    FetchJob,
+    ForecastJob,
+    Job,
+    JobResult,
+    MergeJob,
+    Outcome,
+    RecomputeJob,
+)
+from p2pd.rounds.events import Fetched, Followed, Merged
+from p2pd.store.screening import Screener
+from p2pd.store.store import Store
 
-NORM_TOLERANCE = 1e-6  # relative: the norm is a reduction, so its last bits may differ between CPUs
-
-
-@dataclass
-class Forecast:
-    """A merge that runs beside the proposer's, and not after it."""
-
-    merge: MergeJob
-    refs: tuple[ArtifactRef, ...] | None = None
-    done: trio.Event = field(default_factory=trio.Event)
-    overtaken: trio.Event = field(default_factory=trio.Event)  # by a real head, like it or not
+T = TypeVar("T")
 
 
 class Jobs:
-    def __init__(self, node: Node, run: Run) -> None:
-        self._node = node
-        self._run = run
-        self._artifacts = node.store.artifacts
-        self._merging = trio.CapacityLimiter(1)  # a merge uses every core by itself
-        self._screening = trio.CapacityLimiter(2)
+    """Owns the jobs under way. Each holds its artifacts until the driver has committed its result."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        events: EventQueue,
+        store: Store,
+        disk: DiskHealth,
+        network: Network,
+        screener: Screener,
+        merges: Merges,
+    ) -> None:
+        self._runtime = runtime
+        self._events = events
+        self._artifacts = store.artifacts
+        self._ledger = store.ledger
+        self._disk = disk
+        self._network = network
+        self._screener = screener
+        self._merges = merges
+        self._screening = runtime.semaphore(2)
         self._pulls: dict[str, trio.Event] = {}
-        self._forecast: Forecast | None = None
 
-    def forecast(self) -> Forecast | None:
-        """At most one for a tip, so that a wrong one wastes one merge."""
-        machine, last = self._run.machine, self._forecast
-        if last and machine.tip and last.merge.parent.id == machine.tip.id:
-            return None
-        if (merge := machine.forecast(trio.current_time())) is None:
-            return None
-        self._forecast = Forecast(merge)
-        return self._forecast
-
-    async def merge_early(self, forecast: Forecast) -> None:
-        async with self._node.disk.mint():
-            with suppress(Refusal, OSError):  # the real merge meets it again, and knows what to do
-                forecast.refs = await self._timed(lambda: self._run.merger.store(forecast.merge))
-            forecast.done.set()
-            with trio.move_on_after(self._run.machine.timeouts.takeover_s):  # until then nothing is pruned
-                await forecast.overtaken.wait()
-
-    async def do(self, job: Job) -> None:
-        machine, disk = self._run.machine, self._node.disk
-        if self._forecast and not isinstance(job, FetchJob):
-            self._forecast.overtaken.set()
-        if isinstance(job, MergeJob):
-            async with disk.mint():
-                result = await self._merge(job)
-                machine.merged(trio.current_time(), result)
-        else:
-            await disk.settled()
-            outcome = await self._follow(job)
-            if isinstance(job, FetchJob):
-                machine.fetched(trio.current_time(), job.signed.candidate.id, outcome)
-            else:
-                machine.followed(trio.current_time(), job.signed.head.id, outcome)
-        self._node.news.set()
-
-    async def _follow(self, job: FetchJob | RecomputeJob | DownloadJob) -> Outcome:
-        try:
+    async def run(self, job: Job) -> None:
+        with Hold(self._artifacts.holds) as hold:
             match job:
-                case FetchJob():
-                    return await self._candidate(job.signed, job.patience_s)
-                case RecomputeJob():
-                    return await self._recompute(job)
-                case DownloadJob():
-                    return await self._download(job)
+                case FetchJob(signed, patience_s):
+                    hold.add(signed.candidate.delta)
+                    outcome = await self._outcome(self._pull(signed, patience_s))
+                    await self._events.send(Fetched(signed.candidate.id, outcome))
+                case MergeJob(recipe):
+                    # Nobody checks a proposer before it adopts its own head, so it checks its files.
+                    result = await self._outcome(self._merges.run(recipe, hold, check_inputs=True))
+                    await self._events.send(Merged(result))
+                case ForecastJob(recipe):
+                    await self._merges.forecast(recipe, hold)
+                case RecomputeJob(signed):
+                    outcome = await self._outcome(self._recompute(job, hold))
+                    await self._events.send(Followed(signed.head.id, outcome))
+                case DownloadJob(signed):
+                    outcome = await self._outcome(self._download(job, hold))
+                    await self._events.send(Followed(signed.head.id, outcome))
+
+    def tip_moved(self) -> None:
+        self._merges.drop_forecast()
+
+    async def _outcome(self, work: Awaitable[T]) -> T | Outcome:
+        try:
+            return await work
         except Refusal as refusal:
             return refusal
         except OSError as error:
-            self._node.disk.failed(error)
+            self._disk.failed(error)
             return JobResult.UNAVAILABLE
 
-    async def _candidate(self, signed: SignedCandidate, patience_s: float) -> Outcome:
+    async def _pull(self, signed: SignedCandidate, patience_s: float) -> JobResult:
         """A head and its candidates are announced apart, so two jobs often want the same one."""
-        candidate, ledger = signed.candidate, self._node.store.ledger
+        candidate = signed.candidate
         while (pull := self._pulls.get(candidate.id)) is not None:
             await pull.wait()
-        if ledger.has_candidate(candidate.id) and self._artifacts.has(candidate.delta.id):
+        if self._is_screened(signed):
             return JobResult.OK
-        self._pulls[candidate.id] = trio.Event()
+        self._pulls[candidate.id] = self._runtime.event()
         try:
-            if not await self._node.network.fetch(
-                candidate.delta, patience_s=patience_s, prefer=candidate.author
-            ):
+            if not await self._network.fetch(candidate.delta, patience_s=patience_s, prefer=candidate.author):
                 return JobResult.UNAVAILABLE
-            await trio.to_thread.run_sync(self._screen_candidate, signed, limiter=self._screening)
-        except Refusal as refusal:
-            return refusal
-        except OSError as error:
-            self._node.disk.failed(error)
-            return JobResult.UNAVAILABLE
+            async with self._screening:
+                await self._runtime.in_thread(self._screen_and_record, signed)
+            return JobResult.OK
         finally:
             self._pulls.pop(candidate.id).set()
-        return JobResult.OK
 
-    def _screen_candidate(self, signed: SignedCandidate) -> None:
-        candidate, specs, codec = (
-            signed.candidate,
-            self._run.genesis.exchanged,
-            self._run.manifest.settings.merge.codec,
-        )
+    def _screen_and_record(self, signed: SignedCandidate) -> None:
+        self._screener.candidate(signed.candidate)
+        self._ledger.add_candidate(signed)
 
-        def screen(path: Path) -> None:
-            norm = screen_delta(path, specs, codec)
-            if not math.isclose(norm, candidate.norm, rel_tol=NORM_TOLERANCE):
-                raise Refusal("wrong_norm", f"It signs a norm of {candidate.norm:.6g}, and has {norm:.6g}.")
+    async def _pull_all(self, candidates: Iterable[SignedCandidate], patience_s: float) -> bool:
+        async def pull(signed: SignedCandidate) -> Outcome:
+            return await self._outcome(self._pull(signed, patience_s))
 
-        self._screen(candidate.delta, "delta", screen)
-        self._node.store.ledger.add_candidate(signed)
+        missing = [partial(pull, signed) for signed in candidates if not self._is_screened(signed)]
+        outcomes = await self._runtime.gather(missing)
+        for outcome in outcomes:
+            if isinstance(outcome, Refusal):
+                message = f"Its head merges a candidate that is refused. {outcome.message}"
+                raise Refusal("bad_candidate", message)
+        return JobResult.UNAVAILABLE not in outcomes
 
-    def _screen(self, ref: ArtifactRef, kind: ArtifactKind, screen: Callable[[Path], None]) -> None:
-        descriptor = self._artifacts.descriptor(ref.id)
-        expected = kind, "safetensors", self._run.genesis.schema_hash, ref.length
-        if (
-            descriptor
-            and (descriptor.kind, descriptor.format, descriptor.schema_hash, descriptor.length) != expected
-        ):
-            raise Refusal(
-                "bad_descriptor", f"Artifact {short(ref.id)} is not described as this run's {kind}."
-            )
-        try:
-            screen(self._artifacts.path(ref.id))
-        except Refusal:
-            if self._artifacts.check(ref.id):
-                raise
-            raise FileNotFoundError(ref.id) from None  # our disk's fault, not the peer's
-
-    async def _merge(self, job: MergeJob) -> tuple[ArtifactRef, ArtifactRef | None] | Outcome:
-        merger = self._run.merger
-
-        def merge() -> tuple[ArtifactRef, ...]:
-            # Nobody checks a proposer before it adopts its own head, so it checks its files.
-            if not merger.inputs_sound(job):
-                raise FileNotFoundError(job.parent.id)
-            return merger.store(job)
-
-        try:
-            weights, *momentum = await self._timed(merge)
-        except Refusal as refusal:
-            return refusal
-        except OSError as error:
-            self._node.disk.failed(error)
-            return JobResult.UNAVAILABLE
-        return weights, momentum[0] if momentum else None
-
-    async def _recompute(self, job: RecomputeJob) -> Outcome:
-        signed, merger = job.signed, self._run.merger
-        recipe, expected = Recipe.of(signed, job.parent), signed.head.artifacts
+    async def _recompute(self, job: RecomputeJob, hold: Hold) -> Outcome:
+        recipe, expected = Recipe.of(job.signed, job.parent), job.signed.head.artifacts
+        hold.add(*recipe.inputs, *expected)
         for last_try in (False, True):
-            if not all(self._artifacts.has(ref.id) for ref in job.parent.artifacts):
-                return JobResult.UNAVAILABLE
-            if (outcome := await self._candidates(signed.candidates, job.patience_s)) is not JobResult.OK:
-                return outcome
-            if await self._was_forecast(job):
+            if not self._has(job.parent.artifacts):
+                break
+            if not await self._pull_all(recipe.candidates, job.patience_s):
+                break
+            if await self._merges.forecast_of(recipe) == expected and self._has(expected):
                 return JobResult.OK
             try:
-                found = await self._timed(lambda: merger.store(recipe, expected))
+                found = await self._merges.run(recipe, hold, expected=expected)
                 if found == expected:
                     return JobResult.OK
                 refusal = Refusal(
                     "wrong_merge",
-                    f"Its round {signed.head.round} names {'+'.join(short(ref.id) for ref in expected)},"
+                    f"Its round {job.signed.head.round} names {'+'.join(short(ref.id) for ref in expected)},"
                     f" and its candidates merge to {'+'.join(short(ref.id) for ref in found)}.",
                 )
             except Refusal as error:
                 refusal = error
-            if await trio.to_thread.run_sync(merger.inputs_sound, recipe) and last_try:
+            if await self._merges.inputs_sound(recipe) and last_try:
                 return refusal
         return JobResult.UNAVAILABLE
 
-    async def _was_forecast(self, job: RecomputeJob) -> bool:
-        forecast, head = self._forecast, job.signed.head
-        if forecast is None or forecast.merge.parent.id != job.parent.id:
-            return False
-        if forecast.merge.contributions != head.contributions:
-            return False
-        await forecast.done.wait()
-        return forecast.refs == head.artifacts and all(self._artifacts.has(ref.id) for ref in head.artifacts)
-
-    async def _candidates(self, candidates: tuple[SignedCandidate, ...], patience_s: float) -> Outcome:
-        outcomes: list[Outcome] = []
-
-        async def pull(signed: SignedCandidate) -> None:
-            outcomes.append(await self._candidate(signed, patience_s))
-
-        async with trio.open_nursery() as nursery:
-            for signed in candidates:
-                nursery.start_soon(pull, signed)
-        for outcome in outcomes:
-            if isinstance(outcome, Refusal):
-                return Refusal(
-                    "bad_candidate", f"Its head merges a candidate that is refused. {outcome.message}"
-                )
-        return JobResult.UNAVAILABLE if JobResult.UNAVAILABLE in outcomes else JobResult.OK
-
-    async def _download(self, job: DownloadJob) -> Outcome:
-        head, genesis = job.signed.head, self._run.genesis
+    async def _download(self, job: DownloadJob, hold: Hold) -> JobResult:
+        head = job.signed.head
+        hold.add(*head.artifacts, *(each.candidate.delta for each in job.signed.candidates))
         for ref in head.artifacts:
-            if not await self._node.network.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
+            if not await self._network.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
                 return JobResult.UNAVAILABLE
-
-        def screen() -> None:
-            self._screen(
-                head.weights, genesis.head_kind, lambda path: screen_weights(path, genesis.exchanged)
-            )
-            if head.momentum:
-                self._screen(head.momentum, "momentum", lambda path: screen_momentum(path, genesis.exchanged))
-
-        await trio.to_thread.run_sync(screen, limiter=self._screening)
+        async with self._screening:
+            await self._runtime.in_thread(self._screener.head, head)
         return JobResult.OK
 
-    async def _timed(self, merge: Callable[[], tuple[ArtifactRef, ...]]) -> tuple[ArtifactRef, ...]:
-        async with self._merging:
-            started = trio.current_time()
-            refs = await trio.to_thread.run_sync(merge)
-            self._run.machine.merge_took(trio.current_time() - started)
-            return refs
+    def _is_screened(self, signed: SignedCandidate) -> bool:
+        return self._ledger.has_candidate(signed.candidate.id) and self._has([signed.candidate.delta])
+
+    def _has(self, refs: Iterable[ArtifactRef]) -> bool:
+        return all(self._artifacts.has(ref.id) for ref in refs)

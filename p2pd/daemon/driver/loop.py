@@ -1,72 +1,148 @@
-"""Runs the round machine against the real clock, ledger, network and learner."""
+"""The loop that steps the round machine, commits what it decides, and carries out the rest."""
 
-from functools import partial
+from collections.abc import Callable
 
-import structlog
-import trio
-
+from p2pd.core.holds import Hold
+from p2pd.core.records import SignedAmendment, SignedHead
 from p2pd.core.text import short
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
-from p2pd.daemon.learner.session import LearnerLink
-from p2pd.daemon.node import Node
+from p2pd.daemon.driver.outbox import Outbox
+from p2pd.daemon.runtime import Runtime
+from p2pd.daemon.signer import Signer
+from p2pd.net.network import Network
 from p2pd.rounds import actions
-from p2pd.rounds.messages import Message, Status, Want
+from p2pd.rounds.events import OwnerAmended
+from p2pd.rounds.machine import Machine
+from p2pd.rounds.messages import Records
+from p2pd.rounds.tree import SUFFIX
+from p2pd.rounds.view import View
+from p2pd.store import amendments
+from p2pd.store.store import Store
 
-log = structlog.get_logger()
 
+class Driver:
+    """Owns the round machine, and every commit of a genesis, a tip or an amendment.
 
-async def drive(node: Node, link: LearnerLink) -> None:
-    run = await node.wait_for_run()
-    machine, jobs, state = run.machine, Jobs(node, run), None
-    async with trio.open_nursery() as nursery:
+    Others post to `events`, and read `view()`. Between two turns the machine and the ledger agree.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        events: EventQueue,
+        store: Store,
+        disk: DiskHealth,
+        network: Network,
+        outbox: Outbox,
+        signer: Signer,
+        jobs: Jobs,
+    ) -> None:
+        self.events = events
+        self.has_genesis = runtime.event()
+        self.orders: actions.LearnerOrders | None = None  # the latest
+        self.wake_learner = runtime.wakeup()
+        self._runtime = runtime
+        self._store = store
+        self._disk = disk
+        self._network = network
+        self._outbox = outbox
+        self._signer = signer
+        self._jobs = jobs
+        self._turn = runtime.semaphore(1)
+        self._machine = self._restore()
+
+    def view(self) -> View | None:
+        """None until the node knows the genesis."""
+        return self._machine.view(self._runtime.now()) if self._machine else None
+
+    async def run(self) -> None:
+        await self.has_genesis.wait()
+        assert self._machine
+        machine, state = self._machine, None
         while True:
-            async with node.committing:
-                machine.observe(disk_failed=node.disk.trouble is not None, dials_only=node.network.dials_only)
-                for action in machine.poll(trio.current_time()):
-                    if isinstance(action, actions.Job):
-                        nursery.start_soon(jobs.do, action)
-                    else:
-                        await _carry_out(node, link, action)
-                if forecast := jobs.forecast():
-                    nursery.start_soon(jobs.merge_early, forecast)
+            async with self._turn:
+                await self._step(machine)
             if machine.state != state:
                 state = machine.state
-                log.info("state", state=state)
-            await node.news.wait(max(0.0, machine.wake_at - trio.current_time()))
+                self._runtime.log.info("state", state=state)
+            await self.events.wake_driver.wait(max(0.0, machine.wake_at - self._runtime.now()))
 
+    async def begin(self, commit_genesis: Callable[[], object]) -> None:
+        """Start the machine from what that blocking call commits, unless another genesis came first."""
+        async with self._turn:
+            if self._machine is None:
+                await self._runtime.in_thread(commit_genesis)
+                self._machine = self._restore()
 
-async def _carry_out(node: Node, link: LearnerLink, action: actions.Action) -> None:
-    ledger = node.store.ledger
-    match action:
-        case actions.Send(peer_id, Status() as status):
-            node.network.send(peer_id, Message(name=node.settings.name, status=status).encode())
-        case actions.Send(peer_id, Want() as want):
-            node.network.send(peer_id, Message(want=want).encode())
-        case actions.Announce(records):
-            node.network.publish(Message(records=records).encode())
-        case actions.Adopt(signed, ancestors):
-            await node.disk.insist(partial(ledger.adopt, signed, ancestors))
-            node.disk.chores.set()
-            head = signed.head
-            log.info(
-                "adopted",
-                round=head.round,
-                head=short(head.id),
-                artifact=short(head.weights.id),
-                authors=len({part.author for part in head.contributions}),
-                proposer=short(signed.proposer),
-            )
-        case actions.Amend(amendment):
-            await node.disk.insist(partial(ledger.add_amendment, amendment))
-            node.apply_revocations()
-            log.info(
-                "amended",
-                **amendment.amendment.model_dump(exclude_none=True, exclude={"version", "run", "after"}),
-            )
-        case actions.LearnerOrders():
-            link.direct(action)
-        case actions.Refused(peer_id, refusal):
-            log.warning("refused", peer=short(peer_id), reason=refusal.reason, why=refusal.message)
-        case actions.Lost(candidate):
-            link.forget_residual()
-            log.warning("work lost", work=candidate.work, started_from_round=candidate.start.round)
+    async def amend(self, signed: SignedAmendment, rollback: SignedHead | None) -> None:
+        """Commit and spread an amendment that the owner made on this node, or raise why not."""
+        async with self._turn:
+            with Hold(self._store.artifacts.holds, rollback.head.artifacts if rollback else ()):
+                await self._runtime.in_thread(amendments.commit, self._store, signed, rollback)
+            if self._machine:  # ahead of the queue, where a rival with its number may wait
+                self._machine.handle(self._runtime.now(), OwnerAmended(signed, rollback))
+        self._network.set_revoked(self._store.ledger.revocations())
+        self._outbox.announce(Records(amendments=(signed,)))
+        self.events.wake_driver.set()
+
+    def _restore(self) -> Machine | None:
+        ledger, artifacts = self._store.ledger, self._store.artifacts
+        self._network.set_revoked(ledger.revocations())
+        if ledger.genesis() is None:
+            return None
+        machine = Machine(*ledger.run, self._signer.peer_id, self._signer.head, artifacts.holds)
+        tip = ledger.tip()
+        line = ledger.ancestry(tip.signed.head.id, SUFFIX) if tip else []
+        candidates = ledger.candidates(line[-1].head.round) if line else []
+        machine.restore(self._runtime.now(), ledger.amendments(), line, candidates, artifacts.has)
+        self.has_genesis.set()
+        return machine
+
+    async def _step(self, machine: Machine) -> None:
+        # No wait may come between taking and polling, or the machine could adopt what was just pruned.
+        events, senders = self.events.take()
+        for at, event in events:
+            machine.handle(at, event)
+        now, disk_failed = self._runtime.now(), self._disk.trouble is not None
+        for action in machine.poll(now, disk_failed=disk_failed, dials_only=self._network.dials_only):
+            await self._carry_out(action)
+        for sender in senders:
+            sender.set()
+
+    async def _carry_out(self, action: actions.Action) -> None:
+        ledger, log = self._store.ledger, self._runtime.log
+        match action:
+            case actions.Send(peer_id, message):
+                self._outbox.send(peer_id, message)
+            case actions.Announce(records):
+                self._outbox.announce(records)
+            case actions.Adopt(signed, ancestors):
+                await self._disk.retry_write(ledger.adopt, signed, ancestors)
+                self._jobs.tip_moved()
+                self._disk.wake_maintenance.set()
+                log.info(
+                    "adopted",
+                    round=signed.head.round,
+                    head=short(signed.head.id),
+                    artifact=short(signed.head.weights.id),
+                    authors=len({part.author for part in signed.head.contributions}),
+                    proposer=short(signed.proposer),
+                )
+            case actions.Amend(amendment):
+                await self._disk.retry_write(ledger.add_amendment, amendment)
+                self._network.set_revoked(ledger.revocations())
+                changes = amendment.amendment.model_dump(
+                    exclude_none=True, exclude={"version", "run", "after"}
+                )
+                log.info("amended", **changes)
+            case actions.LearnerOrders():
+                self.orders = action
+                self.wake_learner.set()
+            case actions.Refused(peer_id, refusal):
+                log.warning("refused", peer=short(peer_id), reason=refusal.reason, why=refusal.message)
+            case actions.WorkLost(candidate):
+                log.warning("work lost", work=candidate.work, started_from_round=candidate.start.round)
+            case _:
+                self._runtime.spawn(self._jobs.run, action)

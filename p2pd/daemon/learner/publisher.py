@@ -1,51 +1,64 @@
-"""Turns one learner's cuts into signed candidates, and carries the codec's rounding error between them."""
+"""Turning a cut into a candidate: from the hand-over folder to the store, and then to the machine."""
 
 from pathlib import Path
 
 import trio
 
 from p2pd.control.learner_messages import Cut
+from p2pd.core.holds import Hold
 from p2pd.core.records import Candidate, SignedCandidate
-from p2pd.daemon.node import Node, Run
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.signer import Signer
+from p2pd.rounds.events import CutAnswered
+from p2pd.store.store import Store
 from p2pd.tensors.exchange import describe, encode_delta
 
 
 class Publisher:
-    def __init__(self, node: Node, run: Run, attach_id: str, residual: Path) -> None:
-        self._node = node
-        self._run = run
+    """Owns the codec's residual: the rounding error that one learner's cut carries into its next."""
+
+    def __init__(self, store: Store, driver: Driver, signer: Signer, attach_id: str, residual: Path) -> None:
+        self._store = store
+        self._driver = driver
+        self._signer = signer
         self._attach_id = attach_id
         self._residual = residual
-        self._carries = False
-        self._forgotten = False
+        self._residual_of: tuple[int, int] | None = None
 
-    def forget_residual(self) -> None:
-        self._forgotten = True
+    def committed(self) -> int:
+        """How many of this learner's cuts reached the ledger before this session."""
+        last = self._store.ledger.last_cut()
+        return last.sequence + 1 if last and last.attach_id == self._attach_id else 0
 
-    async def publish(self, cut: Cut, source: Path) -> SignedCandidate:
-        """The candidate is in the ledger when this returns. A failure costs the residual."""
-        carries = self._carries and not self._forgotten
-        self._carries = self._forgotten = False
-        signed = await trio.to_thread.run_sync(self._publish, cut, source, carries)
-        self._carries = True
-        return signed
+    async def publish(self, cut: Cut, source: Path, order: int) -> None:
+        """The candidate is in the ledger, and announced, when this returns."""
+        view = self._driver.view()
+        assert view
+        # A residual completes the cuts before it, so it is void after a rollback, lost work or a failure.
+        history = cut.start.epoch, view.lost_cuts
+        carries, self._residual_of = self._residual_of == history, None
+        with Hold(self._store.artifacts.holds) as hold:
+            signed = await trio.to_thread.run_sync(self._commit, cut, source, hold, carries, view.paused)
+            self._residual_of = history
+            await self._driver.events.send(CutAnswered(order, signed))
 
-    def _publish(self, cut: Cut, source: Path, carries: bool) -> SignedCandidate:
-        node, genesis = self._node, self._run.genesis
-        with node.store.artifacts.draft() as draft:
+    def _commit(self, cut: Cut, source: Path, hold: Hold, carries: bool, last: bool) -> SignedCandidate:
+        manifest, genesis = self._store.ledger.run
+        with self._store.artifacts.draft() as draft:
             norm = encode_delta(
                 source,
                 draft,
                 genesis.exchanged,
-                self._run.manifest.settings.merge.codec,
+                manifest.settings.merge.codec,
                 residual_in=self._residual if carries else None,
                 residual_out=self._residual,
             )
             descriptor = describe(draft, kind="delta", schema_hash=genesis.schema_hash)
-            node.store.artifacts.add(draft, descriptor)
+            hold.add(descriptor.ref)
+            self._store.artifacts.add(draft, descriptor)
         candidate = Candidate(
             run=genesis.run,
-            author=node.identity.peer_id,
+            author=self._signer.peer_id,
             attach_id=self._attach_id,
             sequence=cut.sequence,
             start=cut.start,
@@ -55,9 +68,9 @@ class Publisher:
             schema_hash=genesis.schema_hash,
             layout_hash=genesis.layout_hash,
             delta=descriptor.ref,
-            last=self._run.machine.paused or None,
+            last=True if last else None,
             coverage=cut.coverage,
         )
-        signed = SignedCandidate.sign(candidate, node.key, node.identity.credential)
-        node.store.ledger.add_candidate(signed)
+        signed = self._signer.candidate(candidate)
+        self._store.ledger.add_candidate(signed)
         return signed

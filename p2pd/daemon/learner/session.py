@@ -1,255 +1,145 @@
-"""The daemon's side of a learner's session: orders go out, and cuts come back and become candidates."""
+"""An attached learner's connection: orders go out, and cuts and reports come back."""
 
 from collections import deque
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
 
 import structlog
 import trio
 from pydantic import TypeAdapter
 
-from p2pd.control.learner_messages import (
-    Attach,
-    Cut,
-    Describe,
-    Description,
-    Evaluated,
-    Found,
-    Orders,
-    Progress,
-    Reading,
-    Report,
-    Reset,
-)
+from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Report, Reset
 from p2pd.control.server import ControlConnection, parse
-from p2pd.core.errors import P2pdError, Refusal, UsageError
-from p2pd.core.manifest import RunSettings
-from p2pd.core.records import Claim
-from p2pd.core.text import short
-from p2pd.core.wakeup import Wakeup
-from p2pd.daemon.learner import founding
-from p2pd.daemon.learner.handover import Handover
+from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.records import MAX_TOTAL, Claim
+from p2pd.daemon.disk_health import RETRY_S, DiskHealth
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.publisher import Publisher
-from p2pd.daemon.maintenance.disk import RETRY_S
-from p2pd.daemon.node import Node, Run
-from p2pd.rounds.actions import LearnerOrders
+from p2pd.rounds.events import CutAnswered, LearnerAttached
+from p2pd.store.store import Store
 
 log = structlog.get_logger()
 
-_REPORT: TypeAdapter[Cut | Progress | Reset | Evaluated | Reading] = TypeAdapter(Report)
-_POLL_S = 0.1
+_REPORT: TypeAdapter[Report] = TypeAdapter(Report)
 _RECENT = 300  # progress reports, which come once a second at most
-_SEAT_WAIT_S = 5.0
-_UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
 
 
-@dataclass
 class Session:
-    publisher: Publisher
-    heard_at: float
-    progress: deque[Progress] = field(default_factory=lambda: deque([Progress(steps=0, work=0)], _RECENT))
-    direction: LearnerOrders | None = None
-    changed: Wakeup = field(default_factory=Wakeup)
-    publishing: bool = False
-    reading: Reading | None = None
+    """Owns what one learner was last told, and what it has reported."""
 
-
-def _claims(run: Run) -> dict[str, Claim]:
-    """The pool holds the last few rounds, so a node that has left soon drops out."""
-    recent = sorted(run.machine.pool.unrefused(), key=lambda each: (each.start.round, each.sequence))
-    return {c.author: Claim(coverage=c.coverage, work=c.work) for c in recent if c.coverage}
-
-
-class LearnerLink:
-    def __init__(self, node: Node, handover: Handover) -> None:
-        self.session: Session | None = None
-        self.attaches = 0
-        self.answers = 0  # to orders to cut
-        self.last_error: str | None = None
-        self._node = node
+    def __init__(
+        self,
+        store: Store,
+        disk: DiskHealth,
+        driver: Driver,
+        handover: Handover,
+        publisher: Publisher,
+        on_error: Callable[[str], None],
+    ) -> None:
+        self.heard_at = trio.current_time()
+        self.progress = deque([Progress(steps=0, work=0)], _RECENT)
+        self.reading: Reading | None = None
+        self._store = store
+        self._disk = disk
+        self._driver = driver
         self._handover = handover
-        self._seat = trio.Lock()
-        self._founding = trio.Lock()
+        self._publisher = publisher
+        self._on_error = on_error
+        self._cuts_told = 0
+        self._committed = publisher.committed()
+        self._publishing = False
 
-    async def describe(
-        self, _request: Describe | None = None, _connection: ControlConnection | None = None
-    ) -> Description:
-        node = self._node
-        manifest = node.store.ledger.manifest()
-        return Description(
-            peer_id=node.identity.peer_id,
-            settings=manifest.settings if manifest else _UNKNOWN,
-            handover_folder=str(self._handover.folder),
-            may_found=node.may_found,
-            genesis=node.run.genesis if node.run and node.ready else None,
-            base_folder=str(self._handover.base_folder) if node.ready else None,
-        )
-
-    async def found(self, request: Found, _connection: ControlConnection) -> Description:
-        node = self._node
+    async def run(self, connection: ControlConnection) -> P2pdError | None:
+        """Until the learner leaves, or does something wrong, which is returned."""
         try:
-            async with self._founding, node.disk.mint():
-                if node.run is None:
-                    await trio.to_thread.run_sync(founding.found, node, self._handover, request)
-                    node.open_run()
-                    log.info("founded", run=short(node.identity.run), tensors=len(request.tensors))
-        finally:
-            for name in (request.weights, *request.base_files.values()):
-                (self._handover.folder / name).unlink(missing_ok=True)
-        while not node.ready:  # noqa: ASYNC110 - once in a run's life
-            await trio.sleep(_POLL_S)
-        return await self.describe()
-
-    async def attach(self, request: Attach, connection: ControlConnection) -> None:
-        run = self._check(request)
-        # A learner that was killed a moment ago may still have a cut in the socket.
-        with trio.move_on_after(_SEAT_WAIT_S) as waited:
-            await self._seat.acquire()
-        if waited.cancelled_caught:
-            raise P2pdError(
-                "learner_attached",
-                "This node already has a learner.",
-                "Stop it, or remove `data` or `script` from node.toml.",
-            )
-        files = ExitStack()
-        residual = files.enter_context(self._node.store.artifacts.draft())
-        publisher = Publisher(self._node, run, request.attach_id, residual)
-        session = self.session = Session(publisher, trio.current_time())
-        self.attaches += 1
-        log.info("learner attached")
-        try:
-            run.machine.attached(trio.current_time())
-            self._node.news.set()
+            await self._driver.events.send(LearnerAttached(True))
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._give_orders, run, session, connection)
-                error = await self._take_reports(run, session, connection)
+                nursery.start_soon(self._give_orders, connection)
+                error = await self._take_reports(connection)
                 nursery.cancel_scope.cancel()
-            if error:
-                self.last_error = str(error)
-                raise error
+            return error
         finally:
-            run.machine.detached()
-            self._node.news.set()
-            self.session = None
-            self._handover.clear()
-            self._seat.release()
-            files.close()
-            log.info("learner detached")
+            self._driver.events.post(LearnerAttached(False))
 
-    @property
-    def busy(self) -> bool:
-        """Whether the daemon is the one keeping the learner's files and reports waiting."""
-        return self._founding.locked() or self._node.disk.trouble is not None
-
-    def direct(self, direction: LearnerOrders) -> None:
-        if session := self.session:
-            if session.direction and session.direction.tip.epoch != direction.tip.epoch:
-                self.forget_residual()
-            session.direction = direction
-            session.changed.set()
-
-    def forget_residual(self) -> None:
-        if self.session:
-            self.session.publisher.forget_residual()
-
-    def _check(self, request: Attach) -> Run:
-        run = self._node.run
-        if run is None or not self._node.ready:
-            raise P2pdError(
-                "not_ready", "This node has no tip yet.", "Ask `describe` until it names a genesis."
-            )
-        pinned = (run.genesis.schema_hash, run.genesis.layout_hash, run.genesis.base.fingerprint)
-        for name, ours in zip(("schema_hash", "layout_hash", "base_fingerprint"), pinned, strict=True):
-            if (theirs := getattr(request, name)) != ours:
-                raise UsageError(
-                    name,
-                    f"The model's {name.replace('_', ' ')} is {short(theirs)}, not the run's {short(ours)}.",
-                    "Build the model exactly as the owner did.",
-                )
-        return run
-
-    async def _give_orders(self, run: Run, session: Session, connection: ControlConnection) -> None:
-        cuts = 0
+    async def _give_orders(self, connection: ControlConnection) -> None:
         while True:
-            await session.changed.wait()
-            if (direction := session.direction) is None:
-                continue
+            await self._driver.wake_learner.wait()
+            orders = self._driver.orders
+            assert orders
             # On a disk slower than the window, cuts would otherwise pile up in the hand-over folder.
-            if direction.cuts != cuts and not session.publishing:
-                cuts = direction.cuts
-                await trio.to_thread.run_sync(self._node.store.evict_last_round)
+            cuts = self._cuts_told if self._publishing else orders.cuts
+            if cuts != self._cuts_told:
+                await trio.to_thread.run_sync(self._store.evict_last_round)
             try:
-                weights = self._handover.offer_head(direction.tip)
+                weights = await self._handover.offer_head(orders.tip)
             except OSError as error:
-                self._node.disk.failed(error)
-                await trio.sleep(_POLL_S)
-                session.changed.set()
+                self._disk.failed(error)
+                await trio.sleep(RETRY_S / 5)
+                self._driver.wake_learner.set()
                 continue
-            orders = Orders(
-                cuts=cuts,
-                tip=direction.tip.start,
-                weights_file=str(weights),
-                paused=direction.paused,
-                finished=direction.finished,
-                count=direction.count,
-                claims=_claims(run),
+            self._cuts_told = cuts
+            await connection.send(
+                Orders(
+                    cuts=cuts,
+                    tip=orders.tip.start,
+                    weights_file=str(weights),
+                    paused=orders.paused,
+                    finished=orders.finished,
+                    count=orders.count,
+                    claims=self._claims(),
+                    committed=self._committed,
+                )
             )
-            await connection.send(orders)
 
-    async def _take_reports(
-        self, run: Run, session: Session, connection: ControlConnection
-    ) -> P2pdError | None:
-        node = self._node
+    def _claims(self) -> dict[str, Claim]:
+        """The view has the last few rounds' candidates, so a node that has left soon drops out."""
+        view = self._driver.view()
+        recent = sorted(view.candidates if view else (), key=lambda each: (each.start.round, each.sequence))
+        return {c.author: Claim(coverage=c.coverage, work=c.work) for c in recent if c.coverage}
+
+    async def _take_reports(self, connection: ControlConnection) -> P2pdError | None:
         try:
             while (message := await connection.receive()) is not None:
                 match parse(message, _REPORT):
                     case Cut() as cut:
-                        session.publishing = True
-                        await self._publish(run, session, cut)
-                        session.publishing = False
-                        session.changed.set()
+                        self._publishing = True
+                        await self._publish(cut, self._cuts_told if cut.order is None else cut.order)
+                        self._publishing, self._committed = False, min(cut.sequence + 1, MAX_TOTAL)
+                        self._driver.wake_learner.set()
                     case Progress() as progress:
-                        loss = session.progress[-1].loss if progress.loss is None else progress.loss
-                        session.progress.append(progress.replace(loss=loss))
+                        loss = self.progress[-1].loss if progress.loss is None else progress.loss
+                        self.progress.append(progress.replace(loss=loss))
                     case Reset(work=work):
-                        self._went_wrong(
-                            run, f"It went non-finite, dropped work {work} and reloaded the tip."
-                        )
+                        why = f"It went non-finite, dropped work {work} and reloaded the tip."
+                        await self._drop_work(why, self._cuts_told)
                     case Evaluated(head=head, loss=loss, sample=sample):
-                        await node.disk.insist(partial(node.store.ledger.set_eval_loss, head, loss, sample))
+                        await self._disk.retry_write(self._store.ledger.set_eval_loss, head, loss, sample)
                     case Reading() as reading:
-                        session.reading = reading
-                session.heard_at = trio.current_time()
+                        self.reading = reading
+                self.heard_at = trio.current_time()
         except P2pdError as error:
             return error
         return None
 
-    async def _publish(self, run: Run, session: Session, cut: Cut) -> None:
-        node, source = self._node, self._handover.taken(cut.file)
+    async def _publish(self, cut: Cut, order: int) -> None:
+        source = self._handover.taken(cut.file)
         try:
             while True:
                 try:
-                    async with node.disk.mint():
-                        signed = await session.publisher.publish(cut, source)
-                        run.machine.cut(trio.current_time(), signed)
+                    await self._publisher.publish(cut, source, order)
                     break
                 except OSError as error:
-                    node.disk.failed(error)
+                    self._disk.failed(error)
                     self._handover.taken(cut.file)
                     await trio.sleep(RETRY_S)
         except Refusal as refusal:
-            self._went_wrong(run, f"Its cut was not published. {refusal.message}")
-            return
+            await self._drop_work(f"Its cut was not published. {refusal.message}", order)
+        else:
+            log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
         finally:
             source.unlink(missing_ok=True)
-        self.answers += 1
-        node.news.set()
-        log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
 
-    def _went_wrong(self, run: Run, what: str) -> None:
-        self.last_error, self.answers = what, self.answers + 1
-        self.forget_residual()
-        run.machine.cut(trio.current_time(), None)
-        self._node.news.set()
-        log.warning("learner reset", why=what)
+    async def _drop_work(self, why: str, order: int) -> None:
+        self._on_error(why)
+        log.warning("learner reset", why=why)
+        await self._driver.events.send(CutAnswered(order, None))

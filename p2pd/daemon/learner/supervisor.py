@@ -12,10 +12,13 @@ import trio
 
 from p2pd.control import wire
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.home import Home
 from p2pd.core.scripts import script_command
-from p2pd.daemon.learner.handover import Handover
-from p2pd.daemon.learner.session import LearnerLink
-from p2pd.daemon.node import Node
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.learner.founding import Founder
+from p2pd.daemon.learner.seat import LearnerSeat
+from p2pd.daemon.settings import LiveSettings
 
 log = structlog.get_logger()
 
@@ -25,17 +28,31 @@ HEALTHY_S = 600.0  # a learner that lived this long starts the back-off afresh
 LOAD_S = 1800.0
 STOP_S = 10.0
 _WATCH_S = 0.25
+_WATCHDOG = "p2pd.daemon.learner.parent_watchdog"
 _MAX_LINE_BYTES = 1 << 16
 
 
 class Supervisor:
-    def __init__(self, node: Node, link: LearnerLink, handover: Handover) -> None:
+    """Owns the learner's process."""
+
+    def __init__(
+        self,
+        home: Home,
+        settings: LiveSettings,
+        disk: DiskHealth,
+        driver: Driver,
+        founder: Founder,
+        seat: LearnerSeat,
+    ) -> None:
         self.pid: int | None = None
         self.restarts = 0
         self.backing_off = False
-        self._node = node
-        self._link = link
-        self._handover = handover
+        self._home = home
+        self._settings = settings
+        self._disk = disk
+        self._driver = driver
+        self._founder = founder
+        self._seat = seat
 
     async def run(self) -> None:
         """Raises `UsageError` if the learner's first start fails in a way that only the operator can mend."""
@@ -45,53 +62,49 @@ class Supervisor:
                 await trio.sleep(_WATCH_S * 4)
                 continue
             started = trio.current_time()
-            scripted = bool(self._node.settings.script) and not self._must_found()
+            scripted = bool(self._settings.current.script) and not self._must_found()
             error = await self._run_once(scripted)
-            if self._link.session is None and not self._link.busy:
-                self._handover.clear()
+            self._seat.clear_if_free()
             if error is None and not self._wanted():
                 continue
             if error is None and scripted:
                 log.info("script ended", why="It exited with code 0, so it is not started again.")
                 return
-            if error is None and self._node.settings.script and self._node.run:
+            if error is None and self._settings.current.script and self._driver.has_genesis.is_set():
                 continue  # the built-in learner has made the genesis for it
             error = error or P2pdError("learner_exited", "The learner stopped before the run's end.")
-            if isinstance(error, UsageError) and not self._link.attaches:
+            if isinstance(error, UsageError) and not self._seat.was_taken:
                 raise error
             if trio.current_time() - started > HEALTHY_S:
                 back_off_s = FIRST_BACK_OFF_S
-            self._link.last_error, self.backing_off = str(error), True
+            self._seat.note_error(str(error))
+            self.backing_off = True
             log.error("learner failed", reason=error.reason, why=str(error), restart_in_s=back_off_s)
             await trio.sleep(back_off_s)
             back_off_s = min(2 * back_off_s, MAX_BACK_OFF_S)
             self.restarts, self.backing_off = self.restarts + 1, False
 
     def _wanted(self) -> bool:
-        node = self._node
-        if node.disk.trouble:
+        if self._disk.trouble:
             return False
-        trains = bool(node.settings.data or node.settings.script)
-        if node.run is None:
+        trains = bool(self._settings.current.data or self._settings.current.script)
+        if (view := self._driver.view()) is None:
             return trains or self._must_found()
-        return trains and not (self._run_is_over() or node.run.machine.paused)
+        return trains and not (view.run_is_over or view.paused)
 
     def _run_is_over(self) -> bool:
-        run = self._node.run
-        return bool(run and run.machine.tip and run.machine.rules.reached(run.machine.tip))
+        view = self._driver.view()
+        return view is not None and view.run_is_over
 
     def _must_found(self) -> bool:
-        return self._node.may_found and self._node.settings.model_source is not None
+        return self._founder.may_found and self._settings.current.model_source is not None
 
     async def _run_once(self, scripted: bool) -> P2pdError | None:
-        home = self._node.home.path
+        home = self._home.path
         arguments = ["p2pd.learner", "--home", str(home)]
         if scripted:
             try:
-                arguments = [
-                    "p2pd.daemon.learner.parent_watchdog",
-                    *script_command(self._node.settings.script, home),
-                ]
+                arguments = [_WATCHDOG, *script_command(self._settings.current.script, home)]
             except UsageError as error:
                 return error
         # The learner ends itself when its stdin closes, which is how it notices a killed daemon.
@@ -121,7 +134,7 @@ class Supervisor:
         if hung:
             return P2pdError(
                 "learner_hung",
-                f"The learner made no step for {self._node.settings.step_timeout:g} s.",
+                f"The learner made no step for {self._settings.current.step_timeout:g} s.",
                 "If steps are that slow, raise `step_timeout` in node.toml.",
             )
         return _failure(process.returncode or 0, "".join(said), "".join(complained))
@@ -133,16 +146,16 @@ class Supervisor:
             with trio.move_on_after(_WATCH_S):
                 await process.wait()
                 return False
-            session = self._link.session
+            session = self._seat.session
             # After the run, a script may evaluate or upload for as long as it likes.
-            if not self._node.ready or self._link.busy or (scripted and self._run_is_over()):
+            if not self._seat.ready or self._seat.busy or (scripted and self._run_is_over()):
                 alive_at = trio.current_time()
             elif session:
                 alive_at = max(alive_at, session.heard_at)
-            # Loading a model may take far longer than a step.
-            if trio.current_time() - alive_at > max(
-                self._node.settings.step_timeout, 0 if session else LOAD_S
-            ):
+            timeout_s = self._settings.current.step_timeout
+            if session is None:  # loading a model may take far longer than a step
+                timeout_s = max(timeout_s, LOAD_S)
+            if trio.current_time() - alive_at > timeout_s:
                 return True
 
 

@@ -25,7 +25,9 @@ def _plain(value: Any) -> str | int | float | bool:
     return printable(", ".join(map(str, value)) if isinstance(value, list) else str(value), _MAX_TEXT)
 
 
-class Recorder:
+class EventLog:
+    """Owns the events that are not in the ledger yet."""
+
     def __init__(self, events: Events) -> None:
         self._events = events
         self._unsaved: deque[Event] = deque(maxlen=KEPT)

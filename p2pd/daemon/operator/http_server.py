@@ -2,37 +2,41 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 
 import h11
 import trio
 
+from p2pd.control.messages import PeersReport
 from p2pd.core.errors import UsageError
 from p2pd.core.network import Address
 from p2pd.daemon.operator import metrics
-from p2pd.daemon.operator.reports import Reports
+from p2pd.daemon.operator.status_report import StatusReporter
 
 _MAX_CLIENTS = 16
 _TIMEOUT_S = 10.0
 
+Peers = Callable[[], PeersReport]
 
-def _answer(reports: Reports, request: h11.Request) -> tuple[int, str, bytes]:
+
+def _answer(reporter: StatusReporter, peers: Peers, request: h11.Request) -> tuple[int, str, bytes]:
     path = request.target.partition(b"?")[0]
     if request.method not in (b"GET", b"HEAD") or path not in (b"/metrics", b"/health"):
         return 404, "text/plain", b"GET /metrics or /health.\n"
-    status = reports.status()
+    status = reporter.report()
     if path == b"/metrics":
-        return 200, metrics.CONTENT_TYPE, metrics.render(status, reports.peers().peers)
-    ok = status.state != "diverged" and status.learner.state != "restarting" and not reports.disk_trouble
+        return 200, metrics.CONTENT_TYPE, metrics.render(status, peers().peers)
+    ok = status.state != "diverged" and status.learner.state != "restarting" and not reporter.disk_trouble
     body = json.dumps({"ok": ok, "state": status.state, "round": status.round, "warnings": status.warnings})
     return 200 if ok else 503, "application/json", body.encode() + b"\n"
 
 
-async def _exchange(reports: Reports, stream: trio.SocketStream) -> None:
+async def _exchange(reporter: StatusReporter, peers: Peers, stream: trio.SocketStream) -> None:
     http = h11.Connection(h11.SERVER)
     while (request := http.next_event()) is h11.NEED_DATA:
         http.receive_data(await stream.receive_some())
     if isinstance(request, h11.Request):
-        code, content_type, body = _answer(reports, request)
+        code, content_type, body = _answer(reporter, peers, request)
         headers = [
             ("Content-Type", content_type),
             ("Content-Length", str(len(body))),
@@ -43,7 +47,10 @@ async def _exchange(reports: Reports, stream: trio.SocketStream) -> None:
 
 
 async def serve(
-    setting: str, reports: Reports, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    setting: str,
+    reporter: StatusReporter,
+    peers: Peers,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     address, clients = Address.parse(setting), trio.CapacityLimiter(_MAX_CLIENTS)
 
@@ -54,7 +61,7 @@ async def serve(
                 contextlib.suppress(h11.ProtocolError, trio.BrokenResourceError),
             ):
                 async with clients:
-                    await _exchange(reports, stream)
+                    await _exchange(reporter, peers, stream)
 
     try:
         listeners = await trio.open_tcp_listeners(address.port, host=address.host)

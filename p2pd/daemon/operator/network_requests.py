@@ -9,34 +9,34 @@ from p2pd.control.server import ControlConnection, Handler
 from p2pd.core.canonical import Record
 from p2pd.core.errors import UsageError
 from p2pd.core.network import Address, parse_address
-from p2pd.daemon.node import Node
+from p2pd.net.network import Network
 
 
-def handlers(node: Node) -> dict[type[Record], Handler]:
+def handlers(network: Network, own_id: str) -> dict[type[Record], Handler]:
     return {
-        GetLinks: partial(_links, node),
-        Connect: partial(_connect, node),
-        PingPeer: partial(_ping, node),
+        GetLinks: partial(_links, network),
+        Connect: partial(_connect, network, own_id),
+        PingPeer: partial(_ping, network),
     }
 
 
-async def _links(node: Node, _request: GetLinks, _connection: ControlConnection) -> LinksReport:
-    neighbours = node.network.neighbours()
+async def _links(network: Network, _request: GetLinks, _connection: ControlConnection) -> LinksReport:
+    neighbours = network.neighbours()
     return LinksReport(
         links=tuple(LinkReport(peer_id=n.peer_id, address=n.address, inbound=n.inbound) for n in neighbours)
     )
 
 
-async def _connect(node: Node, request: Connect, _connection: ControlConnection) -> Done:
+async def _connect(network: Network, own_id: str, request: Connect, _connection: ControlConnection) -> Done:
     address = Address.parse(parse_address(request.address, peer=True))
-    if address.peer_id == node.identity.peer_id:
+    if address.peer_id == own_id:
         raise UsageError("own_peer", "That is this node's own address.", "Give another node's.")
-    await node.network.connect(address)
+    await network.connect(address)
     return Done()
 
 
-async def _ping(node: Node, request: PingPeer, _connection: ControlConnection) -> PingReport:
-    measured = await node.network.measure(request.peer_id, request.count)
+async def _ping(network: Network, request: PingPeer, _connection: ControlConnection) -> PingReport:
+    measured = await network.measure(request.peer_id, request.count)
     return PingReport(
         peer_id=request.peer_id,
         rtt_s=median(rtt_s for rtt_s in measured.rtts_s if rtt_s is not None),

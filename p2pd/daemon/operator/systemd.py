@@ -20,6 +20,8 @@ def logs_to_journal() -> bool:
 
 
 class Notifier:
+    """Owns systemd's socket and the watchdog's beat."""
+
     def __init__(self) -> None:
         # Taken out of the environment, so that the learner's libraries cannot speak for the daemon.
         address = os.environ.pop("NOTIFY_SOCKET", "")

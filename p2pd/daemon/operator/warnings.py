@@ -1,12 +1,13 @@
 """What needs an operator's attention, in plain words."""
 
-import trio
-
 from p2pd.control.learner_messages import Reading
+from p2pd.core.home import Home
 from p2pd.core.text import short, size_text
-from p2pd.daemon.maintenance.repair import Keeper
-from p2pd.daemon.node import Node
-from p2pd.rounds.machine import Machine
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.maintenance.pruner import Pruner
+from p2pd.daemon.maintenance.repair import Repairer
+from p2pd.daemon.settings import LiveSettings
+from p2pd.rounds.view import View
 from p2pd.store.ledger import Ledger
 
 # One worse head is noise.
@@ -39,48 +40,49 @@ def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
     return warnings
 
 
-def about_the_disk(node: Node, keeper: Keeper) -> list[str]:
-    warnings, budget = [], node.settings.disk_budget
-    if trouble := node.disk.trouble:
-        remedy = "Make room under" if node.disk.full else "Mend that for"
-        warnings.append(f"{trouble} {remedy} {node.home.path}; the node then resumes by itself.")
-    if budget and keeper.needed_bytes > budget:
+def about_the_home(
+    home: Home, settings: LiveSettings, disk: DiskHealth, pruner: Pruner, repairer: Repairer
+) -> list[str]:
+    warnings, budget = [], settings.current.disk_budget
+    if disk.trouble:
+        remedy = "Make room under" if disk.full else "Mend that for"
+        warnings.append(f"{disk.trouble} {remedy} {home.path}; the node then resumes by itself.")
+    if budget and pruner.needed_bytes > budget:
         warnings.append(
-            f"The artifacts that cannot be pruned take {size_text(keeper.needed_bytes)},"
+            f"The artifacts that cannot be pruned take {size_text(pruner.needed_bytes)},"
             " more than `disk_budget`. Raise it in node.toml, or unpin heads."
         )
-    if keeper.missing:
+    if repairer.missing:
         warnings.append(
-            f"{len(keeper.missing)} artifact(s) were damaged on disk, and are being fetched again."
+            f"{len(repairer.missing)} artifact(s) were damaged on disk, and are being fetched again."
         )
     return warnings
 
 
-def about_rounds(node: Node, machine: Machine) -> list[str]:
-    now, warnings = trio.current_time(), []
-    if machine.diverged and machine.diverged.refusal:
+def about_rounds(view: View, own_id: str) -> list[str]:
+    rules, warnings = view.rules, []
+    if view.diverged:
         warnings.append(
-            f"Most authors build on a head that this node refused. {machine.diverged.refusal.message}"
+            f"Most authors build on a head that this node refused. {view.diverged}"
             " Run `p2pd verify` here. If this node is sound, the owner can `p2pd rollback`;"
             " a restart of this daemon follows the majority instead."
         )
-    if machine.state == "waiting_for_peers":
+    if view.state == "waiting_for_peers":
         warnings.append(
-            f"A head needs candidates from {machine.rules.min_peers} nodes, and this one may be among them."
+            f"A head needs candidates from {rules.min_peers} nodes, and this one may be among them."
             " Start more, or have the owner run `p2pd amend --min-peers N`."
         )
-    rules = machine.rules
-    for peer_id, status in machine.neighbours.fresh(now):
+    for peer_id, status in view.fresh_statuses.items():
         if status.amendments == rules.amendments and status.last_amendment != rules.last_amendment:
             warnings.append(
                 f"Peer {short(peer_id)} holds another amendment {rules.amendments}: the owner's key was used"
                 " on two nodes that had not heard from each other. Make both changes again, on one node."
             )
             break
-    if machine.paused:
+    if view.paused:
         warnings.append("Training is paused. `p2pd resume` starts it again.")
-    notices = {"This node": machine.faults.notice(now, node.identity.peer_id)}
-    notices |= {f"Peer {short(id_)}": status.notice for id_, status in machine.neighbours.fresh(now)}
+    notices = {"This node": view.faults[own_id].notice(view.now)}
+    notices |= {f"Peer {short(id_)}": status.notice for id_, status in view.fresh_statuses.items()}
     told = set()
     for who, notice in notices.items():
         if notice and notice.reason not in told:

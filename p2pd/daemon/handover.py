@@ -4,55 +4,59 @@ import os
 import secrets
 import shutil
 import stat
-from collections import deque
 from pathlib import Path
+
+import structlog
+import trio
 
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.records import Head
 from p2pd.store.artifacts import Artifacts
 
+log = structlog.get_logger()
+
 _HEADS_KEPT = 3
 
 
 class Handover:
-    """Heads and the base are hard links into the store: they cost no copy, and outlive pruning."""
+    """Owns that folder. Heads and the base are hard links into the store: no copy, and safe from pruning."""
 
     def __init__(self, folder: Path, artifacts: Artifacts) -> None:
         self.folder = folder
         self.base_folder = folder / "base"
         self._artifacts = artifacts
-        self._heads: deque[Path] = deque()
-
-    def reset(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._heads: dict[Path, int] = {}  # oldest first, each with its artifact's time of change
+        shutil.rmtree(folder, ignore_errors=True)
         self.base_folder.mkdir(parents=True, exist_ok=True)
-        self.folder.chmod(0o2770)
+        folder.chmod(0o2770)
 
     def clear(self) -> None:
-        """Remove whatever a learner that is gone has left, or was offered."""
+        """Remove whatever a learner that is gone has left, or was offered. Litter stops nothing."""
         self._heads.clear()
-        for path in self.folder.iterdir():
-            if path.is_symlink() or not path.is_dir():
-                path.unlink(missing_ok=True)
-            elif path != self.base_folder:
-                shutil.rmtree(path, ignore_errors=True)
-
-    def new_file(self) -> Path:
-        return self.folder / f"daemon-{secrets.token_hex(8)}"
+        try:
+            for path in self.folder.iterdir():
+                if path.is_symlink() or not path.is_dir():
+                    path.unlink(missing_ok=True)
+                elif path != self.base_folder:
+                    shutil.rmtree(path, ignore_errors=True)
+        except OSError as error:
+            log.warning("hand-over folder not emptied", why=str(error))
 
     def offer_base(self, genesis: Genesis) -> None:
         for file in genesis.base.files:
             self._offer(file.artifact.id, self.base_folder / file.name)
 
-    def offer_head(self, head: Head) -> Path:
+    async def offer_head(self, head: Head) -> Path:
         path = self.folder / f"head-{head.weights.id}.safetensors"
-        if path in self._heads:
-            self._heads.remove(path)
-        self._offer(head.weights.id, path)
-        self._heads.append(path)
+        changed_ns = self._artifacts.path(head.weights.id).stat().st_mtime_ns  # a repair changes it
+        if self._heads.pop(path, None) != changed_ns or not path.exists():
+            await trio.to_thread.run_sync(self._offer, head.weights.id, path)
+        self._heads[path] = changed_ns
         if len(self._heads) > _HEADS_KEPT:
-            self._heads.popleft().unlink(missing_ok=True)
+            oldest = next(iter(self._heads))
+            del self._heads[oldest]
+            oldest.unlink(missing_ok=True)
         return path
 
     def taken(self, name: str) -> Path:
@@ -69,7 +73,7 @@ class Handover:
         source = self._artifacts.path(artifact_id)
         if path.exists() and path.samefile(source):
             return
-        draft = self.new_file()
+        draft = self.folder / f"daemon-{secrets.token_hex(8)}"
         try:
             os.link(source, draft)
         except PermissionError:  # a file system without hard links

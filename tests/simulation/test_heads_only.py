@@ -2,8 +2,8 @@
 
 import pytest
 
-from p2pd.rounds.ranking import ranking
-from tests.simulation import jobs
+from p2pd.rounds.ranking import Ranking
+from tests.simulation import records
 from tests.simulation.world import World
 
 
@@ -22,14 +22,14 @@ def test_candidates_are_left_alone_only_if_they_are_more_and_the_node_is_no_hub(
     world, onlooker = with_onlooker(trainers + 1, trainers, dials_only)
     world.until_round(10)
 
-    assert any(each.candidate.start.round > 3 for each in onlooker.disk.candidates.values()) == pulls
+    assert any(each.candidate.start.round > 3 for each in onlooker.ledger.by_id.values()) == pulls
     assert [head.round for _, head in onlooker.adoptions][-7:] == list(range(4, 11))
 
 
 def test_a_head_is_not_taken_on_its_proposers_word():
     world, onlooker = with_onlooker(6, 5)
-    faulty = world.by_id[ranking(onlooker.disk.tip, set())[0]]
-    faulty.merge = jobs.wrong_merge
+    faulty = world.by_id[Ranking(onlooker.ledger.signed_tip).first(1)[0]]
+    faulty.merge = records.wrong_merge
     world.referee.faulty.add(faulty)
     world.until_round(12, [host for host in world.hosts if host is not faulty])
 

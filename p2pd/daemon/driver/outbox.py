@@ -1,0 +1,22 @@
+"""Putting the machine's messages on the wire."""
+
+from p2pd.daemon.settings import LiveSettings
+from p2pd.net.network import Network
+from p2pd.rounds.messages import Message, Records, Status, Want
+
+
+class Outbox:
+    """Owns the encoding of what the driver sends."""
+
+    def __init__(self, network: Network, settings: LiveSettings) -> None:
+        self._network = network
+        self._settings = settings
+
+    def send(self, peer_id: str, part: Status | Want) -> None:
+        if isinstance(part, Status):
+            self._network.send(peer_id, Message(name=self._settings.current.name, status=part).encode())
+        else:
+            self._network.send(peer_id, Message(want=part).encode())
+
+    def announce(self, records: Records) -> None:
+        self._network.publish(Message(records=records).encode())

@@ -1,0 +1,127 @@
+"""The node's one seat for a learner: describing the run to it, and letting it attach."""
+
+import structlog
+import trio
+
+from p2pd.control.learner_messages import Attach, Describe, Description, Found
+from p2pd.control.server import ControlConnection
+from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.manifest import RunSettings
+from p2pd.core.text import short
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.handover import Handover
+from p2pd.daemon.learner.founding import Founder
+from p2pd.daemon.learner.publisher import Publisher
+from p2pd.daemon.learner.session import Session
+from p2pd.daemon.maintenance.repair import Repairer
+from p2pd.daemon.signer import Signer
+from p2pd.store.store import Store
+
+log = structlog.get_logger()
+
+_POLL_S = 0.1
+_SEAT_WAIT_S = 5.0
+_UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
+
+
+class LearnerSeat:
+    """Owns the attached learner's session, and the last error of any learner."""
+
+    def __init__(
+        self,
+        store: Store,
+        disk: DiskHealth,
+        driver: Driver,
+        signer: Signer,
+        handover: Handover,
+        founder: Founder,
+        repairer: Repairer,
+    ) -> None:
+        self.session: Session | None = None
+        self.was_taken = False
+        self.last_error: str | None = None
+        self._store = store
+        self._disk = disk
+        self._driver = driver
+        self._signer = signer
+        self._handover = handover
+        self._founder = founder
+        self._repairer = repairer
+        self._seat = trio.Lock()
+
+    @property
+    def ready(self) -> bool:
+        """Whether a learner could start from here."""
+        view = self._driver.view()
+        return self._repairer.files_checked and view is not None and view.tip is not None
+
+    def note_error(self, text: str) -> None:
+        self.last_error = text
+
+    def clear_if_free(self) -> None:
+        """Remove what a learner that never attached has left."""
+        if self.session is None and not self.busy:
+            self._handover.clear()
+
+    @property
+    def busy(self) -> bool:
+        """Whether the daemon is the one keeping the learner's files and reports waiting."""
+        return self._founder.busy or self._disk.trouble is not None
+
+    async def describe(self, _request: Describe | Found, _connection: ControlConnection) -> Description:
+        manifest, ready = self._store.ledger.manifest(), self.ready
+        return Description(
+            peer_id=self._signer.peer_id,
+            settings=manifest.settings if manifest else _UNKNOWN,
+            handover_folder=str(self._handover.folder),
+            may_found=self._founder.may_found,
+            genesis=self._store.ledger.run.genesis if ready else None,
+            base_folder=str(self._handover.base_folder) if ready else None,
+        )
+
+    async def found(self, request: Found, connection: ControlConnection) -> Description:
+        await self._founder.found(request)
+        while not self.ready:  # noqa: ASYNC110 - once in a run's life
+            await trio.sleep(_POLL_S)
+        return await self.describe(request, connection)
+
+    async def attach(self, request: Attach, connection: ControlConnection) -> None:
+        self._check(request)
+        # A learner that was killed a moment ago may still have a cut in the socket.
+        with trio.move_on_after(_SEAT_WAIT_S) as waited:
+            await self._seat.acquire()
+        if waited.cancelled_caught:
+            remedy = "Stop it, or remove `data` or `script` from node.toml."
+            raise P2pdError("learner_attached", "This node already has a learner.", remedy)
+        try:
+            with self._store.artifacts.draft() as residual:
+                publisher = Publisher(self._store, self._driver, self._signer, request.attach_id, residual)
+                self.session = Session(
+                    self._store, self._disk, self._driver, self._handover, publisher, self.note_error
+                )
+                self.was_taken = True
+                log.info("learner attached")
+                if error := await self.session.run(connection):
+                    self.note_error(str(error))
+                    raise error
+        finally:
+            self.session = None
+            self._seat.release()
+            self._handover.clear()  # before the next learner's task can run
+            log.info("learner detached")
+
+    def _check(self, request: Attach) -> None:
+        if not self.ready:
+            raise P2pdError(
+                "not_ready", "This node has no tip yet.", "Ask `describe` until it names a genesis."
+            )
+        genesis = self._store.ledger.run.genesis
+        pinned = (genesis.schema_hash, genesis.layout_hash, genesis.base.fingerprint)
+        for name, ours in zip(("schema_hash", "layout_hash", "base_fingerprint"), pinned, strict=True):
+            if (theirs := getattr(request, name)) != ours:
+                raise UsageError(
+                    name,
+                    f"The model's {name.replace('_', ' ')} is {short(theirs)}, not the run's {short(ours)}.",
+                    "Build the model exactly as the owner did.",
+                )

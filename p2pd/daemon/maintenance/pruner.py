@@ -1,0 +1,47 @@
+"""Removing the artifacts that nobody holds, and that `store/pruning.py` does not keep."""
+
+from collections.abc import Callable
+
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.runtime import Runtime
+from p2pd.rounds.events import ArtifactsLost
+from p2pd.rounds.tree import SUFFIX
+from p2pd.store.pruning import retention
+from p2pd.store.store import Store
+
+
+class Pruner:
+    """Owns the removal of artifacts. It keeps nobody waiting, and the ledger is read in a thread."""
+
+    def __init__(self, runtime: Runtime, store: Store, driver: Driver, budget: Callable[[], int]) -> None:
+        self.needed_bytes = 0  # what cannot be pruned
+        self._runtime = runtime
+        self._artifacts = store.artifacts
+        self._ledger = store.ledger
+        self._driver = driver
+        self._budget = budget
+
+    async def prune(self) -> None:
+        self._artifacts.holds.begin_pruning()
+        keep, rest = await self.plan()
+        if doomed := self._artifacts.holds.condemn(rest):
+            self._driver.events.post(ArtifactsLost(frozenset(doomed)))
+            await self._runtime.in_thread(self._remove, doomed, keep)
+
+    async def plan(self) -> tuple[set[str], set[str]]:
+        """The artifacts to keep, stored or not, and the other stored ones."""
+        view = self._driver.view()
+        assert view
+        leases = [status.lease for status in view.fresh_statuses.values() if status.lease is not None]
+        return await self._runtime.in_thread(self._plan, leases)
+
+    def _plan(self, leases: list[int]) -> tuple[set[str], set[str]]:
+        held, lengths = self._artifacts.holds.held(), self._artifacts.lengths()
+        keep, self.needed_bytes = retention(self._ledger, leases).keep(held, lengths, self._budget())
+        return keep, lengths.keys() - keep
+
+    def _remove(self, doomed: set[str], keep: set[str]) -> None:
+        self._artifacts.remove(doomed)
+        if tip := self._ledger.tip():
+            self._ledger.forget_candidates(tip.signed.head.round - SUFFIX)
+            self._artifacts.remove_partial_downloads(keep | self._artifacts.holds.held())

@@ -1,0 +1,153 @@
+"""What `p2pd status` shows."""
+
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from p2pd import __version__
+from p2pd.control import messages
+from p2pd.core.home import Identity
+from p2pd.daemon.disk_health import DiskHealth
+from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.learner.seat import LearnerSeat
+from p2pd.daemon.learner.supervisor import Supervisor
+from p2pd.daemon.maintenance.disk_space import DiskSpace
+from p2pd.daemon.operator import warnings
+from p2pd.daemon.settings import LiveSettings
+from p2pd.net.network import Network
+from p2pd.rounds.view import View
+from p2pd.store.ledger import Ledger
+
+_MAX_TRANSFERS = 64
+
+
+class StatusReporter:
+    """Reads every other part, and changes none."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        settings: LiveSettings,
+        ledger: Ledger,
+        disk: DiskHealth,
+        space: DiskSpace,
+        network: Network,
+        driver: Driver,
+        seat: LearnerSeat,
+        supervisor: Supervisor,
+        home_warnings: Callable[[], list[str]],
+    ) -> None:
+        self._identity = identity
+        self._settings = settings
+        self._ledger = ledger
+        self._disk = disk
+        self._space = space
+        self._network = network
+        self._driver = driver
+        self._seat = seat
+        self._supervisor = supervisor
+        self._home_warnings = home_warnings
+
+    @property
+    def disk_trouble(self) -> bool:
+        return self._disk.trouble is not None
+
+    def headline(self) -> str:
+        view = self._driver.view()
+        where = f", round {view.tip.round}" if view and view.tip else ""
+        return f"{self._state(view)}{where}, {len(self._network.neighbours())} peer(s)"
+
+    def report(self) -> messages.StatusReport:
+        view, ledger = self._driver.view(), self._ledger
+        manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
+        head = tip.signed.head if tip else None
+        best, session = ledger.best(), self._seat.session
+        return messages.StatusReport(
+            version=__version__,
+            peer_id=self._identity.peer_id,
+            name=self._settings.current.name,
+            run=self._identity.run,
+            run_name=manifest.settings.name if manifest else None,
+            addresses=tuple(self._network.addresses),
+            state=self._state(view),
+            peers=len(self._network.neighbours()),
+            round=head.round if head else None,
+            head=head.id if head else None,
+            artifact=head.weights.id if head else None,
+            epoch=head.epoch if head else None,
+            tip_age_s=max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None,
+            count=view.rules.count if view else None,
+            min_peers=view.rules.min_peers if view else None,
+            eval_loss=ledger.latest_eval_loss(),
+            best_round=best.signed.head.round if best else None,
+            best_eval_loss=best.eval_loss if best else None,
+            waiting_for=tuple(sorted(view.awaited)) if view else (),
+            timing=_timing(view) if view else None,
+            learner=self._learner(),
+            work=self._work(view),
+            transfers=tuple(
+                messages.TransferReport(
+                    artifact=each.ref.id,
+                    kind=each.kind,
+                    received_bytes=each.received_bytes,
+                    size_bytes=each.ref.length,
+                    donors=each.donors,
+                )
+                for each in self._network.transfers()[:_MAX_TRANSFERS]
+            ),
+            disk=self._space.usage(),
+            warnings=(
+                *self._home_warnings(),
+                *(warnings.about_rounds(view, self._identity.peer_id) if view else ()),
+                *warnings.about_learning(ledger, session.reading if session else None),
+                *self._network.warnings(),
+                *filter(None, [self._settings.warning]),
+            ),
+        )
+
+    def _state(self, view: View | None) -> messages.State:
+        if self._disk.trouble:
+            return "paused"
+        if view is None:
+            return "waiting_for_genesis"
+        return view.state if self._seat.ready else "syncing"
+
+    def _learner(self) -> messages.LearnerReport:
+        session, supervisor = self._seat.session, self._supervisor
+        state: Literal["none", "starting", "attached", "restarting"] = "none"
+        if session:
+            state = "attached"
+        elif supervisor.pid or supervisor.backing_off:
+            state = "starting" if supervisor.pid else "restarting"
+        first, last = (session.progress[0], session.progress[-1]) if session else (None, None)
+        work_per_s = busy = None
+        if first and last and (span_s := last.elapsed_s - first.elapsed_s) > 1e-3:
+            work_per_s = (last.work - first.work) / span_s
+            busy = min(1.0, max(0.0, 1 - (last.waited_s - first.waited_s) / span_s))
+        reading = session.reading if session else None
+        return messages.LearnerReport(
+            state=state,
+            pid=supervisor.pid,
+            steps=last.steps if last else 0,
+            work=last.work if last else 0,
+            loss=last.loss if last else None,
+            work_per_s=work_per_s,
+            busy=busy,
+            restarts=supervisor.restarts,
+            last_error=self._seat.last_error,
+            data=messages.DataReport(**reading.model_dump(exclude={"op"})) if reading else None,
+        )
+
+    def _work(self, view: View | None) -> messages.WorkReport:
+        cut, merged = self._ledger.own_work()
+        open_ = view.open_work if view and not view.run_is_over else 0
+        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
+
+
+def _timing(view: View) -> messages.TimingReport:
+    return messages.TimingReport(
+        window_s=view.rules.window_s,
+        grace_s=view.grace_s,
+        takeover_s=view.takeover_s,
+        until_cut_s=view.until_cut_s,
+    )

@@ -1,0 +1,35 @@
+"""node.toml, as far as a running daemon has taken it up."""
+
+import structlog
+
+from p2pd.core.config import NodeSettings
+from p2pd.core.errors import P2pdError
+from p2pd.core.home import Home
+
+log = structlog.get_logger()
+
+_NEED_RESTART = ("listen", "announce", "max_peers", "transport", "metrics", "data", "script", "model_source")
+
+
+class LiveSettings:
+    """Owns the settings in force, and what went wrong with the last reload."""
+
+    def __init__(self, home: Home) -> None:
+        self.current = home.settings()
+        self.warning: str | None = None
+        self._home = home
+
+    def reload(self) -> bool:
+        """If the file is broken, nothing changes and it returns False."""
+        try:
+            old, new = self.current, self._home.settings()
+        except P2pdError as error:
+            self.warning = f"node.toml was not reloaded. {error}"
+            log.error("reload failed", why=str(error))
+            return False
+        changed = [name for name in NodeSettings.model_fields if getattr(new, name) != getattr(old, name)]
+        later = [name for name in changed if name in _NEED_RESTART]
+        self.current = new.replace(**{name: getattr(old, name) for name in later})
+        self.warning = f"Restart the daemon to apply the new {', '.join(later)}." if later else None
+        log.info("reloaded", changed=changed, needs_restart=later)
+        return True

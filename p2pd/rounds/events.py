@@ -1,0 +1,78 @@
+"""What the round machine is told. Signatures are checked before a record comes here."""
+
+from typing import NamedTuple
+
+from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.errors import Refusal
+from p2pd.core.records import SignedAmendment, SignedCandidate, SignedHead
+from p2pd.rounds.actions import Outcome
+from p2pd.rounds.messages import Records, Status
+
+
+class PeerConnected(NamedTuple):
+    peer_id: str
+
+
+class PeerDisconnected(NamedTuple):
+    peer_id: str
+
+
+class StatusHeard(NamedTuple):
+    peer_id: str
+    status: Status
+
+
+class RecordsReceived(NamedTuple):
+    peer_id: str
+    records: Records
+
+
+class PeerRefused(NamedTuple):
+    peer_id: str
+    refusal: Refusal
+
+
+class OwnerAmended(NamedTuple):
+    signed: SignedAmendment
+    rollback: SignedHead | None  # the head that it names, whose bytes this node holds
+
+
+class OperatorPaused(NamedTuple):
+    paused: bool
+
+
+class LearnerAttached(NamedTuple):
+    attached: bool
+
+
+class CutAnswered(NamedTuple):
+    order: int  # the `cuts` of the orders that the learner answered
+    signed: SignedCandidate | None  # in the ledger; None if the learner dropped its work instead
+
+
+class ArtifactsLost(NamedTuple):
+    artifact_ids: frozenset[str]  # pruned or damaged
+
+
+class Fetched(NamedTuple):
+    candidate_id: str
+    outcome: Outcome
+
+
+class Merged(NamedTuple):
+    result: tuple[ArtifactRef, ...] | Outcome  # the weights and any momentum, unless the merge failed
+
+
+class Followed(NamedTuple):
+    head_id: str
+    outcome: Outcome
+
+
+class MergeTimed(NamedTuple):
+    merge_s: float
+
+
+PeerEvent = PeerConnected | PeerDisconnected | StatusHeard | RecordsReceived | PeerRefused
+LocalEvent = OwnerAmended | OperatorPaused | LearnerAttached | CutAnswered | ArtifactsLost
+JobEvent = Fetched | Merged | Followed | MergeTimed
+MachineEvent = PeerEvent | LocalEvent | JobEvent

@@ -1,0 +1,40 @@
+"""What everything but the driver may know of the round machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from p2pd.core.records import Candidate, Head
+from p2pd.rounds.faults import PeerFaults
+from p2pd.rounds.messages import Status
+from p2pd.rounds.rules import Rules
+
+State = Literal["syncing", "waiting_for_peers", "training", "serving", "paused", "diverged", "finished"]
+
+
+@dataclass(frozen=True)
+class View:
+    """The machine at the moment `now`. Nothing in it changes afterwards, so any thread may read it."""
+
+    now: float
+    state: State
+    rules: Rules
+    tip: Head | None
+    recent_heads: tuple[Head, ...]  # the tip and its ancestors, newest first
+    candidates: tuple[Candidate, ...]  # of the last few rounds, and not refused
+    paused: bool  # by the operator
+    diverged: str | None  # why this node refused the head that most authors build on
+    awaited: frozenset[str]  # whom this round is waiting for
+    statuses: Mapping[str, Status]  # each neighbour's last
+    fresh_statuses: Mapping[str, Status]  # without those who have fallen silent
+    faults: Mapping[str, PeerFaults]
+    grace_s: float
+    takeover_s: float
+    until_cut_s: float | None
+    open_work: int  # this node's, that could join the next head
+    lost_cuts: int  # how often this node's work was dropped, or could no longer be merged
+    handing_over: bool  # work would leave with this node, though a neighbour could take it
+
+    @property
+    def run_is_over(self) -> bool:
+        return self.tip is not None and self.rules.reached(self.tip)
