@@ -22,6 +22,8 @@ from tests.simulation.learner import Learner
 from tests.simulation.network import Port
 from tests.simulation.runtime import Runtime
 
+ROOMY = 10**9  # a disk budget that never binds
+
 
 class WatchedDriver(Driver):
     """The daemon's own. Its host sees each action, and adds nothing to it."""
@@ -62,11 +64,11 @@ class Host:
         self.merge_s = world.window_s / 100
         self.disk_s = 0.0
         self.clock_rate = 1.0
-        self.budget = 10**9  # in artifacts
         # How it misbehaves.
         self.work_times, self.norm_times, self.sends_nan = 1, 1.0, False
         self.merge = records.merge
         self.announce_head = None  # called once, in place of announcing its next head
+        self.corrupted = set()
         self._attaches = 0
 
     def __repr__(self):
@@ -110,7 +112,7 @@ class Host:
         self.driver.host = self
         self.fill_disk(disk.full)
         runtime.spawn(self.driver.run)
-        runtime.spawn(self._maintain, Pruner(runtime, disk, self.driver, lambda: self.budget))
+        runtime.spawn(self._maintain, Pruner(runtime, disk, self.driver, lambda: ROOMY))
         for other in network.neighbours(self):
             self.post(events.PeerConnected(other.peer_id))
             other.post(events.PeerConnected(self.peer_id), network.latency_s())
@@ -166,6 +168,7 @@ class Host:
 
     def corrupt(self, artifact_id):
         self.artifacts.ids.discard(artifact_id)
+        self.corrupted.add(artifact_id)
         self.driver.events.post(events.ArtifactsLost(frozenset([artifact_id])))
 
     def amend(self, back_to=None, **changes):
@@ -214,6 +217,9 @@ class Host:
             await self.health.wake_maintenance.wait()
             await pruner.prune()
             assert not self.tip or self.artifacts.has_all(self.tip.artifacts), f"{self} pruned its tip"
+            for candidate in self.machine._pool.held_of(self.peer_id):
+                sound = self.artifacts.has(candidate.delta.id) or candidate.delta.id in self.corrupted
+                assert sound, f"an open candidate was pruned under {self}"
 
     # What the checks want to know
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from p2pd.core.holds import Holds
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.weighing import Context
 from tests.simulation.chaos import check_agreement, play
@@ -85,3 +86,9 @@ def test_counting_a_candidate_twice_is_caught(monkeypatch):
 
     monkeypatch.setattr(Context, "obstacle", forgetful)
     assert "counted twice" in first_failure()
+
+
+def test_pruning_what_is_held_is_caught(monkeypatch):
+    monkeypatch.setattr(Holds, "take", lambda *_: None)
+    monkeypatch.setattr(Holds, "release", lambda *_: None)
+    assert "was pruned under" in first_failure()

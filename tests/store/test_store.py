@@ -6,52 +6,21 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from blake3 import blake3
 
-from p2pd.core.descriptor import Chunk, Descriptor
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Home
-from p2pd.core.records import Head
-from p2pd.rounds.weighing import Context, weigh
+from p2pd.core.records import SignedHead
 from p2pd.store.ledger import Run
 from p2pd.store.pruning import milestones, retention
 from p2pd.store.store import Store
 from tests.simulation import records
-
-ME, OTHER = records.credential(0), records.credential(1)
-FIRST = records.sign(ME, Head.first(records.found("store")[1]))
+from tests.store.support import FIRST, ME, OTHER, branch, described, put
 
 
 @pytest.fixture
 def store(tmp_path):
     with Store(Home(tmp_path), ME.peer_id) as opened:
         yield opened
-
-
-def described(*chunks):
-    return Descriptor(
-        kind="base",
-        format="raw",
-        precision="full",
-        length=sum(map(len, chunks)),
-        chunks=tuple(Chunk(hash=blake3(chunk).hexdigest(), length=len(chunk)) for chunk in chunks),
-    )
-
-
-def put(store, *chunks):
-    with store.artifacts.draft() as draft:
-        draft.write_bytes(b"".join(chunks))
-        store.artifacts.add(draft, described(*chunks))
-    return described(*chunks)
-
-
-def branch(parent, author, length):
-    line = []
-    for _ in range(length):
-        cut = records.candidate(author, parent.head, sequence=parent.head.round)
-        parent = records.child(author, parent.head, weigh(Context([parent]), [cut.candidate]), [cut])
-        line.append(parent)
-    return line
 
 
 def test_a_download_reuses_held_chunks_verifies_the_rest_and_resumes(store):
@@ -120,6 +89,56 @@ def test_a_joiners_history_grows_backwards_only_where_ids_link(store):
     assert ledger.extend_history(tuple(line[:100])) is None
     assert [entry.signed.head.round for entry in ledger.chain()] == list(range(301))
     assert [entry.signed.head.round for entry in ledger.chain(2, before_round=7)] == [5, 6]
+
+
+def test_a_gap_in_the_chain_hides_neither_the_best_head_nor_the_merged_work(store, monkeypatch):
+    ledger, ours = store.ledger, [FIRST, *branch(FIRST, ME, 300)]
+    theirs = branch(ours[-1], OTHER, 50)
+    ledger.adopt(ours[-1], tuple(ours[:-1]))
+    ledger.set_eval_loss(ours[7].head.id, 1.0)
+
+    ledger.adopt(theirs[-1], tuple(theirs[-12:-1]))
+    assert (ledger.best().signed, ledger.own_work()[1]) == (ours[7], 30_000)
+    assert ledger.oldest().signed == theirs[-12]
+    assert [entry.signed for entry in ledger.chain(14)] == ours[-2:] + theirs[-12:]
+
+    decode, decoded = SignedHead.decode, []
+    monkeypatch.setattr(SignedHead, "decode", lambda data: decoded.append(data) or decode(data))
+    assert ledger.extend_history(tuple(theirs[:-12])) is None
+    assert len(decoded) <= 50  # the gap's heads, and none of those under it
+    assert [entry.signed for entry in ledger.chain()] == ours + theirs
+    assert (ledger.oldest().signed, ledger.own_work()[1]) == (FIRST, 30_000)
+
+
+def test_rounds_under_a_gap_give_way_once_they_prove_to_be_another_branch(store):
+    ledger, ours = store.ledger, [FIRST, *branch(FIRST, ME, 40)]
+    theirs = branch(ours[5], OTHER, 80)
+    ledger.adopt(ours[-1], tuple(ours[:-1]))
+    ledger.set_eval_loss(ours[3].head.id, 2.0)
+    ledger.set_eval_loss(ours[9].head.id, 1.0)
+    assert ledger.own_work()[1] == 4000
+
+    ledger.adopt(theirs[-1])
+    while (oldest := ledger.oldest().signed) != FIRST:
+        at = theirs.index(oldest)
+        ledger.extend_history(tuple(theirs[max(0, at - 7) : at]))
+
+    assert [entry.signed for entry in ledger.chain()] == ours[:6] + theirs
+    assert (ledger.best().signed, ledger.own_work()[1]) == (ours[3], 500)
+
+
+def test_counting_the_merged_work_reads_only_the_latest_rounds(store, monkeypatch):
+    ledger, line = store.ledger, [FIRST, *branch(FIRST, ME, 300)]
+    ledger.adopt(line[-2], tuple(line[:-2]))
+    assert ledger.own_work()[1] == 29_900
+    ledger.adopt(line[-1])
+    rows, read = store._database.rows, []
+    monkeypatch.setattr(store._database, "rows", lambda *query: read.extend(rows(*query)) or rows(*query))
+
+    assert ledger.own_work()[1] == 30_000
+    assert len(read) < 20
+    ledger.adopt(line[10])
+    assert ledger.own_work()[1] == 1000
 
 
 def test_a_node_that_was_away_keeps_its_old_heads(store):

@@ -3,6 +3,8 @@
 python -m tests.swarm.faulty_daemon crash:INDEX run --home DIR    SIGKILL at that step of `commit_steps`
 python -m tests.swarm.faulty_daemon nan run --home DIR            publish a NaN, past its own screening
 python -m tests.swarm.faulty_daemon backwards run --home DIR      publish deltas times -4 and -1000 in turn
+python -m tests.swarm.faulty_daemon die_at_cut:before run ...     SIGKILL before, or after, a cut's commit
+python -m tests.swarm.faulty_daemon no_history run --home DIR     supply no older heads
 """
 
 import ast
@@ -91,9 +93,34 @@ def send_backwards():
     publisher.encode_delta = spoilt
 
 
+def die_at_cut(moment):
+    sound = Ledger.add_candidate
+
+    def fatal(ledger, signed):
+        if moment == "after":
+            sound(ledger, signed)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Ledger.add_candidate = fatal
+
+
+def withhold_history():
+    from p2pd.daemon.peers import inbox
+
+    inbox.page_of_heads = lambda *_: ()
+
+
+FAULTS = {
+    "crash": lambda index: crash_at(int(index)),
+    "nan": send_nan,
+    "backwards": send_backwards,
+    "die_at_cut": die_at_cut,
+    "no_history": withhold_history,
+}
+
 if __name__ == "__main__":
     from p2pd.cli.main import main
 
-    fault, _, argument = sys.argv.pop(1).partition(":")
-    {"crash": lambda: crash_at(int(argument)), "nan": send_nan, "backwards": send_backwards}[fault]()
+    fault, *arguments = sys.argv.pop(1).split(":")
+    FAULTS[fault](*arguments)
     main()

@@ -1,0 +1,70 @@
+"""What a round, and a stuck commit, may cost. Work is counted, and never timed."""
+
+import errno
+import sys
+from functools import partial
+
+from p2pd.core.holds import Holds
+from p2pd.core.records import Head
+from p2pd.daemon.driver.event_queue import MAX_WAITING
+from p2pd.rounds import actions, events
+from p2pd.rounds.machine import Machine
+from p2pd.rounds.messages import Records
+from tests.simulation import records
+from tests.simulation.world import World
+
+
+def lines_run_in_a_round(peers):
+    """From the first announcement until the machine has every candidate, with a poll after each event."""
+    manifest, genesis = records.found("bounds", window=10.0)
+    me, first = records.credential(0), Head.first(genesis)
+    machine = Machine(manifest, genesis, me.peer_id, partial(records.sign, me), Holds())
+    machine.restore(0, [], [records.sign(me, first)], [], lambda _: True)
+    machine.handle(0, events.LearnerAttached(True))
+    cuts = [records.candidate(records.credential(index), first) for index in range(1, peers)]
+    news = [events.RecordsReceived("hub", Records(candidates=(cut,))) for cut in cuts]
+    news += [events.Fetched(cut.candidate.id, actions.JobResult.OK) for cut in cuts]
+    lines = 0
+
+    def count(_frame, _event, _argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    sys.settrace(count)
+    try:
+        for event in news:
+            machine.handle(10.1, event)
+            machine.poll(10.1, disk_failed=False, dials_only=False)
+    finally:
+        sys.settrace(None)
+    assert len(machine.view(10.1).candidates) == len(cuts)
+    return lines
+
+
+def test_a_round_is_linear_in_peers():
+    lines_run_in_a_round(2)  # pydantic builds its validators on first use
+    assert lines_run_in_a_round(200) < 4.4 * lines_run_in_a_round(50)
+
+
+def test_peers_cannot_pile_up_events_behind_a_commit_that_keeps_failing():
+    world = World(4, window=1.0).start()
+    world.until_round(3)
+    stuck, *others = world.hosts
+    adopt, failing = stuck.ledger.adopt, True
+
+    def unreliable(*arguments):
+        if failing:
+            raise OSError(errno.EIO, "Input/output error")
+        adopt(*arguments)
+
+    stuck.ledger.adopt = unreliable
+    world.until(lambda: len(stuck.driver.events._waiting) >= MAX_WAITING, "full queue", 1000)
+    world.until_round(others[0].tip.round + 20, others)
+    assert stuck.tip.round == 3
+    assert MAX_WAITING <= len(stuck.driver.events._waiting) < MAX_WAITING + 20
+    assert stuck.machine._out == []
+
+    failing = False
+    stuck.fill_disk(False)
+    world.until_round(others[0].tip.round + 5)
