@@ -1,5 +1,6 @@
 """Options and output that commands share."""
 
+import io
 import json
 import shutil
 import sys
@@ -10,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pd.core.text import printable
+from p2pd.core.text import as_text, printable
+from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
 
 _LABEL_WIDTH = 15
 _MAX_LINE = 1 << 16
@@ -30,6 +32,13 @@ OwnerKeyOption = Annotated[
     Path | None,
     typer.Option("--owner-key", metavar="FILE", help="The owner's key, if it is not in the home."),
 ]
+
+
+def read_token(argument: str) -> Token:
+    """`-` means stdin, which keeps the secret out of the shell's history."""
+    if argument == "-":
+        argument = as_text(io.BytesIO(sys.stdin.buffer.read(4 * MAX_TOKEN_CHARS))).read()
+    return Token.parse(argument)
 
 
 def say(line: str = "") -> None:

@@ -53,7 +53,7 @@ def survey(dataset: Dataset, samples: int) -> dict[str, Any]:
         characters += example.characters
         if len(first) < samples:
             first.append(example)
-    found = dataset.findings
+    found = dataset.summary
     return {
         "format": "+".join(found.formats),
         "encodings": list(found.encodings),

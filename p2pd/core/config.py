@@ -1,9 +1,9 @@
 """Reading `run.toml` and `node.toml`, with errors that name the setting to change."""
 
-import codecs
 import contextlib
 import copy
 import difflib
+import io
 import re
 import shlex
 import tomllib
@@ -24,7 +24,7 @@ from p2pd.core.errors import UsageError, newer_format
 from p2pd.core.learning import ModelSettings
 from p2pd.core.manifest import RunSettings
 from p2pd.core.network import Address, NetworkSettings
-from p2pd.core.text import printable
+from p2pd.core.text import UNDECODED, as_text, printable
 from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -237,9 +237,8 @@ def _read_text(path: Path) -> str:
         raise UsageError("bad_config", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     if len(data) > MAX_CONFIG_BYTES:
         raise UsageError("bad_config", f"{path} is larger than 1 MiB.", "Name a TOML settings file.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError("bad_config", f"{path}, line {line}, is not UTF-8.", "Save it as UTF-8.") from None
+    text = as_text(io.BytesIO(data)).read()
+    if UNDECODED in text:
+        line = text.count("\n", 0, text.index(UNDECODED)) + 1
+        raise UsageError("bad_config", f"{path}, line {line}, is not UTF-8.", "Save it as UTF-8.")
+    return text

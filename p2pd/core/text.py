@@ -1,4 +1,29 @@
-"""Showing values to people."""
+"""Turning bytes into text, which is done only here, and showing values to people."""
+
+import codecs
+import io
+import json
+from typing import IO
+
+# No decoder gives a lone surrogate, so one can stand for bytes that are not text until its line is known.
+UNDECODED = "\udfff"
+MARK_UNDECODED = "p2pd-mark"
+codecs.register_error(MARK_UNDECODED, lambda error: (UNDECODED, getattr(error, "end", 0)))
+
+
+def as_text(stream: IO[bytes], unmarked: str | None = None) -> io.TextIOWrapper:
+    """Every line end becomes a newline. `unmarked` is the encoding of bytes that do not show their own."""
+    start = stream.read(4096)
+    stream.seek(0)
+    encoding = json.detect_encoding(start)
+    if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding = unmarked or "utf-8"
+        # With no byte-order mark, `json` goes by the first letter alone, which in prose may be any.
+        # UTF-16 shows by the zero that is half of every Latin letter.
+        even, odd = start[::2].count(0), start[1::2].count(0)
+        if max(even, odd) > len(start) // 16 and min(even, odd) < max(even, odd) / 8:
+            encoding = "utf-16-le" if odd > even else "utf-16-be"
+    return io.TextIOWrapper(stream, encoding, errors=MARK_UNDECODED)
 
 
 def printable(text: str, limit: int = 2000) -> str:

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from p2pd.core.text import printable
 
-Kind = Literal["passage", "ending", "text", "completion", "chat"]
-Layout = dict[str, str]  # for each role, the record's own name of the field
+ExampleKind = Literal["passage", "ending", "text", "completion", "chat"]
+FieldLayout = dict[str, str]  # for each role, the record's own name of the field
 
-_LAYOUTS: tuple[Layout, ...] = (
+_LAYOUTS: tuple[FieldLayout, ...] = (
     {"text": "text"},
     {"prompt": "prompt", "completion": "completion"},
     {"messages": "messages"},
@@ -24,6 +24,7 @@ _BESIDE = {
     "instruction": (("input", "input"), ("input", "context"), ("system", "system")),
     "messages": (("system", "system"), ("tools", "tools")),
 }
+_BESIDE_CONTENT = ("name", "tool_call_id", "tool_calls")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -31,7 +32,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 class Example(NamedTuple):
     """Plain text comes as passages, and a file's last one is its ending."""
 
-    kind: Kind
+    kind: ExampleKind
     value: Any  # a string; [prompt, completion]; or {"messages": [...]}, perhaps with "tools"
 
     @property
@@ -40,7 +41,8 @@ class Example(NamedTuple):
         if self.kind == "chat":
             turns = (turn for turn in self.value["messages"] if turn["role"] == "assistant")
             return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
-        return not (self.value[1] if self.kind == "completion" else self.value).strip()
+        learnt = self.value[1] if self.kind == "completion" else self.value
+        return not learnt.strip()
 
     @property
     def record(self) -> dict[str, Any]:
@@ -68,7 +70,7 @@ def folded(name: str) -> str:
     return name.strip("\ufeff").strip().casefold()
 
 
-def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[Layout]:
+def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[FieldLayout]:
     """Every way to read a record with these fields."""
     spellings: dict[str, list[str]] = {}
     for name in names:
@@ -79,7 +81,7 @@ def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[Layout]:
             continue
         extra = () if chosen else _BESIDE.get(next(iter(wanted)), ())
         roles = dict(wanted) | {role: name for role, name in reversed(extra) if name in spellings}
-        ways: list[Layout] = [{}]
+        ways: list[FieldLayout] = [{}]
         for role, name in roles.items():
             options = spellings[folded(name)]
             options = [name] if chosen and options.count(name) == 1 else options[:2]
@@ -88,7 +90,7 @@ def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[Layout]:
     return found
 
 
-def layout_of(names: Iterable[str], chosen: Mapping[str, str]) -> Layout:
+def layout_of(names: Iterable[str], chosen: Mapping[str, str]) -> FieldLayout:
     names = list(names)
     found = layouts(names, chosen)
     if len(found) == 1:
@@ -100,7 +102,7 @@ def layout_of(names: Iterable[str], chosen: Mapping[str, str]) -> Layout:
     raise Unclear(f"lacks {wanted}, and has: {printable(', '.join(filter(None, names)), 300) or 'none'}")
 
 
-def example_of(record: Mapping[str, Any], layout: Layout) -> Example:
+def example_of(record: Mapping[str, Any], layout: FieldLayout) -> Example:
     def text(role: str) -> str:
         return checked_text(record[layout[role]], layout[role]) if role in layout else ""
 
@@ -122,10 +124,10 @@ def example_of(record: Mapping[str, Any], layout: Layout) -> Example:
     return Example("chat", {"messages": turns} | ({"tools": _plain(tools)} if tools else {}))
 
 
-def checked_text(value: Any, name: str) -> str:
+def checked_text(value: object, name: str) -> str:
     """A spreadsheet does not tell null from empty, or 4 from "4", so no format may."""
     if not isinstance(value, str):
-        if value is None or value != value:
+        if value is None or value != value:  # only NaN differs from itself
             return ""
         if type(value) not in (int, float):
             raise Broken(f"has {printable(repr(value), 40)} as its `{printable(name, 40)}`, not text")
@@ -138,8 +140,7 @@ def checked_text(value: Any, name: str) -> str:
         except UnicodeEncodeError:
             raise Broken(f"has half of a surrogate pair in its `{printable(name, 40)}`") from None
         value = unicodedata.normalize("NFC", value)
-    text: str = value
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
 
 
 def _listed(value: Any, name: str) -> list[Any]:
@@ -151,9 +152,8 @@ def _listed(value: Any, name: str) -> list[Any]:
     except (ValueError, RecursionError):
         items = None
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise Broken(
-            f"has {printable(repr(value), 40)} as its `{printable(name, 40)}`, not a list of objects"
-        )
+        shown = printable(repr(value), 40)
+        raise Broken(f"has {shown} as its `{printable(name, 40)}`, not a list of objects")
     return items
 
 
@@ -172,9 +172,7 @@ def _turns(value: Any, name: str) -> list[dict[str, Any]]:
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
                 raise Broken(f"has a part that is not text in message {number}")
             content = "".join(part["text"] for part in content)
-        more = {
-            key: _plain(message[key]) for key in ("name", "tool_call_id", "tool_calls") if message.get(key)
-        }
+        more = {key: _plain(message[key]) for key in _BESIDE_CONTENT if message.get(key)}
         turns.append({"role": role, "content": checked_text(content, "content")} | more)
     return turns
 

@@ -1,25 +1,22 @@
-"""Finding a dataset's files, and opening one as text however it was compressed and encoded."""
+"""Finding a dataset's files, and opening one by what it holds, whatever its name."""
 
 import bz2
-import codecs
 import glob
 import gzip
-import io
 import lzma
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal, TextIO
+from typing import IO, Any, Literal
 
 from p2pd.core.errors import UsageError
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+DataFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 
 OPENING_CHARACTERS = 1 << 18
-NAME_OTHER_DATA = "Name text, JSON Lines, JSON, CSV, TSV or Parquet files, a folder or a pattern."
-SUFFIXES: dict[str, Format] = {
+_NAME_OTHER_DATA = "Name text, JSON Lines, JSON, CSV, TSV or Parquet files, a folder or a pattern."
+SUFFIXES: dict[str, DataFormat] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
@@ -28,6 +25,7 @@ SUFFIXES: dict[str, Format] = {
     ".csv": "csv",
 }
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+# Libraries that choose for themselves trust the suffix, or take any text that starts "BZh" for bzip2.
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -40,20 +38,11 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": ("compressed with Zstandard", "Unpack it with `zstd -d`."),
     b"ARROW1": ("an Arrow file", "Save it as Parquet."),
     b"\xff\xff\xff\xff": ("an Arrow stream, or other binary data", "Save it as Parquet."),
+    b"version https://git-lfs": ("a Git LFS pointer, not the data", "Fetch it with `git lfs pull`."),
 }
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# No decoder gives a lone surrogate, so one can stand for bytes that are not text until its line is known.
-UNDECODED = "\udfff"
-codecs.register_error("p2pd-mark", lambda error: (UNDECODED, getattr(error, "end", 0)))
 
 
-def bad_data(message: str, remedy: str = NAME_OTHER_DATA) -> UsageError:
+def bad_data(message: str, remedy: str = _NAME_OTHER_DATA) -> UsageError:
     return UsageError("bad_data", message, remedy)
 
 
@@ -76,7 +65,10 @@ def find(pattern: str) -> tuple[list[Path], list[Path]]:
             if match.is_dir():
                 for file in _walk(match):
                     known = suffix(file) in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(file.name)
-                    (files if known and file.is_file() else ignored).append(file)
+                    if known and file.is_file():
+                        files.append(file)
+                    else:
+                        ignored.append(file)
             elif match.is_file():
                 files.append(match)
             else:
@@ -104,37 +96,18 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith((".", "~$")))
 
 
-@contextmanager
-def unpacked(path: Path) -> Iterator[IO[bytes]]:
+def unpacked(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         start = file.read(16)
-        file.seek(0)
-        unpacker = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
-        with unpacker(file) if unpacker else file as stream:
-            yield stream
+    opener = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), open)
+    return opener(path, "rb")
 
 
-def encoding_of(path: Path, stream: IO[bytes], fallback: str | None) -> str | None:
-    """None for Parquet. `fallback` applies to a file that does not say what it is."""
+def is_parquet(path: Path, stream: IO[bytes]) -> bool:
+    """Otherwise it is taken for text. A binary format that is known and cannot be read is refused."""
     start = stream.read(4096)
     stream.seek(0)
-    if start.startswith(b"PAR1") and (b"\0" in start or suffix(path) in (".parquet", ".pq")):
-        return None
     for magic, (what, remedy) in _FOREIGN.items():
         if start.startswith(magic):
             raise bad_data(f"{path} is {what}.", remedy)
-    if start.startswith(b"version https://git-lfs"):
-        raise bad_data(f"{path} is a Git LFS pointer, not the data.", "Fetch it with `git lfs pull`.")
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero that is half of every Latin letter.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 16 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return fallback or "utf-8"
-
-
-def as_text(stream: IO[bytes], encoding: str) -> TextIO:
-    """Every line end becomes a newline."""
-    return io.TextIOWrapper(stream, encoding, errors="p2pd-mark")
+    return start.startswith(b"PAR1") and (b"\0" in start or SUFFIXES.get(suffix(path)) == "parquet")

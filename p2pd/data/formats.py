@@ -3,11 +3,11 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, TextIO
 
+from p2pd.core.text import MARK_UNDECODED, UNDECODED
 from p2pd.data.examples import Broken, Example, layout_of, layouts
-from p2pd.data.files import UNDECODED
 
 MAX_RECORD_CHARACTERS = 16 << 20
 PASSAGE_CHARACTERS = 2048
@@ -15,15 +15,15 @@ _READ_CHARACTERS = 1 << 18
 _PARQUET_ROWS = 256
 _BLANK = " \t\n\ufeff\x1a"  # a byte-order mark in the middle is where two files were joined
 _PARAGRAPH_END = re.compile(r"\n(?:[ \t]*\n)+")
-_BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
 # Lines between records, as pasting from a chat or a manual leaves them.
 ASIDES = ("```", "//", "#")
-_ASIDE_STARTS = tuple(aside[0] for aside in ASIDES)
+_BETWEEN_VALUES = re.compile(f"(?:[{_BLANK},]+|(?:{'|'.join(ASIDES)}).*\n)*+")
 _TRAILING_COMMA = re.compile(r",\s*[]}]")
+_TOO_DEEP = "is nested too deeply, or has an endless number"
 _JSON = json.JSONDecoder(strict=False)
 
 # A line or row, and what starts there: a record, a finished example, or why it is broken.
-Records = Iterator[tuple[int, Any]]
+NumberedRecords = Iterator[tuple[int, Any]]
 
 
 class Undecodable(Broken):
@@ -37,15 +37,14 @@ class Unreadable(Exception):
         self.line, self.cause = line, cause
 
 
-def lines(text: TextIO, first: int = 1) -> Iterator[str]:
-    while line := text.readline(MAX_RECORD_CHARACTERS):
+def lines(text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
         if len(line) == MAX_RECORD_CHARACTERS:
-            raise Unreadable(first, Broken("is longer than 16 MiB"))
-        first += 1
+            raise Unreadable(number, Broken("is longer than 16 MiB"))
         yield line
 
 
-def passages(text: TextIO) -> Records:
+def passages(text: TextIO) -> NumberedRecords:
     """Paragraphs, with the blank lines after them. A long one is cut after a line, or else a word."""
     buffer, at, line, more = "", 0, 1, True
     held: tuple[int, str] | None = None  # until it is known whether it is the last
@@ -67,154 +66,152 @@ def passages(text: TextIO) -> Records:
         elif passage.strip(_BLANK):
             if held:
                 yield held[0], Example("passage", held[1])
-            held = line, passage if held else passage.lstrip("\n")
+            held = (line, passage if held else passage.lstrip("\n"))
         line += passage.count("\n")
     if held:
         yield held[0], Example("ending", held[1].rstrip(_BLANK) + "\n")
 
 
-def json_lines(text: TextIO) -> Records:
+def json_lines(text: TextIO) -> NumberedRecords:
     for number, line in enumerate(lines(text), 1):
-        if not (line := line.strip(_BLANK).removesuffix(",")) or line.startswith(ASIDES):
+        line = line.strip(_BLANK).removesuffix(",")
+        if not line or line.startswith(ASIDES):
             continue
-        record: Any
         try:
-            record = Undecodable() if UNDECODED in line else _decoded_line(line)
+            yield number, Undecodable() if UNDECODED in line else _parsed_line(line)
         except json.JSONDecodeError as error:
-            record = Broken(
-                f"is not one whole JSON record: {error.msg.removesuffix(' at')} at column {error.colno}"
-            )
+            fault = error.msg.removesuffix(" at")
+            yield number, Broken(f"is not one whole JSON record: {fault} at column {error.colno}")
         except (RecursionError, ValueError):
-            record = Broken("is nested too deeply, or has an endless number")
-        yield number, record
+            yield number, Broken(_TOO_DEEP)
 
 
-def _decoded_line(line: str) -> Any:
+def _parsed_line(line: str) -> Any:
     try:
         return _JSON.decode(line)
     except json.JSONDecodeError as error:
-        if (comma := _trailing_comma(line, error)) is None:
-            raise
-        return _decoded_line(f"{line[:comma]} {line[comma + 1 :]}")
+        if mended := _without_trailing_comma(error):
+            return _parsed_line(mended)
+        raise
 
 
-def _trailing_comma(text: str, error: json.JSONDecodeError) -> int | None:
-    """Where it is, if the fault is a comma before a closing bracket."""
-    comma = text.rfind(",", 0, error.pos + 1)
-    closing = _TRAILING_COMMA.match(text, comma) if comma >= 0 else None
-    return comma if closing and error.pos < closing.end() else None
+def _without_trailing_comma(error: json.JSONDecodeError) -> str | None:
+    """The text with a space in its place, if the fault is a comma before a closing bracket."""
+    comma = error.doc.rfind(",", 0, error.pos + 1)
+    if comma >= 0 and (closing := _TRAILING_COMMA.match(error.doc, comma)) and error.pos < closing.end():
+        return f"{error.doc[:comma]} {error.doc[comma + 1 :]}"
+    return None
 
 
-def json_values(text: TextIO, chosen: Mapping[str, str]) -> Records:
+def json_values(text: TextIO, chosen: Mapping[str, str]) -> NumberedRecords:
     """The items of an array, objects one after another, or the one list of records inside a lone object."""
-    scanner, values = _Scanner(text), 0
-    while start := scanner.peek():
-        values += 1
-        if start == "[":
-            scanner.advance(1)
-            while (start := scanner.peek()) != "]":
-                if not start:
-                    raise Unreadable(
-                        scanner.line, Broken("ends before its array does: the file is cut short")
-                    )
-                line, item = scanner.line, scanner.value()
+    stream, is_first = _JsonStream(text), True
+    while stream.peek():
+        if stream.take("["):
+            while not stream.take("]"):
+                line, item = stream.value()
                 yield line, {chosen.get("text", "text"): item} if isinstance(item, str) else item
-            scanner.advance(1)
-            continue
-        line, record = scanner.line, scanner.value()
-        lone = values == 1 and isinstance(record, dict) and not scanner.peek()
-        inner = [value for value in record.values() if _holds_records(value, chosen)] if lone else []
-        for item in inner[0] if len(inner) == 1 and not layouts(record, chosen) else [record]:
-            yield line, item
+        else:
+            line, value = stream.value()
+            is_lone = is_first and isinstance(value, dict) and not stream.peek()
+            for record in _unwrapped(value, chosen) if is_lone else [value]:
+                yield line, record
+        is_first = False
 
 
-def _holds_records(value: Any, chosen: Mapping[str, str]) -> bool:
-    return bool(
-        isinstance(value, list) and value and isinstance(value[0], dict) and layouts(value[0], chosen)
-    )
+def _unwrapped(lone: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
+    lists = [value for value in lone.values() if isinstance(value, list) and value]
+    inner = [items for items in lists if isinstance(items[0], dict) and layouts(items[0], chosen)]
+    return inner[0] if len(inner) == 1 and not layouts(lone, chosen) else [lone]
 
 
-class _Scanner:
-    """JSON values from a stream. The standard library parses only what is wholly in memory."""
+class _JsonStream:
+    """A window on the text that holds the next value, for the standard library to parse.
+
+    Streaming parsers refuse what that one reads: NaN, raw line ends in strings, halves of surrogate pairs.
+    """
 
     def __init__(self, text: TextIO) -> None:
-        self.line = 1
-        self._text, self._buffer, self._at = text, "", 0
-
-    def advance(self, characters: int) -> None:
-        self.line += self._buffer.count("\n", self._at, self._at + characters)
-        self._at += characters
+        self._text, self._buffer, self._at, self._line = text, "", 0, 1
 
     def peek(self) -> str:
         """The first character of what comes next, or none at the end."""
         while True:
-            gap = _BETWEEN_VALUES.match(self._buffer, self._at)
-            self.advance(gap.end() - self._at if gap else 0)
-            end = (
-                self._buffer.find("\n", self._at)
-                if self._buffer.startswith(_ASIDE_STARTS, self._at)
-                else None
-            )
-            unfinished = end == -1 and len(self._buffer) - self._at < MAX_RECORD_CHARACTERS
-            if (self._at == len(self._buffer) or unfinished) and self._read():
+            if gap := _BETWEEN_VALUES.match(self._buffer, self._at):
+                self._move_to(gap.end())
+            start = self._buffer[self._at : self._at + 3]  # enough to tell an aside
+            in_aside = start.startswith(ASIDES)
+            if (in_aside or len(start) < 3) and self._read():
                 continue
-            if end is None or not self._buffer.startswith(ASIDES, self._at):
-                return self._buffer[self._at : self._at + 1]
-            self.advance((len(self._buffer) if end < 0 else end) - self._at)
+            if not in_aside:
+                return start[:1]
+            self._move_to(len(self._buffer))
 
-    def value(self) -> Any:
+    def take(self, bracket: str) -> bool:
+        if found := self.peek() == bracket:
+            self._at += 1
+        return found
+
+    def value(self) -> tuple[int, Any]:
+        """The next one, and the line where it starts."""
+        if not self.peek():
+            raise Unreadable(self._line, Broken("ends before its array does: the file is cut short"))
+        line = self._line
         while True:
             try:
                 value, end = _JSON.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                if (comma := _trailing_comma(self._buffer, error)) is not None:
-                    self._buffer = f"{self._buffer[:comma]} {self._buffer[comma + 1 :]}"
-                    continue
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if cut_off and len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
-                    raise Unreadable(self.line, Broken("starts a record longer than 16 MiB")) from None
-                if cut_off and self._read():
-                    continue
-                line = self.line + self._buffer.count("\n", self._at, error.pos)
-                raise Unreadable(
-                    line, Broken(f"is not valid JSON: {error.msg.removesuffix(' at')}")
-                ) from None
+                self._recover(error)
             except (RecursionError, ValueError):
-                raise Unreadable(
-                    self.line, Broken("is nested too deeply, or has an endless number")
-                ) from None
-            undecoded = self._buffer.find(UNDECODED, self._at, end) >= 0
-            self.advance(end - self._at)
-            return Undecodable() if undecoded else value
+                raise Unreadable(line, Broken(_TOO_DEEP)) from None
+            else:
+                undecoded = UNDECODED in self._buffer[self._at : end]
+                self._move_to(end)
+                return line, Undecodable() if undecoded else value
+
+    def _recover(self, error: json.JSONDecodeError) -> None:
+        """Drop a trailing comma, or read the rest of a value. Any other fault is the file's."""
+        if mended := _without_trailing_comma(error):
+            self._buffer = mended
+            return
+        cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+        if cut_off and self._read():
+            return
+        if cut_off and len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
+            raise Unreadable(self._line, Broken("starts a record longer than 16 MiB"))
+        self._move_to(error.pos)
+        raise Unreadable(self._line, Broken(f"is not valid JSON: {error.msg.removesuffix(' at')}"))
+
+    def _move_to(self, end: int) -> None:
+        self._line += self._buffer.count("\n", self._at, end)
+        self._at = end
 
     def _read(self) -> bool:
-        if piece := self._text.read(max(_READ_CHARACTERS, len(self._buffer) - self._at)):
-            self._buffer, self._at = self._buffer[self._at :] + piece, 0
-        return bool(piece)
+        """Double what is unread, unless that is longer than any record may be."""
+        unread = len(self._buffer) - self._at
+        if unread > MAX_RECORD_CHARACTERS or not (more := self._text.read(max(_READ_CHARACTERS, unread))):
+            return False
+        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return True
 
 
-def parquet_rows(
-    stream: IO[bytes], chosen: Mapping[str, str], damaged: Callable[[object], Exception]
-) -> Records:
+def parquet_rows(stream: IO[bytes], chosen: Mapping[str, str]) -> NumberedRecords:
     import pyarrow
     from pyarrow import parquet
 
-    row = 1
     try:
         # With a buffer, a row group is read a page at a time.
         file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        try:
-            columns = list(dict.fromkeys(layout_of(file.schema_arrow.names, chosen).values()))
-        except Broken as cause:
-            raise Unreadable(row, cause) from None
-        for batch in file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
-            for record in batch.to_pylist():
-                yield row, {name: _decoded(value) for name, value in record.items()}
-                row += 1
+        columns = list(dict.fromkeys(layout_of(file.schema_arrow.names, chosen).values()))
+        batches = file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
+        for row, record in enumerate((each for batch in batches for each in batch.to_pylist()), 1):
+            yield row, {name: _decoded(value) for name, value in record.items()}
+    except Broken as cause:
+        raise Unreadable(1, cause) from None
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise damaged(error) from None
+        raise OSError(str(error)) from None  # as gzip reports a damaged file
 
 
 def _decoded(value: Any) -> Any:
     """Older writers store text as bytes."""
-    return value.decode(errors="p2pd-mark") if isinstance(value, bytes) else value
+    return value.decode(errors=MARK_UNDECODED) if isinstance(value, bytes) else value

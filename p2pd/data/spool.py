@@ -165,7 +165,7 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
     state, hasher, count = _state(db), blake3(), 0
 
     def progress(**changes: object) -> State:
-        found = dataset.findings
+        found = dataset.summary
         return state.replace(blocks=count, skipped=found.skipped, empty=found.empty, **changes)
 
     try:

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import TextIO
 
+from p2pd.core.text import UNDECODED
 from p2pd.data.examples import Broken, folded, layout_of, layouts
-from p2pd.data.files import OPENING_CHARACTERS, UNDECODED
-from p2pd.data.formats import MAX_RECORD_CHARACTERS, Records, Undecodable, Unreadable, lines
+from p2pd.data.files import OPENING_CHARACTERS
+from p2pd.data.formats import MAX_RECORD_CHARACTERS, NumberedRecords, Undecodable, Unreadable, lines
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
@@ -18,7 +19,9 @@ _TITLE_LINES = 50
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
+    """The line that names the columns, and how it shows the rows below to be written."""
+
     line: int
     delimiter: str
     names: list[str]
@@ -26,21 +29,23 @@ class Header:
 
     @property
     def width(self) -> int:
-        return sum(bool(name.strip()) for name in self.names)
+        return len([name for name in self.names if name.strip()])
 
 
-def find_header(opening: str, chosen: Mapping[str, str]) -> Header:
-    """The first line with fields to learn from. Failing that, the widest, whose fields an error can list."""
-    widest = Header(1, _NO_DELIMITER, [])
-    top = (
-        (number, line) for number, line in enumerate(opening.split("\n"), 1) if line.strip(" " + _DELIMITERS)
-    )
-    for number, line in islice(top, _TITLE_LINES):
-        ways = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
+def find_header(opening: str, chosen: Mapping[str, str]) -> TableHeader:
+    """The first line with fields to learn from. Failing that, the widest, whose fields an error can list.
+
+    Every delimiter is tried on it. `csv.Sniffer` counts characters, so a title or prose misleads it.
+    """
+    widest = TableHeader(1, _NO_DELIMITER, [])
+    filled = [each for each in enumerate(opening.split("\n"), 1) if each[1].strip(" " + _DELIMITERS)]
+    for number, line in filled[:_TITLE_LINES]:
+        ways = [TableHeader(number, delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
         if fitting := [way for way in ways if layouts(way.names, chosen)]:
             best = max(fitting, key=lambda way: len(way.names))
             delimiter = best.delimiter if len(best.names) > 1 else _NO_DELIMITER
-            return Header(number, delimiter, best.names, delimiter != "\t" or _uses_quotes(opening, number))
+            quoted = delimiter != "\t" or _uses_quotes(opening, number)
+            return TableHeader(number, delimiter, best.names, quoted)
         widest = max([widest, *ways], key=lambda way: way.width)
     return widest
 
@@ -56,7 +61,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     spaced = bool(re.search(re.escape(delimiter) + ' +"', line))
     cells = next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=spaced))
-    return [" " * (spaced and index > 0) + cell for index, cell in enumerate(cells)]
+    if spaced:  # `rows` knows padded cells by the space before their names
+        cells[1:] = [f" {cell}" for cell in cells[1:]]
+    return cells
 
 
 def _uses_quotes(opening: str, header_line: int) -> bool:
@@ -69,7 +76,7 @@ def _uses_quotes(opening: str, header_line: int) -> bool:
     return True
 
 
-def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
+def rows(text: TextIO, header: TableHeader, chosen: Mapping[str, str]) -> NumberedRecords:
     names = [name.strip() for name in header.names]
     try:
         used = {name: names.index(name) for name in layout_of(names, chosen).values()}
@@ -77,7 +84,7 @@ def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
         raise Unreadable(header.line, Undecodable() if UNDECODED in "".join(names) else cause) from None
     # Space around the names means that cells are padded too. Otherwise it belongs to the text.
     spaced = len(names) > 1 and all(name.startswith(" ") for name in header.names[1:] if name)
-    padded = all(name.endswith(" ") for name in header.names[:-1] or header.names)
+    padding = " " if all(name.endswith(" ") for name in header.names[:-1] or header.names) else ""
     needed = max(index for index, name in enumerate(names) if name) + 1
     again = [folded(name) for name in names]
     reader = csv.reader(
@@ -89,7 +96,6 @@ def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
     )
     while True:
         line = header.line + reader.line_num + 1
-        record: Any
         try:
             cells = next(reader)
         except StopIteration:
@@ -104,12 +110,10 @@ def rows(text: TextIO, header: Header, chosen: Mapping[str, str]) -> Records:
         if cells == ["```"]:
             continue  # the end of a Markdown block; its start passed as a title
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
-            record = Broken(f"has {len(cells)} cell(s), but the header in line {header.line} has {needed}")
+            yield line, Broken(f"has {len(cells)} cell(s), but the header in line {header.line} has {needed}")
         elif len(names) > 1 and folded(cells[0]) == again[0] and [folded(cell) for cell in cells] == again:
             continue  # where two files were joined
+        elif any(UNDECODED in cells[index] for index in used.values()):
+            yield line, Undecodable()
         else:
-            record = {
-                name: cells[index].strip(" ") if padded else cells[index] for name, index in used.items()
-            }
-            record = Undecodable() if any(UNDECODED in cell for cell in record.values()) else record
-        yield line, record
+            yield line, {name: cells[index].strip(padding) for name, index in used.items()}

@@ -1,12 +1,11 @@
 """Commands that make a home, and the one that runs it."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import HomeOption, say
+from p2pd.cli.common import HomeOption, read_token, say
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
 from p2pd.cli.home.create import create, data_path, model_paths, script_words
 from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
@@ -17,7 +16,7 @@ from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.startup import importing
 from p2pd.core.text import short
-from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
+from p2pd.core.tokens import Token
 
 commands = typer.Typer()
 
@@ -138,10 +137,7 @@ def join(
     home: HomeOption = None,
 ) -> None:
     """Join a run with an invite token."""
-    if token == "-":
-        raw = sys.stdin.buffer.read(4 * MAX_TOKEN_CHARS)
-        token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
-    invite, place = Token.parse(token), Home.locate(home)
+    invite, place = read_token(token), Home.locate(home)
     peers = [*(bootstrap or ()), *invite.bootstrap]
     reading = reading_table(field, skip_bad, encoding)
     peer_id = create(

@@ -1,12 +1,20 @@
 """Commands that admit and remove members."""
 
-import sys
 import time
 from typing import Annotated
 
 import typer
 
-from p2pd.cli.common import HomeOption, JsonOption, OwnerKeyOption, print_json, print_table, say, warn
+from p2pd.cli.common import (
+    HomeOption,
+    JsonOption,
+    OwnerKeyOption,
+    print_json,
+    print_table,
+    read_token,
+    say,
+    warn,
+)
 from p2pd.cli.members import roster
 from p2pd.cli.members.roster import Invite
 from p2pd.cli.steering.amend import submit
@@ -15,7 +23,7 @@ from p2pd.core.home import Home, Identity
 from p2pd.core.membership import Grant, time_text
 from p2pd.core.network import Address, looks_like_token
 from p2pd.core.text import short
-from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
+from p2pd.core.tokens import Token
 from p2pd.core.units import seconds
 from p2pd.store.store import Store
 
@@ -177,11 +185,9 @@ def revoke(
 
 def _invite_of(text: str, identity: Identity, known: list[Invite]) -> Invite | None:
     """The invite, if the text is a token."""
-    if text == "-":
-        text = sys.stdin.buffer.read(4 * MAX_TOKEN_CHARS).decode(errors="replace")
-    elif not looks_like_token(text):
+    if text != "-" and not looks_like_token(text):
         return None
-    grant = Token.parse(text).grant
+    grant = read_token(text).grant
     if grant.run != identity.run:
         raise UsageError("wrong_run", "The token is for another run.", "Name that run's home with --home.")
     return next((each for each in known if each.grant == grant), Invite(grant))
