@@ -1,7 +1,6 @@
 """Reading `run.toml` and `node.toml`, with errors that name the setting to change."""
 
 import contextlib
-import copy
 import difflib
 import io
 import re
@@ -34,6 +33,7 @@ _PASTED = re.compile(
     r"""("{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*)|\xa0|^```\w*$""",
     re.MULTILINE | re.DOTALL,
 )
+_WRONG_TYPE = ("int_type", "float_type", "bool_type", "literal_error")
 _FIELD_ROLES: tuple[tuple[set[str], set[str]], ...] = (
     ({"text"}, set()),
     ({"prompt", "completion"}, set()),
@@ -121,6 +121,8 @@ class NodeSettings(NetworkSettings, DataSettings):
 
 
 class ModelTable(ModelSettings):
+    """`[model]` in run.toml, with the paths that only the owner sees."""
+
     source: Source
     checkpoint: Source | None = None
 
@@ -136,7 +138,7 @@ class RunFile(RunSettings):
 
 def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
     try:
-        table = tomllib.loads(_PASTED.sub(_unpasted, _read_text(path)))
+        table = tomllib.loads(_PASTED.sub(lambda match: match[1] or " ", _read_text(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError("bad_config", f"{path} is not valid TOML: {error}.", "Correct that line.") from None
     return check_settings(table, kind, str(path))
@@ -144,18 +146,15 @@ def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
 
 def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) -> SettingsT:
     try:
-        return kind.model_validate(_with_tuples(_as_meant(table, kind)))
+        return kind.model_validate(_as_meant(_with_tuples(table), kind))
     except ValidationError as error:
         refuse_if_newer(error, origin)
         # A mistyped name also makes the intended one missing, so the typo is the better message.
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
                 name = ".".join(str(part) for part in problem["loc"])
-                raise UsageError(
-                    "unknown_setting",
-                    f"{origin} has an unknown setting `{printable(name, 80)}`.",
-                    _hint(name, kind),
-                ) from None
+                message = f"{origin} has an unknown setting `{printable(name, 80)}`."
+                raise UsageError("unknown_setting", message, _hint(name, kind)) from None
         raise UsageError(
             "bad_setting", f"{origin}: {first_problem(error)}.", "docs/configuration.md lists every setting."
         ) from None
@@ -165,29 +164,18 @@ def refuse_if_newer(error: ValidationError, origin: str) -> None:
     """A newer format breaks other rules too, and those would give the wrong advice."""
     for problem in error.errors():
         version = problem["input"]
-        if (
-            (problem["loc"], problem["type"]) == (("version",), "literal_error")
-            and type(version) is int
-            and version > 1
-        ):
+        is_other_version = problem["loc"] == ("version",) and problem["type"] == "literal_error"
+        if is_other_version and type(version) is int and version > 1:
             raise newer_format(origin, version, 1) from None
-
-
-def _unpasted(match: re.Match[str]) -> str:
-    return match[1] or " "
 
 
 def _as_meant(table: dict[str, Any], kind: type[Record]) -> dict[str, Any]:
     """Take a number or a truth value in quotes, and a keyword in capitals, where nothing else would do."""
     try:
-        kind.model_validate(_with_tuples(table))
+        kind.model_validate(table)
     except ValidationError as error:
-        table = copy.deepcopy(table)
         for problem in error.errors():
-            if (
-                problem["type"] not in ("int_type", "float_type", "bool_type", "literal_error")
-                or not problem["loc"]
-            ):
+            if problem["type"] not in _WRONG_TYPE or not problem["loc"]:
                 continue
             *tables, name = problem["loc"]
             inner: Any = table
@@ -216,14 +204,15 @@ def _hint(name: str, kind: type[Record]) -> str:
     known = setting_names(kind)
     table, _, leaf = name.lower().replace("-", "_").rpartition(".")
     by_leaf = {other.rpartition(".")[2]: other for other in known}
-    by_leaf |= {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == table}
+    siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == table}
+    by_leaf |= siblings
     if nearest := difflib.get_close_matches(leaf, by_leaf, n=1):
         return f"Did you mean `{by_leaf[nearest[0]]}`?"
-    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
     return f"The settings there are: {', '.join(siblings)}."
 
 
 def _with_tuples(value: Any) -> Any:
+    """A copy, with the tuples that records take in place of lists."""
     if isinstance(value, dict):
         return {key: _with_tuples(item) for key, item in value.items()}
     return tuple(_with_tuples(item) for item in value) if isinstance(value, list) else value

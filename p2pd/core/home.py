@@ -37,9 +37,24 @@ class Identity(Record):
         return self.credential.peer_id
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Home:
+    """The places of one node's files, and reading those that say who it is."""
+
     path: Path
+
+    def __post_init__(self) -> None:
+        self.identity_file = self.path / "identity.json"
+        self.settings_file = self.path / "node.toml"
+        self.node_key_file = self.path / "node.key"
+        self.owner_key_file = self.path / "owner.key"
+        self.ledger_file = self.path / "ledger.sqlite"
+        self.lock_file = self.path / "daemon.lock"
+        self.socket_file = self.path / "control.sock"
+        self.store_folder = self.path / "store"
+        # Where the daemon and the learner leave tensors for each other. Emptied when the daemon starts.
+        self.handover_folder = self.path / "handover"
+        self.learner_folder = self.path / "learner"  # the built-in learner's own state
 
     @classmethod
     def locate(cls, given: str | os.PathLike[str] | None = None) -> Self:
@@ -47,48 +62,6 @@ class Home:
             return cls(expanded(chosen).absolute())
         own = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2pd"
         return cls(SERVICE_HOME if SERVICE_HOME.exists() and not own.exists() else own)
-
-    @property
-    def identity_file(self) -> Path:
-        return self.path / "identity.json"
-
-    @property
-    def settings_file(self) -> Path:
-        return self.path / "node.toml"
-
-    @property
-    def node_key_file(self) -> Path:
-        return self.path / "node.key"
-
-    @property
-    def owner_key_file(self) -> Path:
-        return self.path / "owner.key"
-
-    @property
-    def ledger_file(self) -> Path:
-        return self.path / "ledger.sqlite"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / "daemon.lock"
-
-    @property
-    def socket_file(self) -> Path:
-        return self.path / "control.sock"
-
-    @property
-    def store_folder(self) -> Path:
-        return self.path / "store"
-
-    @property
-    def handover_folder(self) -> Path:
-        """Where the daemon and the learner leave tensors for each other. Emptied when the daemon starts."""
-        return self.path / "handover"
-
-    @property
-    def learner_folder(self) -> Path:
-        """The built-in learner's own state."""
-        return self.path / "learner"
 
     def identity(self) -> Identity:
         try:

@@ -15,7 +15,7 @@ def as_text(stream: IO[bytes], unmarked: str | None = None) -> io.TextIOWrapper:
     """Every line end becomes a newline. `unmarked` is the encoding of bytes that do not show their own."""
     start = stream.read(4096)
     stream.seek(0)
-    encoding = json.detect_encoding(start)
+    encoding: str = json.detect_encoding(start)
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
         encoding = unmarked or "utf-8"
         # With no byte-order mark, `json` goes by the first letter alone, which in prose may be any.

@@ -37,6 +37,8 @@ def _damaged(how: str) -> UsageError:
 
 @dataclass(frozen=True)
 class Token:
+    """The owner's signed grant, the key that enrols nodes under it, and peers to dial."""
+
     owner: str
     grant: Grant
     bootstrap: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Examples as tokens, and which of those count in the loss."""
+"""Tokenizing: examples as tokens, and which of those count in the loss."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -23,6 +23,8 @@ class Piece(NamedTuple):
 
 
 class Encoder:
+    """A tokenizer, and the counts of the examples that it truncated, found empty or skipped."""
+
     def __init__(self, tokenizer: Any, length: int, skip_bad: bool = False) -> None:
         self.truncated = self.empty = self.skipped = 0
         self._tokenizer, self._length, self._skip_bad = tokenizer, length, skip_bad
@@ -67,15 +69,17 @@ class Encoder:
         for start, end in spans:
             learnt |= (ends > start) & (starts < end)
         if framed and self._end and spans[-1][1] == len(text):
-            closed = ids[-1:] == self._end
-            ids, learnt = ids + self._end * (not closed), np.append(learnt[:-1] if closed else learnt, True)
+            if ids[-1:] != self._end:
+                ids, learnt = ids + self._end, np.append(learnt, True)
+            learnt[-1] = True
         tokens = np.array(ids[: self._length])
         labels = np.where(learnt[: self._length], tokens, IGNORED)
         labels[:1] = IGNORED  # nothing of this example comes before it
         if (labels == IGNORED).all():
             self.empty += 1
             return None
-        self.truncated += len(ids) > self._length
+        if len(ids) > self._length:
+            self.truncated += 1
         return Piece(tokens, labels)
 
     def _chat(self, messages: list[dict[str, Any]], tools: Any = None) -> tuple[str, list[Span]]:
@@ -91,7 +95,8 @@ class Encoder:
         for index, turn in enumerate(messages):
             if turn["role"] != "assistant":
                 continue
-            before, after = rendered(index, prompt=True) if index else "", rendered(index + 1)
+            before = rendered(index, prompt=True) if index else ""
+            after = rendered(index + 1)
             if index and text.startswith(after) and after.startswith(before):
                 spans.append((len(before), len(after)))
                 continue
@@ -107,7 +112,8 @@ class Encoder:
         """For a base model, which has no template."""
         text, spans = "", []
         for turn in messages:
-            text += f"{chr(10) if text else ''}{turn['role'].capitalize()}:"
+            speaker = f"{turn['role'].capitalize()}:"
+            text = f"{text}\n{speaker}" if text else speaker
             start, text = len(text), f"{text} {turn['content']}"
             if turn["role"] == "assistant":
                 text += self._tokenizer.eos_token or ""

@@ -19,9 +19,10 @@ _BARREN_BLOCKS = 2 * LOTS
 
 
 class Packer:
-    """A batch is `[rows, length]` tokens if all of them count in the loss.
+    """Makes batches, and holds the pieces that are read but not yet in one.
 
-    Else it is `[rows, 3, length]`: tokens, labels, and positions that start anew with each example.
+    A batch is `[rows, length]` tokens if all of them count in the loss. Else it is `[rows, 3, length]`:
+    tokens, labels, and positions that start anew with each example.
     """
 
     def __init__(self, blocks: Iterable[list[Example]], encoder: Encoder, length: int) -> None:
@@ -49,11 +50,14 @@ class Packer:
         room = self._length
         while room and self._draw():
             # The oldest opens the row, so that none waits for ever. Then the longest that fits.
-            choice = enumerate(self.in_hand[:_CHOICE] if row and self.in_hand[0].labels is not None else [])
-            fitting = [(len(p.tokens), -at) for at, p in choice if p.labels is None or len(p.tokens) <= room]
-            if row and self.in_hand[0].labels is not None and not fitting:
-                break
-            piece = self.in_hand.pop(-max(fitting)[1] if fitting else 0)
+            at = 0
+            if row and self.in_hand[0].labels is not None:
+                choice = enumerate(self.in_hand[:_CHOICE])
+                fitting = [n for n, each in choice if each.labels is None or len(each.tokens) <= room]
+                if not fitting:
+                    break
+                at = max(fitting, key=lambda n: len(self.in_hand[n].tokens))
+            piece = self.in_hand.pop(at)
             if len(piece.tokens) > room:
                 self.in_hand.insert(0, Piece(piece.tokens[room:]))
                 piece = Piece(piece.tokens[:room])
@@ -69,7 +73,8 @@ class Packer:
                 break
             pieces = [piece for piece in self._encoder.pieces(block) if len(piece.tokens)]
             self.in_hand += pieces
-            if (barren := 0 if pieces else barren + 1) > _BARREN_BLOCKS:
+            barren = 0 if pieces else barren + 1
+            if barren > _BARREN_BLOCKS:
                 raise _nothing_to_learn("data", self._length)
         return bool(self.in_hand)
 

@@ -20,6 +20,8 @@ from p2pd.data.spool import Spool
 
 
 class Place(Record):
+    """Where a reader is, for going on after a restart."""
+
     coverage: Coverage
     block: Count | None = None  # the next one of the lot in hand
 
@@ -87,14 +89,14 @@ class Reader:
         while True:
             self._order = self._order or self._by_preference()
             while self._order:
-                if not self._taken >> (lot := self._order.pop()) & 1:
+                lot = self._order.pop()
+                if not self._taken & (1 << lot):
                     self._taken |= 1 << lot
                     return lot
             self._passes, self._taken = min(self._passes + 1, MAX_PASSES), 0
 
     def _by_preference(self) -> list[int]:
         """The most wanted last. A node's ranks each keep to their own lots while there are any."""
-
         usual = median(self._paces.values()) if self._paces else 1
 
         def liking(peer_id: str) -> np.ndarray:

@@ -38,7 +38,9 @@ INSERT INTO state VALUES ('');
 """
 
 
-class State(Record):
+class SpoolState(Record):
+    """What the writer tells the readers: which data this is, how far it has got, and why it stopped."""
+
     source: str  # changes with any file's path, size or time, and with the settings
     block_characters: int
     identity: str = ""  # equal on nodes that hold the same dataset
@@ -87,7 +89,7 @@ class Spool:
                 "spool_damaged", f"{self._file} was damaged: {error}.", "It is made anew."
             ) from None
 
-    def _look(self) -> State:
+    def _look(self) -> SpoolState:
         state = _state(self._db)
         if state.refusal:
             raise UsageError("bad_data", *state.refusal)
@@ -101,12 +103,11 @@ def spooling(dataset: Dataset, file: Path, characters: int) -> Iterator[None]:
     """Have `file` hold `dataset`, or be on its way to that. What an earlier call wrote is kept."""
     stamps = [(ascii(str(path)), path.stat().st_size, path.stat().st_mtime_ns) for path in dataset.files]
     settings = dataset.settings.model_dump_json(include=set(DataSettings.model_fields))
-    fresh = State(
-        source=digest("spool", [_VERSION, stamps, settings, characters]), block_characters=characters
-    )
+    source = digest("spool", [_VERSION, stamps, settings, characters])
+    fresh = SpoolState(source=source, block_characters=characters)
     try:
         with closing(_opened(file, fresh)) as db:
-            _save(db, state := _state(db).replace(failure=None))
+            state = _save(db, _state(db).replace(failure=None))
             if not state.identity:
                 state = _write(db, dataset, limit=LOTS)
     except sqlite3.OperationalError as error:
@@ -116,16 +117,8 @@ def spooling(dataset: Dataset, file: Path, characters: int) -> Iterator[None]:
     if state.complete:
         yield
         return
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        str(file),
-        settings,
-        dataset.pattern,
-        dataset.held_out or "",
-    ]
+    arguments = [str(file), settings, dataset.pattern, dataset.held_out or ""]
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as writer:
         threading.Thread(target=_watch, args=(writer, file), daemon=True).start()
         yield
@@ -142,7 +135,7 @@ def _watch(writer: subprocess.Popen[bytes], file: Path) -> None:
             os._exit(1)  # with the disk full, there is no other way to tell them
 
 
-def _opened(file: Path, fresh: State) -> sqlite3.Connection:
+def _opened(file: Path, fresh: SpoolState) -> sqlite3.Connection:
     db = sqlite3.connect(file, timeout=60)
     try:
         if _state(db).source == fresh.source:
@@ -159,12 +152,12 @@ def _opened(file: Path, fresh: State) -> sqlite3.Connection:
     return db
 
 
-def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -> State:
+def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -> SpoolState:
     """Add the blocks that are missing. With a limit, this is the start, which also gives the identity."""
     db.execute("PRAGMA synchronous = NORMAL")
     state, hasher, count = _state(db), blake3(), 0
 
-    def progress(**changes: object) -> State:
+    def progress(**changes: object) -> SpoolState:
         found = dataset.summary
         return state.replace(blocks=count, skipped=found.skipped, empty=found.empty, **changes)
 
@@ -191,11 +184,11 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
     return _save(db, progress(complete=True, identity=state.identity or hasher.hexdigest()))
 
 
-def _state(db: sqlite3.Connection) -> State:
-    return State.model_validate_json(db.execute("SELECT record FROM state").fetchall()[0][0])
+def _state(db: sqlite3.Connection) -> SpoolState:
+    return SpoolState.model_validate_json(db.execute("SELECT record FROM state").fetchall()[0][0])
 
 
-def _save(db: sqlite3.Connection, state: State) -> State:
+def _save(db: sqlite3.Connection, state: SpoolState) -> SpoolState:
     db.execute("UPDATE state SET record = ?", (state.model_dump_json(),))
     db.commit()
     return state
