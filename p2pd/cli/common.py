@@ -1,4 +1,4 @@
-"""Options and output that commands share."""
+"""What all commands share: `--home`, `--json` and other options, and printing lines, rows and tables."""
 
 import io
 import json

@@ -16,8 +16,6 @@ from p2pd.core.text import printable, size_text
 from p2pd.data.dataset import Dataset
 from p2pd.data.examples import Example
 
-commands = typer.Typer()
-
 FieldOption = Annotated[
     list[str] | None,
     typer.Option(metavar="ROLE=NAME", help="Which field to learn from, as in text=body. Repeatable."),
@@ -81,7 +79,6 @@ def _sample_rows(sample: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"{'*' if learnt else ' '} {role}", printable(text, _SHOWN_CHARACTERS)
 
 
-@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd data 'chats/*.jsonl.gz'")
 def data(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a quoted pattern.")],
     field: FieldOption = None,
@@ -103,7 +100,7 @@ def data(
             ("format", report["format"] + (f" ({encodings})" if encodings else "")),
             *(("fields", ", ".join(map("=".join, layout.items()))) for layout in report["fields"]),
             ("files", f"{len(report['files']):,}, {size_text(report['size_bytes'])}"),
-            ("not read", ", ".join(ignored[:_IGNORED_SHOWN]) + unshown or None),
+            ("not read", (", ".join(ignored[:_IGNORED_SHOWN]) + unshown) if ignored else None),
             ("examples", f"{report['examples']:,}, with {report['characters']:,} characters"),
             ("empty", f"{report['empty']:,} with nothing to learn from" if report["empty"] else None),
             ("skipped", f"{report['skipped']:,} broken" if report["skipped"] else None),

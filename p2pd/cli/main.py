@@ -3,24 +3,44 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from p2pd import __version__
-from p2pd.cli import data, demo
-from p2pd.cli.doctor import commands as doctor
-from p2pd.cli.home import commands as setup
-from p2pd.cli.home import config
-from p2pd.cli.members import commands as members
-from p2pd.cli.reports import commands as reports
-from p2pd.cli.steering import amend
-from p2pd.cli.steering import commands as steer
-from p2pd.cli.store import commands as store
-from p2pd.cli.store import export
-from p2pd.cli.tensors import commands as tensors
+from p2pd.cli.data import data
+from p2pd.cli.demo.story import demo
+from p2pd.cli.doctor.commands import doctor, ping
+from p2pd.cli.home.commands import config_check, init, join, run
+from p2pd.cli.members.commands import invite, invites, revoke
+from p2pd.cli.reports.commands import events, heads, peers, report, status, top
+from p2pd.cli.steering.amend import amend, rollback
+from p2pd.cli.steering.commands import connect, pause, resume, wait
+from p2pd.cli.store.adapters import adapters
+from p2pd.cli.store.commands import pin, verify
+from p2pd.cli.store.export import export
+from p2pd.cli.tensors.commands import convert, inspect, merge
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
+
+_INSPECT = (invites, data, status, peers, heads, events, top, report, verify, doctor, ping, export, adapters)
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start": (demo, init, join, run, invite),
+    "Inspect": _INSPECT,
+    "Steer": (revoke, pin, pause, resume, connect, wait, amend, rollback),
+    "Tensor files": (inspect, convert, merge),
+}
+_EXAMPLES = {
+    "init": "configs/lora.toml --data corpus.txt",
+    "join": "- --data corpus.txt < token.txt",
+    "data": "'chats/*.jsonl.gz'",
+    "peers": "Xq3ZkP9a",
+    "events": "--follow --json | jq .name",
+    "report": "run.html",
+    "connect": "b.example.org:4710/p2p/12D3KooW...",
+    "wait": "--round 100 && p2pd export out/",
+}
 
 app = typer.Typer(
     help="Train one model together on a few machines, with no coordinator.",
@@ -30,8 +50,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for group in (demo, setup, members, data, reports, store, doctor, config, steer, amend, export, tensors):
-    app.add_typer(group.commands)
+for panel, commands in _PANELS.items():
+    for command in commands:
+        name = command.__name__
+        example = f"Example: p2pd {name} {_EXAMPLES[name]}" if name in _EXAMPLES else None
+        app.command(rich_help_panel=panel, epilog=example)(command)
+config = typer.Typer(help="Check settings files.", no_args_is_help=True)
+config.command("check", epilog="Example: p2pd config check && sudo systemctl reload p2pd")(config_check)
+app.add_typer(config, name="config", rich_help_panel="Inspect")
 
 
 def _show_version(asked: bool) -> None:
@@ -65,13 +91,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        _fail(
-            P2pdError(
-                "os_error",
-                f"{place}{error.strerror or error}.",
-                "Check the path, permissions and free space.",
-            )
-        )
+        message = f"{place}{error.strerror or error}."
+        _fail(P2pdError("os_error", message, "Check the path, permissions and free space."))
 
 
 def _fail(error: P2pdError) -> None:

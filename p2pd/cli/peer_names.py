@@ -1,4 +1,4 @@
-"""Which peer a user means."""
+"""Which peer a user means by a name, an id or an address."""
 
 from collections.abc import Sequence
 

@@ -4,7 +4,6 @@ import ctypes
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 from p2pd.control import messages
 from p2pd.control.client import Client
@@ -16,11 +15,11 @@ _STOP_S = 30
 
 
 class DemoNode:
-    def __init__(self, folder: Path, name: str) -> None:
-        self.name = name
-        self.home = Home(folder / name)
-        self.peer_id = self.home.identity().peer_id
-        self._log = folder / f"{name}.log"
+    """One daemon's process, and its log beside its home."""
+
+    def __init__(self, home: Home) -> None:
+        self.home, self.name = home, home.path.name
+        self._log = home.path.with_suffix(".log")
         prctl = ctypes.CDLL(None).prctl
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -39,23 +38,20 @@ class DemoNode:
             lines = ["It stopped.", *self._log.read_text(errors="replace").splitlines()]
             said = next((line for line in lines if line.startswith("error: ")), lines[-1])
             kind = UsageError if code == UsageError.exit_code else P2pdError
-            raise kind(
-                "demo_failed",
-                f"Node {self.name}: {said.removeprefix('error: ')}",
-                "Check --model and --data.",
-            )
+            message = f"Node {self.name}: {said.removeprefix('error: ')}"
+            raise kind("demo_failed", message, "Check --model and --data.")
         try:
             with Client(self.home) as client:
                 return client.status()
         except DaemonDownError:
             return None
 
-    def heads(self) -> tuple[messages.HeadReport, ...]:
+    def heads(self) -> list[messages.HeadReport]:
         try:
             with Client(self.home) as client:
-                return tuple(client.heads(messages.MAX_HEADS))
+                return client.heads(messages.MAX_HEADS)
         except DaemonDownError:
-            return ()
+            return []
 
     def kill(self) -> None:
         self._process.kill()

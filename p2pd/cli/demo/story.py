@@ -1,4 +1,4 @@
-"""What happens in the demo, and what it prints."""
+"""`p2pd demo`: its options, what happens in it, and what it prints."""
 
 import os
 import signal
@@ -6,9 +6,10 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from p2pd.cli.common import say
 from p2pd.cli.demo.nodes import DemoNode
@@ -28,49 +29,55 @@ _POLL_S = 0.25
 _MAX_RESTARTS = 2
 
 
-@dataclass(frozen=True)
-class Plan:
-    model: str
-    lora: bool
-    data: Path | None
-    rounds: int
-    window: str
-
-    def run_file(self) -> RunFile:
-        rate = 2e-3 if self.model == "tiny" else 5e-4 if self.lora else 5e-5
-        table: dict[str, Any] = {
-            "name": "demo",
-            "model": {"source": source_path(self.model, Path("run.toml"), hub=True)},
-            "train": {
-                "learning_rate": rate,
-                "batch_size": 8 if self.model == "tiny" else 2,
-                "sequence_length": 64,
-            },
-            "rounds": {"window": self.window, "count": self.rounds, "min_peers": 2},
-        }
-        return check_settings(table | ({"adapter": {}} if self.lora else {}), RunFile, "The options")
-
-
-def play(plan: Plan, keep: Path | None) -> None:
-    run_file = plan.run_file()
-    data = Path(data_path(plan.data, DataSettings())) if plan.data else None
+def demo(
+    model: Annotated[str, typer.Option(metavar="SOURCE", help='A hub id, a folder or "tiny".')] = "tiny",
+    lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter, not every weight.")] = False,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Text to share out. Default: Python's own manual.")
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=3, metavar="N", help="Default: 15, or 8 for a real model.")
+    ] = None,
+    window: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Default: 2.5s, or 30s for a real model.")
+    ] = None,
+    home: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the nodes' homes and logs in this new folder.")
+    ] = None,
+) -> None:
+    """Train a small model in a swarm of daemons on this machine."""
+    tiny = model == "tiny"
+    rounds = rounds or (15 if tiny else 8)
+    real_rate = 5e-4 if lora else 5e-5
+    train = {"learning_rate": 2e-3 if tiny else real_rate, "batch_size": 8 if tiny else 2}
+    table: dict[str, Any] = {
+        "name": "demo",
+        "model": {"source": source_path(model, Path("run.toml"), hub=True)},
+        "train": train | {"sequence_length": 64},
+        "rounds": {"window": window or ("2.5s" if tiny else "30s"), "count": rounds, "min_peers": 2},
+        "adapter": {} if lora else None,
+    }
+    run_file = check_settings(table, RunFile, "The options")
+    data = Path(data_path(data, DataSettings())) if data else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with ExitStack() as stack:
-        if keep is None:
+        if home is None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2pd-demo-")))
-        elif keep.exists() and any(keep.iterdir()):
-            raise UsageError("home_in_use", f"{keep} is not empty.", "Name a new folder.")
+        elif home.exists() and any(home.iterdir()):
+            raise UsageError("home_in_use", f"{home} is not empty.", "Name a new folder.")
         else:
-            folder = keep.absolute()
+            folder = home.absolute()
             folder.mkdir(parents=True, exist_ok=True)
         story = _Story(run_file, data, folder, stack)
-        story.train(plan.rounds)
+        story.train(rounds)
         story.conclude()
-    if keep:
-        say(f"The homes are in {keep}. Try `p2pd export out/ --home {keep / 'b'}`.")
+    if home:
+        say(f"The homes are in {home}. Try `p2pd export out/ --home {home / 'b'}`.")
 
 
 class _Story:
+    """The demo's nodes, which it starts and kills, and the rounds that it has shown."""
+
     def __init__(self, run_file: RunFile, data: Path | None, folder: Path, stack: ExitStack) -> None:
         assert run_file.model
         self._folder, self._stack = folder, stack
@@ -95,11 +102,8 @@ class _Story:
             statuses = self._statuses()
             over = all(status.state == "finished" and status.learner.pid is None for status in statuses)
             self._show_new_rounds(over)
-            if (
-                founder in self._nodes
-                and self._shown >= rounds // 3
-                and None not in (s.round for s in statuses)
-            ):
+            all_have_a_head = all(status.round is not None for status in statuses)
+            if founder in self._nodes and self._shown >= rounds // 3 and all_have_a_head:
                 founder.kill()
                 self._nodes.remove(founder)
                 say("       The founder, a, is killed. Node d joins late, and gets the model from b and c.")
@@ -109,9 +113,7 @@ class _Story:
             time.sleep(_POLL_S)
 
     def conclude(self) -> None:
-        artifacts = {
-            node.name: status.artifact for node, status in zip(self._nodes, self._statuses(), strict=True)
-        }
+        statuses = self._statuses()
         if self._losses:
             say()
             say(f"Held-out loss: {self._losses[0]:.3f} at first, {self._losses[-1]:.3f} now. A sample:")
@@ -119,9 +121,9 @@ class _Story:
 
         say("    " + " ".join(sample_text(self._nodes[-1].home, "The ", 160).split()))
         say()
-        for name, artifact in artifacts.items():
-            say(f"node {name} holds artifact {artifact}")
-        if len(set(artifacts.values())) != 1:
+        for status in statuses:
+            say(f"node {self._names[status.peer_id]} holds artifact {status.artifact}")
+        if len({status.artifact for status in statuses}) != 1:
             raise P2pdError(
                 "demo_failed", "The nodes hold different bytes.", "Run it with --home to keep the logs."
             )
@@ -140,10 +142,10 @@ class _Story:
             create(home, token, table)
         else:
             create(home, token, table | {"model_source": self._source}, (self._owner, self._manifest))
-        node = DemoNode(self._folder, name)
+        node = DemoNode(home)
         self._stack.callback(node.stop)
         self._nodes.append(node)
-        self._names[node.peer_id] = name
+        self._names[home.identity().peer_id] = name
         return node
 
     def _statuses(self) -> list[StatusReport]:
@@ -169,7 +171,8 @@ class _Story:
 
     def _show(self, head: HeadReport, loss: float | None) -> None:
         self._shown = head.round
-        self._losses += [] if loss is None else [loss]
+        if loss is not None:
+            self._losses.append(loss)
         authors = " ".join(sorted({self._names[each.peer_id] for each in head.candidates}))
         shown = "-" if loss is None else f"{loss:.3f}"
         say(f"{head.round:>5}  {shown:>13}  {head.work:>9,}  {short(head.artifact)}  {authors}".rstrip())

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from p2pd.core.config import DataSettings
 from p2pd.core.errors import UsageError
@@ -17,6 +16,8 @@ _HELD_OUT_EVERY = 10
 
 def _pieces(data: Path | None) -> Iterator[Example]:
     if data is None:
+        from pydoc_data.topics import topics
+
         # Topics repeat one another, and a repeat must not land in the held-out part.
         paragraphs = (
             " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
@@ -25,19 +26,21 @@ def _pieces(data: Path | None) -> Iterator[Example]:
         yield from (Example("text", paragraph) for paragraph in prose)
         return
     for block in Dataset(str(data), DataSettings()).blocks(_BLOCK_CHARACTERS):
-        plain = all(example.kind in ("passage", "ending") for example in block)
-        yield from [Example("text", "".join(example.value for example in block))] if plain else block
+        if all(example.kind in ("passage", "ending") for example in block):
+            yield Example("text", "".join(example.value for example in block))
+        else:
+            yield from block
 
 
 def share_out(data: Path | None, folder: Path, names: list[str]) -> tuple[Path, dict[str, Path]]:
     """A held-out file, and a different file for each name."""
-    held_out: list[Example] = []
-    rest: list[Example] = []
-    characters = 0
-    for index, piece in enumerate(_pieces(data)):
-        (rest if index % _HELD_OUT_EVERY else held_out).append(piece)
+    pieces, characters = [], 0
+    for piece in _pieces(data):
+        pieces.append(piece)
         if (characters := characters + piece.characters) > MAX_CHARACTERS:
             break
+    held_out = pieces[::_HELD_OUT_EVERY]
+    rest = [piece for index, piece in enumerate(pieces) if index % _HELD_OUT_EVERY]
     if len(rest) < len(names):
         raise UsageError(
             "bad_data", f"{data} is too short to share among {len(names)} nodes.", "Give 10 kB or more."
@@ -48,6 +51,5 @@ def share_out(data: Path | None, folder: Path, names: list[str]) -> tuple[Path, 
         path.write_text("".join(json.dumps(piece.record) + "\n" for piece in pieces))
         return path
 
-    return write("held-out", held_out), {
-        name: write(name, rest[at :: len(names)]) for at, name in enumerate(names)
-    }
+    shares = {name: write(name, rest[at :: len(names)]) for at, name in enumerate(names)}
+    return write("held-out", held_out), shares

@@ -1,29 +1,31 @@
-"""Commands that find out why a node does not connect."""
+"""`p2pd doctor`, with the order of its checks, and `p2pd ping`."""
 
+from collections.abc import Generator, Iterator
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from p2pd.cli.common import HomeOption, JsonOption, print_json, say
+from p2pd.cli.doctor import local_checks
+from p2pd.cli.doctor.local_checks import Check
 from p2pd.cli.peer_names import find_peer
 from p2pd.control.client import Client
-from p2pd.control.net_messages import MAX_PINGS, PingPeer, PingReport
+from p2pd.control.messages import GetStatus, StatusReport
+from p2pd.control.net_messages import MAX_PINGS, GetLinks, LinkReport, LinksReport, PingPeer, PingReport
+from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home
-from p2pd.core.text import size_text
+from p2pd.core.text import short, size_text
+from p2pd.store.store import Store
 
-commands = typer.Typer()
-
+_DAEMON_TIMEOUT_S = 15
 _PING_TIMEOUT_S = 240
 
 
-@commands.command(rich_help_panel="Inspect")
 def doctor(json: JsonOption = False, home: HomeOption = None) -> None:
     """Check this node and its way to its peers, and say how to fix what is wrong."""
-    from p2pd.cli.doctor.sequence import examine
-
     done = []
-    for check in examine(Home.locate(home)):
+    for check in _examine(Home.locate(home)):
         done.append(check)
         if not json:
             say(f"{check.outcome:<5} {check.name:<14} {check.message}")
@@ -38,7 +40,47 @@ def doctor(json: JsonOption = False, home: HomeOption = None) -> None:
         raise typer.Exit(1)
 
 
-@commands.command(rich_help_panel="Inspect")
+def _examine(home: Home) -> Iterator[Check]:
+    """Each check is yielded when it is done, as the network's take seconds."""
+    identity = home.identity()
+    yield from local_checks.permissions(home)
+    try:
+        settings, key = home.settings(), home.node_key()
+        store = Store(home)
+    except P2pdError as error:
+        yield Check.of("configuration", error)  # every later check needs all three
+        return
+    with store:
+        message = f"Node {short(identity.peer_id)} of run {short(identity.run)}, in {home.path}."
+        yield Check("configuration", "ok", message)
+        yield from local_checks.genesis(home, settings, store)
+        yield local_checks.disk(home, settings, store)
+        yield from local_checks.data(home, settings)
+        yield local_checks.devices(settings)
+        links = yield from _daemon(home)
+        from p2pd.cli.doctor import network_checks  # imports libp2p
+
+        yield from network_checks.examine(key, identity, settings, store, links)
+
+
+def _daemon(home: Home) -> Generator[Check, None, tuple[LinkReport, ...] | None]:
+    """Returns the daemon's links, or None if there is no daemon."""
+    try:
+        with Client(home) as client:
+            status = client.call(GetStatus(), StatusReport, _DAEMON_TIMEOUT_S)
+            links = client.call(GetLinks(), LinksReport, _DAEMON_TIMEOUT_S).links
+    except DaemonDownError as error:
+        yield Check.of("daemon", error, "warn")
+        return None
+    except P2pdError as error:
+        yield Check.of("daemon", error)
+        return ()
+    yield Check("daemon", "ok", f"It is running, in state {status.state}. Peers connected: {status.peers}.")
+    for warning in status.warnings:
+        yield Check("daemon", "warn", warning, reason="daemon_warning")
+    return links
+
+
 def ping(
     peer: Annotated[str, typer.Argument(metavar="PEER", help="A name or id from `p2pd peers`.")],
     count: Annotated[int, typer.Option(min=1, max=MAX_PINGS, metavar="N", help="Round trips to time.")] = 5,

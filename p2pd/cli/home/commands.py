@@ -1,5 +1,7 @@
-"""Commands that make a home, and the one that runs it."""
+"""`p2pd init`, `join`, `run` and `config check`."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,54 +16,63 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
+from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
 from p2pd.core.tokens import Token
 
-commands = typer.Typer()
-
-DataOption = Annotated[
-    Path | None,
-    typer.Option(metavar="PATH", help="A file, folder or pattern to train on; `p2pd data` previews it."),
-]
-EvalDataOption = Annotated[
-    Path | None, typer.Option(metavar="PATH", help="Held-out data, for each head's loss.")
-]
-ScriptOption = Annotated[
-    str | None, typer.Option(metavar="COMMAND", help="Your own training script, for the daemon to run.")
-]
-DevicesOption = Annotated[
-    str | None,
-    typer.Option(metavar="LIST", help="One rank each, as in cuda:0,cuda:1. Default: every GPU, else cpu."),
-]
-ListenOption = Annotated[
-    list[str] | None, typer.Option(metavar="ADDRESS", help="Where to listen. Repeatable.")
-]
-AnnounceOption = Annotated[
-    list[str] | None, typer.Option(metavar="ADDRESS", help="Where peers can reach this node. Repeatable.")
-]
-BootstrapOption = Annotated[
-    list[str] | None, typer.Option(metavar="ADDRESS", help="A peer to dial, ending in /p2p/ID. Repeatable.")
-]
-NameOption = Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")]
-
 
 def _node_table(
-    data: Path | None,
-    eval_data: Path | None,
-    reading: dict[str, Any],
-    script: str | None,
-    devices: str | None,
-    **others: object,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="A file, folder or pattern to train on; `p2pd data` previews it."),
+    ] = None,
+    eval_data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Held-out data, for each head's loss.")
+    ] = None,
+    field: FieldOption = None,
+    skip_bad: SkipBadOption = False,
+    encoding: EncodingOption = None,
+    script: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Your own training script, for the daemon to run.")
+    ] = None,
+    devices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST", help="One rank each, as in cuda:0,cuda:1. Default: every GPU, else cpu."
+        ),
+    ] = None,
+    listen: Annotated[
+        list[str] | None, typer.Option(metavar="ADDRESS", help="Where to listen. Repeatable.")
+    ] = None,
+    announce: Annotated[
+        list[str] | None, typer.Option(metavar="ADDRESS", help="Where peers can reach this node. Repeatable.")
+    ] = None,
+    bootstrap: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADDRESS", help="A peer to dial, ending in /p2p/ID. Repeatable."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")] = None,
 ) -> dict[str, Any]:
+    """The options that `init` and `join` share, as node.toml has them."""
+    reading = reading_table(field, skip_bad, encoding)
     settings = check_settings(reading, DataSettings, "The options")
-    table = reading | {
+    table = reading | {"listen": listen, "announce": announce, "bootstrap": bootstrap, "name": name}
+    table |= {
         "script": script and script_words(script),
         "data": data and data_path(data, settings),
         "eval_data": eval_data and data_path(eval_data, settings),
         "devices": devices and [device.strip().lower() for device in devices.split(",")],
     }
-    return {name: value for name, value in (table | others).items() if value}
+    return {setting: value for setting, value in table.items() if value}
+
+
+def _with_node_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer finds options in a signature, so show it those of `_node_table` in place of `**options`."""
+    argument, home, _ = inspect.signature(command).parameters.values()
+    options = inspect.signature(_node_table).parameters.values()
+    command.__signature__ = inspect.Signature([argument, *options, home])  # type: ignore[attr-defined]
+    return command
 
 
 def _say_next(home: Home, *verbs: str) -> None:
@@ -72,38 +83,16 @@ def _say_next(home: Home, *verbs: str) -> None:
     say("Next: " + ", then ".join(f"`{step}`" for step in steps) + ".")
 
 
-@commands.command(rich_help_panel="Start", epilog="Example: p2pd init configs/lora.toml --data corpus.txt")
+@_with_node_options
 def init(
     run_file: Annotated[Path, typer.Argument(metavar="RUN.TOML", help="The run's settings; see configs/.")],
-    data: DataOption = None,
-    eval_data: EvalDataOption = None,
-    field: FieldOption = None,
-    skip_bad: SkipBadOption = False,
-    encoding: EncodingOption = None,
-    script: ScriptOption = None,
-    devices: DevicesOption = None,
-    listen: ListenOption = None,
-    announce: AnnounceOption = None,
-    bootstrap: BootstrapOption = None,
-    name: NameOption = None,
     home: HomeOption = None,
+    **options: Any,
 ) -> None:
     """Found a run, with this node as its owner."""
     settings = load_settings(run_file, RunFile)
-    reading = reading_table(field, skip_bad, encoding)
-    table = _node_table(
-        data,
-        eval_data,
-        reading,
-        script,
-        devices,
-        listen=listen,
-        announce=announce,
-        bootstrap=bootstrap,
-        name=name,
-    )
-    table |= model_paths(settings, run_file)
-    if data and not settings.model:
+    table = _node_table(**options) | model_paths(settings, run_file)
+    if "data" in table and not settings.model:
         raise UsageError(
             "no_model",
             f"--data is for the built-in learner, and {run_file} has no [model] table.",
@@ -118,48 +107,22 @@ def init(
     _say_next(place, "run", "invite")
 
 
-@commands.command(rich_help_panel="Start", epilog="Example: p2pd join - --data corpus.txt < token.txt")
+@_with_node_options
 def join(
     token: Annotated[
         str, typer.Argument(metavar="TOKEN", help="From `p2pd invite`. With -, it is read from stdin.")
     ],
-    data: DataOption = None,
-    eval_data: EvalDataOption = None,
-    field: FieldOption = None,
-    skip_bad: SkipBadOption = False,
-    encoding: EncodingOption = None,
-    script: ScriptOption = None,
-    devices: DevicesOption = None,
-    listen: ListenOption = None,
-    announce: AnnounceOption = None,
-    bootstrap: BootstrapOption = None,
-    name: NameOption = None,
     home: HomeOption = None,
+    **options: Any,
 ) -> None:
     """Join a run with an invite token."""
     invite, place = read_token(token), Home.locate(home)
-    peers = [*(bootstrap or ()), *invite.bootstrap]
-    reading = reading_table(field, skip_bad, encoding)
-    peer_id = create(
-        place,
-        invite,
-        _node_table(
-            data,
-            eval_data,
-            reading,
-            script,
-            devices,
-            listen=listen,
-            announce=announce,
-            bootstrap=peers,
-            name=name,
-        ),
-    )
+    options["bootstrap"] = [*(options["bootstrap"] or ()), *invite.bootstrap]
+    peer_id = create(place, invite, _node_table(**options))
     say(f"Joined run {short(invite.run)} in {place.path}, as peer {peer_id}.")
     _say_next(place, "run")
 
 
-@commands.command(rich_help_panel="Start")
 def run(home: HomeOption = None) -> None:
     """Run the daemon, until SIGTERM or Ctrl-C."""
     place = Home.locate(home)
@@ -169,3 +132,26 @@ def run(home: HomeOption = None) -> None:
         from p2pd.daemon.main import run as run_daemon
 
     run_daemon(place)
+
+
+def config_check(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A run's file, or a node.toml. Default: this home's."),
+    ] = None,
+    home: HomeOption = None,
+) -> None:
+    """Check a settings file, and that the files it names are there."""
+    if file and file.name != "node.toml":
+        model_paths(load_settings(file, RunFile), file)
+    else:
+        place = Home(file.absolute().parent) if file else Home.locate(home)
+        if file is None:
+            place.identity()
+        settings = place.settings()
+        for path in filter(None, (settings.data, settings.eval_data)):
+            data_path(Path(path), settings)
+        if settings.script:
+            script_command(settings.script, place.path)
+        file = place.settings_file
+    say(f"{file} is valid.")

@@ -79,13 +79,8 @@ def create(
 ) -> str:
     """Returns the new node's peer id."""
     settings = check_settings(table, NodeSettings, "The options")
-    files = (
-        home.identity_file,
-        home.node_key_file,
-        home.owner_key_file,
-        home.ledger_file,
-        home.settings_file,
-    )
+    keys = (home.node_key_file, home.owner_key_file)
+    files = (home.identity_file, *keys, home.ledger_file, home.settings_file)
     if home.path.exists() and not os.access(home.path, os.W_OK | os.X_OK):
         raise UsageError(
             "home_unreadable", f"You may not write to {home.path}.", "Use sudo, or name another with --home."
@@ -106,8 +101,9 @@ def create(
         write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode())
         with Store(home, key.public) as store:
             if founding:
-                founding[0].save(home.owner_key_file)
-                store.ledger.set_fact("manifest", founding[1])
+                owner_key, manifest = founding
+                owner_key.save(home.owner_key_file)
+                store.ledger.set_fact("manifest", manifest)
         home.lock_file.touch(mode=0o660)
         write_atomically(home.identity_file, identity.model_dump_json(indent=2).encode() + b"\n")
         made = (*files, home.lock_file, home.store_folder, *home.store_folder.iterdir())

@@ -50,9 +50,9 @@ def hand_to_owner(home: Home, paths: list[Path]) -> None:
 
 def unreadable_warnings(home: Home, paths: list[str]) -> list[str]:
     """Which of these the home's user will not be able to read."""
-    owner, warnings = _other_owner(home), []
-    if owner is None:
+    if (owner := _other_owner(home)) is None:
         return []
+    warnings = []
     name = _user_name(owner.st_uid)
     groups = os.getgrouplist(name, owner.st_gid)
     for path in paths:

@@ -1,7 +1,7 @@
-"""Commands that admit and remove members."""
+"""`p2pd invite`, `invites` and `revoke`."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,19 +20,16 @@ from p2pd.cli.members.roster import Invite
 from p2pd.cli.steering.amend import submit
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home, Identity
-from p2pd.core.membership import Grant, time_text
+from p2pd.core.membership import Revocations, time_text
 from p2pd.core.network import Address, looks_like_token
 from p2pd.core.text import short
 from p2pd.core.tokens import Token
 from p2pd.core.units import seconds
 from p2pd.store.store import Store
 
-commands = typer.Typer()
-
 MAX_LIFETIME_S = 3650 * 86400
 
 
-@commands.command(rich_help_panel="Start")
 def invite(
     name: Annotated[
         str | None, typer.Option(help="Who it is for. `p2pd invites` shows it, and `p2pd revoke` takes it.")
@@ -92,53 +89,39 @@ def _lifetime_s(text: str) -> float:
     return lifetime_s
 
 
-@commands.command(rich_help_panel="Inspect")
 def invites(json: JsonOption = False, home: HomeOption = None) -> None:
     """List the invites that this node issued or has seen, and who joined with each."""
     place = Home.locate(home)
     with Store(place) as store:
         known, revoked = roster.invites(place.identity(), store.ledger), store.ledger.revocations()
-
-    def state(grant: Grant) -> str:
-        return (
-            "revoked" if grant.id in revoked.grants else "expired" if grant.expired(time.time()) else "open"
-        )
-
     if json:
-        print_json(
-            [
-                {
-                    "id": each.grant.id,
-                    "name": each.grant.name,
-                    "state": state(each.grant),
-                    "issued_at": each.issued_at,
-                    "expires_at": each.grant.expires_at,
-                    "members": [
-                        {"peer_id": peer, "revoked": peer in revoked.peers or each.grant.id in revoked.grants}
-                        for peer in each.members
-                    ],
-                }
-                for each in known
-            ]
+        print_json([_record(each, revoked) for each in known])
+    else:
+        print_table(
+            ("INVITE", "NAME", "STATE", "EXPIRES", "MEMBERS"), (_row(each, revoked) for each in known)
         )
-        return
-    print_table(
-        ("INVITE", "NAME", "STATE", "EXPIRES", "MEMBERS"),
-        (
-            (
-                short(each.grant.id),
-                each.grant.name,
-                state(each.grant),
-                "never" if each.grant.expires_at is None else time_text(each.grant.expires_at),
-                " ".join(short(peer) + "(revoked)" * (peer in revoked.peers) for peer in each.members)
-                or None,
-            )
-            for each in known
-        ),
-    )
 
 
-@commands.command(rich_help_panel="Steer")
+def _record(invite: Invite, revoked: Revocations) -> dict[str, Any]:
+    grant, state = invite.grant, invite.state(revoked)
+    shut_out = invite.members if state == "revoked" else revoked.peers
+    return {
+        "id": grant.id,
+        "name": grant.name,
+        "state": state,
+        "issued_at": invite.issued_at,
+        "expires_at": grant.expires_at,
+        "members": [{"peer_id": peer, "revoked": peer in shut_out} for peer in invite.members],
+    }
+
+
+def _row(invite: Invite, revoked: Revocations) -> tuple[object, ...]:
+    grant = invite.grant
+    expires = "never" if grant.expires_at is None else time_text(grant.expires_at)
+    members = (f"{short(peer)}(revoked)" if peer in revoked.peers else short(peer) for peer in invite.members)
+    return short(grant.id), grant.name, invite.state(revoked), expires, " ".join(members) or None
+
+
 def revoke(
     who: Annotated[
         str,
@@ -157,15 +140,19 @@ def revoke(
     with Store(place) as store:
         known, revoked = roster.invites(identity, store.ledger), store.ledger.revocations()
     target = _invite_of(who, identity, known) or roster.find(who, known, revoked)
-    members = target.members if isinstance(target, Invite) else [target]
-    label = f"invite {target.label}" if isinstance(target, Invite) else f"peer {target}"
+    if isinstance(target, Invite):
+        label, members = f"invite {target.label}", target.members
+        is_revoked = target.grant.id in revoked.grants
+    else:
+        label, members = f"peer {target}", [target]
+        is_revoked = target in revoked.peers
     if identity.peer_id in members:
         raise UsageError(
             "own_membership",
             f"Revoking {label} would shut out this very node, before it could tell the others.",
             "Run it on another member, naming the owner's key with --owner-key.",
         )
-    if target.grant.id in revoked.grants if isinstance(target, Invite) else target in revoked.peers:
+    if is_revoked:
         say(f"Nothing to do: {label} is revoked already.")
     elif isinstance(target, Invite):
         submit(place, owner_key, revoke_grant=target.grant.id)
@@ -174,9 +161,7 @@ def revoke(
         submit(place, owner_key, revoke_peer=target)
         say(f"Revoked {label}.")
         for each in known:
-            if target in each.members and not (
-                each.grant.id in revoked.grants or each.grant.expired(time.time())
-            ):
+            if target in each.members and each.state(revoked) == "open":
                 warn(
                     "If it still has its token, it can join again as a new node. To prevent that, run "
                     f"`p2pd revoke {short(each.grant.id)}`, which shuts out all who used the token."

@@ -23,6 +23,8 @@ class Issued(Record):
 
 
 class IssuedInvites(Record):
+    """The ledger's list of the invites that were made on this node."""
+
     version: Literal[1] = 1
     invites: tuple[Issued, ...] = ()
 
@@ -40,6 +42,8 @@ def record_invite(home: Home, ledger: Ledger, grant: Grant) -> None:
 
 @dataclass
 class Invite:
+    """One grant, and the peers that are known to have joined by it."""
+
     grant: Grant
     issued_at: int | None = None  # None if another node issued it
     members: list[str] = field(default_factory=list)
@@ -47,6 +51,11 @@ class Invite:
     @property
     def label(self) -> str:
         return f"{self.grant.name} ({short(self.grant.id)})" if self.grant.name else short(self.grant.id)
+
+    def state(self, revoked: Revocations) -> str:
+        if self.grant.id in revoked.grants:
+            return "revoked"
+        return "expired" if self.grant.expired(time.time()) else "open"
 
 
 def invites(identity: Identity, ledger: Ledger) -> list[Invite]:
@@ -64,21 +73,22 @@ def find(text: str, known: list[Invite], revoked: Revocations) -> Invite | str:
     """The invite, or the peer id, that a user means."""
     name = text.strip().rpartition("/p2p/")[2]
     is_long = len(name) >= MIN_ID_CHARS
-    matches: list[Invite | str] = [
+    named = [
         each
         for each in known
         if each.grant.name in (text, name) or (is_long and each.grant.id.startswith(name.lower()))
     ]
     # A name may be used again once its first invite is revoked.
-    matches = [m for m in matches if isinstance(m, Invite) and m.grant.id not in revoked.grants] or matches[
-        :1
-    ]
+    unrevoked = [each for each in named if each.grant.id not in revoked.grants]
+    matches: list[Invite | str] = list(unrevoked or named[:1])
     matches += [peer_id for each in known for peer_id in each.members if is_long and peer_id.endswith(name)]
     if len(matches) > 1:
         options = ", ".join(short(m.grant.id) if isinstance(m, Invite) else m for m in matches)
         raise UsageError("ambiguous_member", f"`{name}` could mean several: {options}.", "Give one of those.")
-    if matches or PEER_ID.fullmatch(name):
-        return matches[0] if matches else name
+    if matches:
+        return matches[0]
+    if PEER_ID.fullmatch(name):
+        return name
     # It is not quoted, because it may be most of a token.
     raise UsageError(
         "unknown_member",

@@ -1,4 +1,4 @@
-"""Line charts as inline SVG."""
+"""Line charts as inline SVG, for the HTML report."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,9 +21,9 @@ def _ticks(low: float, high: float, whole: bool) -> list[float]:
 
 def _span(values: Sequence[float]) -> tuple[float, float]:
     low, high = min(values), max(values)
-    return (
-        (low, high) if high - low > 1e-9 * max(1.0, abs(low)) else (low - 1, high + max(1.0, abs(high) / 100))
-    )
+    if high - low > 1e-9 * max(1.0, abs(low)):
+        return low, high
+    return low - 1, high + max(1.0, abs(high) / 100)
 
 
 def lines(
@@ -32,9 +32,8 @@ def lines(
     marks: Sequence[tuple[float, str]] = (),
 ) -> str:
     """Empty if there is no point. Each mark is a place on the x axis, with a tooltip."""
-    drawn = {
-        name: kept for name, points in series.items() if (kept := [p for p in points if abs(p[1]) < 1e30])
-    }
+    in_range = {name: [(x, y) for x, y in points if abs(y) < 1e30] for name, points in series.items()}
+    drawn = {name: points for name, points in in_range.items() if points}
     points = [point for each in drawn.values() for point in each]
     if not points:
         return ""

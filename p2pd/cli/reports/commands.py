@@ -1,9 +1,7 @@
-"""Commands that show what a node is doing."""
+"""`p2pd status`, `peers`, `heads`, `events`, `top` and `report`."""
 
 import json as json_module
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +10,7 @@ import typer
 
 from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
 from p2pd.cli.peer_names import find_peer
-from p2pd.cli.reports import tables
+from p2pd.cli.reports import rows
 from p2pd.control import messages
 from p2pd.control.client import Client
 from p2pd.control.history import heads_report
@@ -20,14 +18,11 @@ from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
 from p2pd.store.store import Store
 
-commands = typer.Typer()
-
 OfflineOption = Annotated[bool, typer.Option("--offline", help="Read the ledger, without the daemon.")]
 _FOLLOW_S = 0.2
 _HEADS_IN_DEPTH = 12
 
 
-@commands.command(rich_help_panel="Inspect")
 def status(json: JsonOption = False, home: HomeOption = None) -> None:
     """Show what this node is doing, and anything that needs attention."""
     with Client(Home.locate(home)) as client:
@@ -35,10 +30,9 @@ def status(json: JsonOption = False, home: HomeOption = None) -> None:
         if json:
             print_json(report.model_dump())
         else:
-            print_rows(tables.status_rows(report, {peer.peer_id: peer.name for peer in client.peers()}))
+            print_rows(rows.status_rows(report, {peer.peer_id: peer.name for peer in client.peers()}))
 
 
-@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd peers Xq3ZkP9a")
 def peers(
     which: Annotated[
         str | None, typer.Argument(metavar="[PEER]", help="Show one in depth: its name, or its id's end.")
@@ -51,28 +45,25 @@ def peers(
     with Client(place) as client:
         found = client.peers()
         recent = client.heads(_HEADS_IN_DEPTH) if which and not json else []
-    if which:
-        peer = find_peer(which, found, place)
-        print_json(peer.model_dump()) if json else print_rows(tables.peer_rows_in_depth(peer, recent))
+    if which and json:
+        print_json(find_peer(which, found, place).model_dump())
+    elif which:
+        print_rows(rows.peer_rows_in_depth(find_peer(which, found, place), recent))
     elif json:
         print_json([peer.model_dump() for peer in found])
     elif found:
-        print_table(tables.PEER_COLUMNS, map(tables.peer_row, found))
+        print_table(rows.PEER_COLUMNS, map(rows.peer_row, found))
     else:
         say("No peers are connected. `p2pd doctor` finds out why.")
 
 
-@contextmanager
-def _or_offline(home: Home) -> Iterator[Client]:
+def _client_or_hint(home: Home) -> Client:
     try:
-        client = Client(home)
+        return Client(home)
     except DaemonDownError as down:
         raise DaemonDownError(down.reason, down.message, f"{down.remedy} Or add --offline.") from None
-    with client:
-        yield client
 
 
-@commands.command(rich_help_panel="Inspect")
 def heads(
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the last N.")] = None,
     offline: OfflineOption = False,
@@ -84,17 +75,16 @@ def heads(
         with Store(Home.locate(home)) as store:
             found = messages.read_heads(partial(heads_report, store), limit)
     else:
-        with _or_offline(Home.locate(home)) as client:
+        with _client_or_hint(Home.locate(home)) as client:
             found = client.heads(limit)
     if json:
         print_json([head.model_dump() for head in found])
     elif found:
-        print_table(tables.HEAD_COLUMNS, map(tables.head_row, found))
+        print_table(rows.HEAD_COLUMNS, map(rows.head_row, found))
     else:
         say("This node holds no head yet.")
 
 
-@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd events --follow --json | jq .name")
 def events(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new ones.")] = False,
     limit: Annotated[
@@ -106,7 +96,7 @@ def events(
 ) -> None:
     """Show what has happened on this node: heads, peers, refusals and faults."""
     place, after = Home.locate(home), 0
-    with Store(place) if offline else _or_offline(place) as source:
+    with Store(place) if offline else _client_or_hint(place) as source:
         read = source.events.last if isinstance(source, Store) else source.events
         while True:
             for event in read(limit, after):
@@ -118,7 +108,6 @@ def events(
             time.sleep(_FOLLOW_S)
 
 
-@commands.command(rich_help_panel="Inspect")
 def top(home: HomeOption = None) -> None:
     """Watch the loss, the round, peers and transfers, live. Press q to leave."""
     from p2pd.cli.reports.top import watch
@@ -126,7 +115,6 @@ def top(home: HomeOption = None) -> None:
     watch(Home.locate(home))
 
 
-@commands.command(rich_help_panel="Inspect", epilog="Example: p2pd report run.html")
 def report(
     out: Annotated[Path, typer.Argument(metavar="OUT.HTML", help="The page to write.")],
     force: ForceOption = False,

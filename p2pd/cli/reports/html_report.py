@@ -8,7 +8,8 @@ from functools import partial
 from html import escape
 from pathlib import Path
 
-from p2pd.cli.reports import charts, tables
+from p2pd.cli.reports import charts
+from p2pd.cli.reports.rows import mean_loss
 from p2pd.control.client import Client
 from p2pd.control.history import heads_report
 from p2pd.control.messages import CandidateReport, HeadReport, read_heads
@@ -81,7 +82,7 @@ def write_page(home: Home, out: Path) -> None:
 
 def _loss(heads: Sequence[HeadReport]) -> str:
     series = {
-        "training": [(head.round, tables.mean_loss(head)) for head in heads],
+        "training": [(head.round, mean_loss(head)) for head in heads],
         "held-out": [(head.round, head.eval_loss) for head in heads],
     }
     known = {name: [(x, y) for x, y in points if y is not None] for name, points in series.items()}
@@ -103,8 +104,8 @@ def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None]) -> 
             f'<meter value="{amount / work.total():.4f}"></meter> {amount / work.total():.1%}',
             f"{amount:,}",
             str(len(by_peer[peer_id])),
-            str(sum(each.rounds_late > 0 for each in by_peer[peer_id])),
-            str(sum(each.capped for each in by_peer[peer_id])),
+            str(len([each for each in by_peer[peer_id] if each.rounds_late > 0])),
+            str(len([each for each in by_peer[peer_id] if each.capped])),
             str(last_round[peer_id]),
         )
         for peer_id, amount in work.most_common()
@@ -121,14 +122,10 @@ def _timeline(heads: Sequence[HeadReport], events: Sequence[Event]) -> str:
         {"round": adopted}, lambda at: time.strftime(time_format, time.localtime(at)), faults
     )
     notable = [event for event in events if event.level != "info" or event.name in _NOTABLE]
-    rows = (
-        (
-            _when(event.at),
-            _text(event.name) if event.level == "info" else f"<b>{_text(event.name)}</b>",
-            _text(event.detail),
-        )
-        for event in reversed(notable[-_MAX_EVENT_ROWS:])
-    )
+    rows = []
+    for event in reversed(notable[-_MAX_EVENT_ROWS:]):
+        name = _text(event.name) if event.level == "info" else f"<b>{_text(event.name)}</b>"
+        rows.append((_when(event.at), name, _text(event.detail)))
     count = (
         f"The newest {_MAX_EVENT_ROWS} of {len(notable)} events." if len(notable) > _MAX_EVENT_ROWS else ""
     )

@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from p2pd.cli.common import table_lines
-from p2pd.cli.reports import tables
+from p2pd.cli.reports import rows
 from p2pd.control.client import Client
 from p2pd.control.messages import MAX_HEADS, HeadReport, PeerReport, StatusReport
 from p2pd.core.errors import DaemonDownError, UsageError
@@ -31,6 +31,8 @@ _STATE_STYLES = {"training": "green", "finished": "green", "serving": "cyan", "d
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What the daemon said at one refresh."""
+
     status: StatusReport
     peers: Sequence[PeerReport]
     heads: Sequence[HeadReport]
@@ -54,11 +56,8 @@ def watch(home: Home) -> None:
             for line in lines:
                 line.truncate(console.width)
             live.update(Text("\n", no_wrap=True).join(lines), refresh=True)
-            if select.select([keys], [], [], _REFRESH_S)[0] and os.read(keys, 64).lower() in (
-                b"q",
-                b"\x1b",
-                b"",
-            ):
+            pressed, _, _ = select.select([keys], [], [], _REFRESH_S)
+            if pressed and os.read(keys, 64).lower() in (b"q", b"\x1b", b""):
                 return
 
 
@@ -84,21 +83,22 @@ def screen(snapshot: Snapshot, width: int, height: int) -> list[Text]:
     status, peers = snapshot.status, snapshot.peers
     title = _line(f"{status.run_name or short(status.run)}  ", "bold")
     title.append(status.state, _STATE_STYLES.get(status.state, "yellow"))
-    title.append(f"  round {tables.round_text(status) or '-'}  artifact {short(status.artifact or '-')}")
-    above = [title, _line(f"learner  {tables.learner_text(status.learner)}")]
+    title.append(f"  round {rows.round_text(status) or '-'}  artifact {short(status.artifact or '-')}")
+    above = [title, _line(f"learner  {rows.learner_text(status.learner)}")]
     if (timing := status.timing) and timing.until_cut_s is not None:
-        doing = tables.next_text(status, {peer.peer_id: peer.name for peer in peers})
+        doing = rows.next_text(status, {peer.peer_id: peer.name for peer in peers})
         above.append(_line(f"round    {_bar(1 - timing.until_cut_s / timing.window_s)} {doing}"))
     problems = [*status.warnings, *filter(None, [status.learner.last_error])]
     above += [_line(f"! {problem}", "yellow") for problem in problems[:3]]
 
     shown = peers[: max(1, height // 4)]
-    header, *rows = table_lines(tables.PEER_COLUMNS, map(tables.peer_row, shown), width)
-    below = [_line(""), _line(header, "bold"), *map(_line, rows or ["No peers are connected."])]
-    below += [_line(f"and {len(peers) - len(shown)} more", "dim")] if len(peers) > len(shown) else []
+    header, *peer_lines = table_lines(rows.PEER_COLUMNS, map(rows.peer_row, shown), width)
+    below = [_line(""), _line(header, "bold"), *map(_line, peer_lines or ["No peers are connected."])]
+    if len(peers) > len(shown):
+        below.append(_line(f"and {len(peers) - len(shown)} more", "dim"))
     below.append(_line(""))
     activity = [
-        _line(f"{_bar(each.received_bytes / (each.size_bytes or 1))} {tables.transfer_text(each)}", "cyan")
+        _line(f"{_bar(each.received_bytes / (each.size_bytes or 1))} {rows.transfer_text(each)}", "cyan")
         for each in status.transfers[:3]
     ]
     events = [_line(e.line("%H:%M:%S"), "dim" if e.level == "info" else "yellow") for e in snapshot.events]
@@ -108,18 +108,17 @@ def screen(snapshot: Snapshot, width: int, height: int) -> list[Text]:
 
 def _chart(heads: Sequence[HeadReport], width: int, height: int) -> list[Text]:
     held_out = any(head.eval_loss is not None for head in heads)
-    losses = ((head.round, head.eval_loss if held_out else tables.mean_loss(head)) for head in heads)
+    losses = ((head.round, head.eval_loss if held_out else rows.mean_loss(head)) for head in heads)
     points = [(round_, loss) for round_, loss in losses if loss is not None and abs(loss) < 1e30]
     if height < 4 or len(points) < 2 or width < 20:
         return [_line(""), _line("The loss curve starts with the second round.", "dim")][: max(0, height)]
     values = [loss for _, loss in points]
-    rows = curve(points, width - 10, min(height - 2, 16))
-    labels = {0: f"{max(values):.4g}", len(rows) - 1: f"{min(values):.4g}"}
+    drawn = curve(points, width - 10, min(height - 2, 16))
+    labels = {0: f"{max(values):.4g}", len(drawn) - 1: f"{min(values):.4g}"}
     name = "held-out loss" if held_out else "training loss"
     title = f"{name} {values[-1]:.4f}, rounds {points[0][0]} to {points[-1][0]}"
-    body = (
-        _line(f"{labels.get(at, ''):>8} \u2502", "dim") + _line(row, "green") for at, row in enumerate(rows)
-    )
+    axis = [_line(f"{labels.get(at, ''):>8} \u2502", "dim") for at in range(len(drawn))]
+    body = [label + _line(row, "green") for label, row in zip(axis, drawn, strict=True)]
     return [_line(""), _line(title, "bold"), *body]
 
 

@@ -1,4 +1,4 @@
-"""The owner's commands that change a run while it is going."""
+"""`p2pd amend` and `rollback`, by which the owner changes a run for every peer."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +17,6 @@ from p2pd.core.text import short
 from p2pd.store.amendments import commit
 from p2pd.store.store import Store
 
-commands = typer.Typer()
-
 
 def submit(
     home: Home, owner_key_path: Path | None, *, back_to: str | None = None, **changes: Any
@@ -30,7 +28,7 @@ def submit(
         number, rollback = len(earlier) + 1, None
         if back_to is not None:
             target = store.head_files(back_to).signed
-            epoch = 1 + sum(signed.amendment.rollback is not None for signed in earlier)
+            epoch = 1 + len([signed for signed in earlier if signed.amendment.rollback])
             head = target.head.replace(epoch=epoch, amendments=number, momentum=None)
             rollback = SignedHead.sign(head, home.node_key(), identity.credential, target.candidates)
             changes["rollback"] = head.id
@@ -55,7 +53,6 @@ def submit(
     return amendment
 
 
-@commands.command(rich_help_panel="Steer")
 def amend(
     count: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The round at which the run ends.")
@@ -75,14 +72,10 @@ def amend(
     if not changes:
         raise UsageError("nothing_to_amend", "Nothing to change.", "Give --count, --window or --min-peers.")
     amendment = submit(Home.locate(home), owner_key, **changes)
-    say(
-        f"Amendment {amendment.number}: "
-        + ", ".join(f"{name} is {value}" for name, value in changes.items())
-        + "."
-    )
+    changed = ", ".join(f"{name} is {value}" for name, value in changes.items())
+    say(f"Amendment {amendment.number}: {changed}.")
 
 
-@commands.command(rich_help_panel="Steer")
 def rollback(
     head: Annotated[
         str, typer.Argument(metavar="ROUND", help="A round, or a head's id. This node must hold it.")

@@ -1,4 +1,4 @@
-"""Commands that tell this node's daemon what to do, or wait for it."""
+"""`p2pd pause`, `resume`, `connect` and `wait`, which steer this node's daemon."""
 
 import math
 import time
@@ -13,13 +13,10 @@ from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.units import seconds
 
-commands = typer.Typer()
-
 _POLL_S = 0.2
 _DAEMON_START_S = 15.0
 
 
-@commands.command(rich_help_panel="Steer")
 def pause(home: HomeOption = None) -> None:
     """Publish the work in hand and stop training, until `resume` or a restart. The node keeps serving."""
     with Client(Home.locate(home)) as client:
@@ -27,7 +24,6 @@ def pause(home: HomeOption = None) -> None:
     say("Paused. `p2pd resume` starts training again.")
 
 
-@commands.command(rich_help_panel="Steer")
 def resume(home: HomeOption = None) -> None:
     """Train again after `pause`."""
     with Client(Home.locate(home)) as client:
@@ -35,7 +31,6 @@ def resume(home: HomeOption = None) -> None:
     say("Resumed.")
 
 
-@commands.command(rich_help_panel="Steer", epilog="Example: p2pd connect b.example.org:4710/p2p/12D3KooW...")
 def connect(
     address: Annotated[
         str, typer.Argument(metavar="ADDRESS", help="As `p2pd status` shows it on that node.")
@@ -48,7 +43,6 @@ def connect(
     say("Connected.")
 
 
-@commands.command(rich_help_panel="Steer", epilog="Example: p2pd wait --round 100 && p2pd export out/")
 def wait(
     round_: Annotated[
         int | None, typer.Option("--round", min=0, metavar="N", help="Default: until the run has finished.")

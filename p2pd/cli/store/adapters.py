@@ -6,7 +6,9 @@ import typer
 
 from p2pd.cli.common import HomeOption, JsonOption, print_json, print_table, say
 from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
 from p2pd.core.text import short, size_text
+from p2pd.store.store import Store
 
 
 def adapters(
@@ -15,20 +17,14 @@ def adapters(
     as_json: JsonOption = False,
 ) -> None:
     """List the adapter of each head: its base, layers, size and authors."""
-    from p2pd.core.home import Home
-    from p2pd.store.store import Store
-
     with Store(Home.locate(home)) as store:
         store.find_head()  # says so if there is none yet
         signed = store.ledger.genesis()
         assert signed is not None
         base, adapter = signed.genesis.base, signed.genesis.adapter
         if adapter is None:
-            raise UsageError(
-                "no_adapter",
-                "This run trains every weight, and has no adapter.",
-                "`p2pd heads` lists its heads.",
-            )
+            message = "This run trains every weight, and has no adapter."
+            raise UsageError("no_adapter", message, "`p2pd heads` lists its heads.")
         records: list[dict[str, Any]] = [
             {
                 "round": head.round,

@@ -1,4 +1,4 @@
-"""Commands that look after a node's store. They work with the daemon up or down."""
+"""`p2pd pin` and `verify`. They work with the daemon up or down."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -11,10 +11,7 @@ from p2pd.core.home import Home
 from p2pd.core.text import short
 from p2pd.store.store import Store
 
-commands = typer.Typer()
 
-
-@commands.command(rich_help_panel="Steer")
 def pin(
     head: Annotated[str, typer.Argument(metavar="ROUND", help="A round, a head's id, or `tip`.")],
     remove: Annotated[bool, typer.Option("--remove", help="Let it be pruned again.")] = False,
@@ -34,7 +31,6 @@ def pin(
     say(f"Round {found.round} (head {short(found.id)}) is {'no longer pinned' if remove else 'pinned'}.")
 
 
-@commands.command(rich_help_panel="Inspect")
 def verify(json: JsonOption = False, home: HomeOption = None) -> None:
     """Re-hash the store, check the chain's signatures and rules, and recompute the heads it still can."""
     from p2pd.cli.store.verify import audit

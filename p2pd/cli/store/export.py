@@ -1,4 +1,4 @@
-"""Commands that take a trained model out of a home."""
+"""`p2pd export`: taking a trained model out of a home."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 import typer
 
 from p2pd.cli.common import ForceOption, HomeOption, say, warn
-from p2pd.cli.store.adapters import adapters
 from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.core.text import short
+from p2pd.store.store import Store
 
-commands = typer.Typer()
 
-
-@commands.command(rich_help_panel="Inspect")
 def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
     head: Annotated[
@@ -30,11 +29,8 @@ def export(
     home: HomeOption = None,
 ) -> None:
     """Write a head as PEFT or transformers loads it. The daemon may be up or down."""
-    from p2pd.core.home import Home
-    from p2pd.core.text import short
     from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
     from p2pd.learner.libraries import tame_libraries
-    from p2pd.store.store import Store
     from p2pd.tensors.recognise import format_named
 
     kind = format_named(format)
@@ -66,6 +62,3 @@ def export(
     if adapter and with_base:
         what += f", with its base in {out / BASE_FOLDER}"
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
-
-
-commands.command(rich_help_panel="Inspect")(adapters)

@@ -1,4 +1,4 @@
-"""Commands on tensor files, which need no daemon."""
+"""`p2pd inspect`, `convert` and `merge`, which work on tensor files and need no daemon."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,8 +8,6 @@ import typer
 from p2pd.cli.common import ForceOption, HomeOption, JsonOption, say
 from p2pd.core.errors import UsageError
 from p2pd.core.text import size_text
-
-commands = typer.Typer()
 
 KeyOption = Annotated[
     str | None,
@@ -22,7 +20,6 @@ LimitOption = Annotated[
 _LIMIT = "1GiB"
 
 
-@commands.command(rich_help_panel="Tensor files")
 def inspect(
     first: Annotated[
         str,
@@ -49,7 +46,6 @@ def inspect(
         inspection.compare(subject, inspection.find(second, source, home), as_json)
 
 
-@commands.command(rich_help_panel="Tensor files")
 def convert(
     source: Annotated[
         Path, typer.Argument(metavar="IN", help="A tensor file, an index of shards, or a model's folder.")
@@ -93,7 +89,6 @@ def _weighted(argument: str) -> tuple[Path, float]:
         ) from None
 
 
-@commands.command(rich_help_panel="Tensor files")
 def merge(
     candidates: Annotated[
         list[str],
@@ -132,5 +127,5 @@ def merge(
                 merging.require_fit(start, weighted[-1][0])
     with progress_bar("Merging", start.size) as progress:
         weights.merge_to_file(start, weighted, target, root_ema=root_ema, force=force, progress=progress)
-    counted = sum(weight > 0 for _, weight in named)
+    counted = len([path for path, weight in named if weight > 0])
     say(f"Wrote {target}: {counted} of {len(named)} candidates merged, {size_text(target.stat().st_size)}.")

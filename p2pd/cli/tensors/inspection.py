@@ -12,7 +12,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.text import printable, size_text
 from p2pd.learner.adapters.names import saved_name
-from p2pd.store.store import HEAD_NAME, Store
+from p2pd.store.store import HEAD_NAME, HeadFiles, Store
 from p2pd.tensors import compare as comparing
 from p2pd.tensors.chunking import describe_model
 from p2pd.tensors.dtypes import dtype_name
@@ -22,21 +22,13 @@ from p2pd.tensors.state import Tensors
 
 
 @dataclass(frozen=True)
-class Held:
-    """What the ledger knows of a head. Its hashes are the run's, and so cover the frozen base too."""
-
-    round: int
-    head: str
-    schema_hash: str
-    layout_hash: str
-    descriptor: Descriptor
-
-
-@dataclass(frozen=True)
 class Subject:
+    """A file's tensors, or a head's with what the store knows of them."""
+
     name: str
     loaded: Loaded
-    held: Held | None = None
+    held: HeadFiles | None = None
+    descriptor: Descriptor | None = None
 
 
 def find(name: str, reader: Reader, home: Path | None) -> Subject:
@@ -52,19 +44,18 @@ def find(name: str, reader: Reader, home: Path | None) -> Subject:
         head, genesis = files.signed.head, files.genesis
         descriptor = store.artifacts.descriptor(head.weights.id)
         assert descriptor is not None, "head_files has just re-hashed it"
-        held = Held(head.round, head.id, genesis.schema_hash, genesis.layout_hash, descriptor)
         stored, formats = reader.file(files.weights)
         # A head's file holds each tensor once, and the genesis knows its other names.
         ties = {
             spec.path: spec.tied_to for spec in genesis.tensors if spec.tied_to and spec.tied_to in stored
         }
-        return Subject(f"round {head.round}", Loaded(Tensors(stored, ties), formats), held)
+        return Subject(f"round {head.round}", Loaded(Tensors(stored, ties), formats), files, descriptor)
 
 
 def _descriptors(subject: Subject) -> dict[Path, Descriptor]:
     files = {path: format for path, format in subject.loaded.files.items() if path}
-    if subject.held:
-        return dict.fromkeys(files, subject.held.descriptor)
+    if subject.descriptor:
+        return dict.fromkeys(files, subject.descriptor)
     with progress_bar("Hashing", sum(path.stat().st_size for path in files)) as progress:
         return {
             path: describe_model(path, subject.loaded.tensors, format, progress=progress)
@@ -75,14 +66,15 @@ def _descriptors(subject: Subject) -> dict[Path, Descriptor]:
 def _report(subject: Subject) -> dict[str, Any]:
     tensors, held = subject.loaded.tensors, subject.held
     inventory = Inventory.of(tensors)
+    hashes = held.genesis if held else inventory  # a run's hashes cover the frozen base too
     return {
-        "round": held.round if held else None,
-        "head": held.head if held else None,
+        "round": held.signed.head.round if held else None,
+        "head": held.signed.head.id if held else None,
         "tensor_count": inventory.tensor_count,
         "scalar_count": inventory.scalar_count,
         "precision": tensors.precision,
-        "schema_hash": (held or inventory).schema_hash,
-        "layout_hash": (held or inventory).layout_hash,
+        "schema_hash": hashes.schema_hash,
+        "layout_hash": hashes.layout_hash,
         "metadata": tensors.metadata,
         "tensors": [
             {
@@ -107,20 +99,11 @@ def show(subject: Subject, chunks: bool, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    print_table(
-        ("PATH", "KIND", "DTYPE", "SHAPE", "VALUES", "TIED TO"),
-        (
-            (
-                t["path"],
-                t["kind"],
-                t["dtype"],
-                "x".join(map(str, t["shape"])) or "scalar",
-                t["count"],
-                t["tied_to"],
-            )
-            for t in report["tensors"]
-        ),
-    )
+    rows = []
+    for each in report["tensors"]:
+        shape = "x".join(map(str, each["shape"])) or "scalar"
+        rows.append((each["path"], each["kind"], each["dtype"], shape, each["count"], each["tied_to"]))
+    print_table(("PATH", "KIND", "DTYPE", "SHAPE", "VALUES", "TIED TO"), rows)
     say()
     if subject.held:
         say(f"head       {report['head']} (round {report['round']})")
@@ -133,7 +116,7 @@ def show(subject: Subject, chunks: bool, as_json: bool) -> None:
     for artifact in report["artifacts"]:
         count = len(artifact["chunks"])
         say(f"file       {artifact['file']} ({artifact['format']}, {size_text(artifact['length'])})")
-        say(f"artifact   {artifact['id']} ({artifact['kind']}, {count:,} chunk{'s' * (count != 1)})")
+        say(f"artifact   {artifact['id']} ({artifact['kind']}, {count:,} chunk{'' if count == 1 else 's'})")
         for chunk in artifact["chunks"] if chunks else ():
             say(f"chunk      {chunk['hash']} {chunk['length']}")
 
@@ -180,27 +163,16 @@ def compare(first: Subject, second: Subject, as_json: bool) -> None:
     for path, text in sorted(structure.items()):
         say(f"{path} {text}")
     if changes:
-        print_table(
-            ("PATH", "CHANGED", "LARGEST", "NORM", "RELATIVE"),
-            (
-                (
-                    c.path,
-                    f"{c.changed}/{left[c.path].size}",
-                    f"{c.largest:.3g}",
-                    f"{c.norm:.3g}",
-                    f"{c.relative:.3g}",
-                )
-                for c in changes
-            ),
-        )
+        rows = []
+        for change in changes:
+            sizes = (f"{size:.3g}" for size in (change.largest, change.norm, change.relative))
+            rows.append((change.path, f"{change.changed}/{left[change.path].size}", *sizes))
+        print_table(("PATH", "CHANGED", "LARGEST", "NORM", "RELATIVE"), rows)
     if not structure and not changes:
         say(f"All {len(shared):,} tensors are identical.")
-        return
-    norm = math.hypot(*(change.norm for change in changes))
-    if not shared:
+    elif not shared:
         say("They have no tensor of the same name and shape.")
-        return
-    say(
-        f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g})."
-        + (f" {len(structure):,} differ in name, shape or dtype." if structure else "")
-    )
+    else:
+        norm = math.hypot(*(change.norm for change in changes))
+        values = f"Values differ in {len(changes):,} of {len(shared):,} comparable tensors (norm {norm:.3g})."
+        say(f"{values} {len(structure):,} differ in name, shape or dtype." if structure else values)

@@ -24,9 +24,9 @@ def mean_loss(head: HeadReport) -> float | None:
 
 
 def round_text(status: StatusReport) -> str | None:
-    return (
-        None if status.round is None else f"{status.round}" + (f" of {status.count}" if status.count else "")
-    )
+    if status.round is None:
+        return None
+    return f"{status.round} of {status.count}" if status.count else str(status.round)
 
 
 def next_text(status: StatusReport, names: Mapping[str, str | None]) -> str | None:
@@ -52,19 +52,17 @@ def learner_text(learner: LearnerReport) -> str:
 
 
 def held_out_text(status: StatusReport) -> str | None:
-    if status.eval_loss is None or status.best_eval_loss in (None, status.eval_loss):
-        return loss_text(status.eval_loss)
-    return (
-        f"{loss_text(status.eval_loss)} (best: {loss_text(status.best_eval_loss)}, round {status.best_round})"
-    )
+    latest, best = status.eval_loss, status.best_eval_loss
+    if latest is None or best in (None, latest):
+        return loss_text(latest)
+    return f"{loss_text(latest)} (best: {loss_text(best)}, round {status.best_round})"
 
 
 def data_text(learner: LearnerReport) -> str | None:
     if (data := learner.data) is None:
         return None
-    return f"pass {data.passes + 1}" + (
-        f", shared with {data.shared_with} peer(s)" if data.shared_with else ""
-    )
+    shared = f", shared with {data.shared_with} peer(s)" if data.shared_with else ""
+    return f"pass {data.passes + 1}{shared}"
 
 
 def transfer_text(transfer: TransferReport) -> str:
@@ -115,9 +113,11 @@ def _address_text(peer: PeerReport) -> str | None:
 
 def peer_row(peer: PeerReport) -> Row:
     name = peer.name
+    if name and len(name) > _NAME_CHARACTERS:
+        name = name[: _NAME_CHARACTERS - 3] + "..."
     return (
         short(peer.peer_id),
-        name if name is None or len(name) <= _NAME_CHARACTERS else name[: _NAME_CHARACTERS - 3] + "...",
+        name,
         _peer_state(peer),
         peer.round,
         "yes" if peer.holds_tip else "no",
@@ -131,6 +131,12 @@ def peer_row(peer: PeerReport) -> Row:
 
 def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tuple[str, object]]:
     own = [(head, each) for head in heads for each in head.candidates if each.peer_id == peer.peer_id]
+    merged = []
+    for head, each in own:
+        text = f"work {each.work:,}, norm {each.norm:.3g}, loss {loss_text(each.loss) or '-'}"
+        late = f", {each.rounds_late} late" if each.rounds_late else ""
+        capped = ", capped" if each.capped else ""
+        merged.append((f"in round {head.round}", text + late + capped))
     last = peer.last_refusal
     return [
         ("peer id", peer.peer_id),
@@ -143,21 +149,14 @@ def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tu
         ("head", peer.head),
         ("holds our tip", "yes" if peer.holds_tip else "no"),
         ("recent work", f"{peer.work_share:.1%} of the swarm's"),
-        *(
-            (
-                f"in round {head.round}",
-                f"work {each.work:,}, norm {each.norm:.3g}, loss {loss_text(each.loss) or '-'}"
-                + (f", {each.rounds_late} late" if each.rounds_late else "")
-                + (", capped" if each.capped else ""),
-            )
-            for head, each in own[-5:]
-        ),
+        *merged[-5:],
         ("refusals", ", ".join(f"{reason} x{count}" for reason, count in peer.refusals.items()) or None),
         ("last refusal", last and f"{last.age_s:.0f} s ago: {last.message}"),
     ]
 
 
 def head_row(head: HeadReport) -> Row:
+    held = "yes" if head.held else "no"
     return (
         head.round,
         short(head.head),
@@ -165,6 +164,6 @@ def head_row(head: HeadReport) -> Row:
         head.work,
         loss_text(mean_loss(head)),
         loss_text(head.eval_loss),
-        "pinned" if head.pinned else "yes" if head.held else "no",
+        "pinned" if head.pinned else held,
         ",".join(sorted({short(each.peer_id) for each in head.candidates})) or None,
     )

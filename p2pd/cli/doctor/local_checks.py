@@ -1,4 +1,4 @@
-"""What `p2pd doctor` checks on this machine."""
+"""What `p2pd doctor` checks on this machine: permissions, disk, genesis, data and devices."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ from p2pd.core.text import size_text
 from p2pd.data.dataset import Dataset
 from p2pd.store.store import Store
 
-Outcome = Literal["ok", "warn", "fail"]
+CheckOutcome = Literal["ok", "warn", "fail"]
 
 LEAST_FREE_BYTES = 64 << 20
 ROOMY_BYTES = 1 << 30
@@ -27,14 +27,16 @@ _HEADS_OF_ROOM = 8  # two heads with their momentum, and a round's candidates
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the doctor's report, and what to do about it."""
+
     name: str
-    outcome: Outcome
+    outcome: CheckOutcome
     message: str
     remedy: str = ""
     reason: str | None = None
 
     @classmethod
-    def of(cls, name: str, error: P2pdError, outcome: Outcome = "fail") -> Self:
+    def of(cls, name: str, error: P2pdError, outcome: CheckOutcome = "fail") -> Self:
         return cls(name, outcome, error.message, error.remedy, error.reason)
 
 
@@ -46,19 +48,15 @@ def permissions(home: Home) -> list[Check]:
 
     for path in filter(Path.exists, (home.node_key_file, home.owner_key_file)):
         if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
-            fail(
-                f"Other users may use {path}: its mode is {mode:04o}.",
-                f"Run `chmod 600 {shlex.quote(str(path))}`.",
-            )
+            remedy = f"Run `chmod 600 {shlex.quote(str(path))}`."
+            fail(f"Other users may use {path}: its mode is {mode:04o}.", remedy)
     folder = shlex.quote(str(home.path))
     if home.path.stat().st_mode & 0o002:
         fail(f"Every user may write to {home.path}.", f"Run `chmod o-w {folder}`.")
     for path in filter(Path.exists, (home.path, home.ledger_file, home.store_folder)):
         if not os.access(path, os.R_OK | os.W_OK):
-            fail(
-                f"You may not write to {path}.",
-                f"Run as its user, or take it over with `chown -R USER {folder}`.",
-            )
+            remedy = f"Run as its user, or take it over with `chown -R USER {folder}`."
+            fail(f"You may not write to {path}.", remedy)
     return found or [Check("permissions", "ok", "The keys are private, and the home is writable.")]
 
 
@@ -116,12 +114,10 @@ def data(home: Home, settings: NodeSettings) -> Iterator[Check]:
 
 
 def devices(settings: NodeSettings) -> Check:
+    if settings.script:
+        return Check("devices", "ok", "They are the script's choice.")
     if not settings.data:
-        return Check(
-            "devices",
-            "ok",
-            "They are the script's choice." if settings.script else "None is needed without a learner.",
-        )
+        return Check("devices", "ok", "None is needed without a learner.")
     try:
         from p2pd.learner.builtin.launch import choose_devices
 

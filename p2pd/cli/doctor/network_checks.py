@@ -2,12 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 
-from p2pd.cli.doctor.machine import Check, Outcome
+import trio
+
+from p2pd.cli.doctor.local_checks import Check, CheckOutcome
 from p2pd.control.net_messages import LinkReport
+from p2pd.core.config import NodeSettings
+from p2pd.core.home import Identity
+from p2pd.core.keys import Key
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import short
-from p2pd.net.diagnostics.probe import Findings
+from p2pd.net.diagnostics.probe import Findings, probe
+from p2pd.net.peers.admission import REMEDIES
 from p2pd.net.peers.own_addresses import is_public, remedy_for
+from p2pd.store.store import Store
+
+
+def examine(
+    key: Key, identity: Identity, settings: NodeSettings, store: Store, links: tuple[LinkReport, ...] | None
+) -> Iterator[Check]:
+    revoked = store.ledger.revocations()
+    if revoked.cover(identity.credential):
+        message = "The owner revoked this node or its token."
+        yield Check("membership", "fail", message, REMEDIES["revoked"], "revoked")
+    findings = trio.run(probe, key, identity, settings, store.ledger, revoked, links is not None)
+    yield listening(settings, findings)
+    yield from bootstrap(findings, links or ())
+    yield from dial_back(settings, findings, links or ())
 
 
 def listening(settings: NetworkSettings, findings: Findings) -> Check:
@@ -18,9 +38,8 @@ def listening(settings: NetworkSettings, findings: Findings) -> Check:
     places = ", ".join(address.host_port for address in findings.addresses)
     if all(address.is_loopback for address in findings.addresses):
         remedy = 'For other machines to dial it, set listen = ["0.0.0.0:4710"] in node.toml.'
-        return Check(
-            "listen", "warn", f"Only this machine can dial {places or 'it'}.", remedy, "loopback_only"
-        )
+        message = f"Only this machine can dial {places or 'it'}."
+        return Check("listen", "warn", message, remedy, "loopback_only")
     message = f"Peers are told to dial {places}."
     if not settings.announce and not any(map(is_public, findings.addresses)):
         message += " That is private: to be dialled from other networks, this node needs `announce`."
@@ -29,9 +48,8 @@ def listening(settings: NetworkSettings, findings: Findings) -> Check:
 
 def bootstrap(findings: Findings, links: Sequence[LinkReport]) -> Iterator[Check]:
     if not findings.bootstrap:
-        yield Check(
-            "bootstrap", "ok", "None is set. This node dials the peers it has met, and waits for others."
-        )
+        message = "None is set. This node dials the peers it has met, and waits for others."
+        yield Check("bootstrap", "ok", message)
     has_way_in = bool(links or findings.dialled_back_by) or any(not a.error for a in findings.bootstrap)
     for attempt in findings.bootstrap:
         place = f"{attempt.address.host_port} ({short(str(attempt.address.peer_id))})"
@@ -39,7 +57,7 @@ def bootstrap(findings: Findings, links: Sequence[LinkReport]) -> Iterator[Check
             yield Check("bootstrap", "ok", f"{place}: resolve, connect, handshake and admission all work.")
             continue
         # A token lists every address of its node, and some are bound to be of no use from here.
-        outcome: Outcome = "warn" if has_way_in and attempt.failed_at != "admission" else "fail"
+        outcome: CheckOutcome = "warn" if has_way_in and attempt.failed_at != "admission" else "fail"
         message = f"{place}: {attempt.failed_at} failed. {error.message}"
         remedy = error.remedy if attempt.failed_at == "admission" else remedy_for(attempt.address, error)
         yield Check("bootstrap", outcome, message, remedy, error.reason)
@@ -63,9 +81,8 @@ def dial_back(settings: NetworkSettings, findings: Findings, links: Sequence[Lin
     elif reached:
         place = reached[0].host_port
         message = f"{who} reaches this node at {place}, but peers are told other addresses."
-        yield Check(
-            "dial back", "warn", message, f'Set announce = ["{place}"] in node.toml.', "not_announced"
-        )
+        remedy = f'Set announce = ["{place}"] in node.toml.'
+        yield Check("dial back", "warn", message, remedy, "not_announced")
     else:
         # The last is the host that the peer sees this node as, which says most unless one is announced.
         address = next(iter(tried)) if settings.announce else list(tried)[-1]
