@@ -24,13 +24,15 @@ from p2pd.cli.tensors.commands import convert, inspect, merge
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
 
-_INSPECT = (invites, data, status, peers, heads, events, top, report, verify, doctor, ping, export, adapters)
-_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Start": (demo, init, join, run, invite),
-    "Inspect": _INSPECT,
-    "Steer": (revoke, pin, pause, resume, connect, wait, amend, rollback),
-    "Tensor files": (inspect, convert, merge),
-}
+# Each with its panel in `--help`, in the order in which a shell offers them.
+_COMMANDS: tuple[tuple[str, list[Callable[..., None]]], ...] = (
+    ("Start", [demo, init, join, run, invite]),
+    ("Inspect", [invites, data]),
+    ("Steer", [revoke, pin]),
+    ("Inspect", [status, peers, heads, events, top, report, verify, doctor, ping, export, adapters]),
+    ("Steer", [pause, resume, connect, wait, amend, rollback]),
+    ("Tensor files", [inspect, convert, merge]),
+)
 _EXAMPLES = {
     "init": "configs/lora.toml --data corpus.txt",
     "join": "- --data corpus.txt < token.txt",
@@ -50,7 +52,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for panel, commands in _PANELS.items():
+for panel, commands in _COMMANDS:
     for command in commands:
         name = command.__name__
         example = f"Example: p2pd {name} {_EXAMPLES[name]}" if name in _EXAMPLES else None
