@@ -47,8 +47,6 @@ class RecordedNode:
 
     def make_home(self, verb, argument):
         self.node.cli(verb, argument, "--listen", LOOPBACK)
-        for folder in (self.node.home.parent.parent, self.node.home.parent, self.node.home / "store"):
-            self.recorder.record(folder)  # p2pd leaves the names of new folders to the file system
         self._has_home = True
         self.recorder.record()
         self._prune_hard()
