@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -19,6 +19,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_folder_durably(path: Path, mode: int = 0o777) -> None:
+    """With its missing parents. A new folder's name needs a sync of the folder above it."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(mode=mode, parents=True, exist_ok=True)
+    for folder in new:
+        with suppress(PermissionError):  # a folder may be writable and yet not readable
+            sync(folder.parent)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from p2pd.core.descriptor import ArtifactRef, Chunk, Descriptor
 from p2pd.core.errors import Refusal
-from p2pd.core.files import sync
+from p2pd.core.files import make_folder_durably, sync
 from p2pd.core.holds import Holds
 from p2pd.core.text import short
 from p2pd.store.database import Database
@@ -51,7 +51,7 @@ class Artifacts:
         self._downloads: dict[str, Download] = {}
         self._damaged: list[ArtifactRef] = []
         for each in (self._whole, self._partial, self._drafts):
-            each.mkdir(parents=True, exist_ok=True)
+            make_folder_durably(each)
 
     def path(self, artifact_id: str) -> Path:
         return self._whole / artifact_id

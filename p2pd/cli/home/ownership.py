@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from p2pd.core.errors import UsageError
+from p2pd.core.files import make_folder_durably
 from p2pd.core.home import SERVICE_HOME, Home
 
 _PRIVATE_TO_SERVICES = (Path("/tmp"), Path("/var/tmp"))
@@ -34,7 +35,7 @@ def instance_of(home: Home) -> str | None:
 def make_folder(home: Home) -> None:
     """A new home for the template unit belongs to whoever has the service's."""
     is_new = not home.path.exists()
-    home.path.mkdir(mode=0o750, parents=True, exist_ok=True)
+    make_folder_durably(home.path, mode=0o750)
     if is_new and instance_of(home) and SERVICE_HOME.exists():
         hand_to_owner(Home(SERVICE_HOME), [home.path])
 

@@ -14,7 +14,7 @@ from p2pd.core.home import Home
 from p2pd.core.lock import locked
 from p2pd.core.records import Amendment, SignedAmendment, SignedHead
 from p2pd.core.text import short
-from p2pd.store.amendments import commit
+from p2pd.store.amendments import commit, verify
 from p2pd.store.store import Store
 
 
@@ -44,6 +44,7 @@ def submit(
         try:
             client = Client(home)
         except DaemonDownError:
+            verify(store, signed, rollback)
             with locked(home):
                 commit(store, signed, rollback)
             say("The daemon is not running, so peers learn of this when it next starts.")
