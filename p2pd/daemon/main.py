@@ -21,7 +21,7 @@ from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.driver.merges import Merges
-from p2pd.daemon.driver.outbox import Outbox
+from p2pd.daemon.driver.sender import MessageSender
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.founding import Founder
 from p2pd.daemon.learner.seat import LearnerSeat
@@ -88,7 +88,9 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             disk = DiskHealth(runtime, events.wake_driver)
             merges = Merges(runtime, events, Merger(artifacts, ledger))
             jobs = Jobs(runtime, events, store, disk, network, Screener(artifacts, ledger), merges)
-            driver = Driver(runtime, events, store, disk, network, Outbox(network, settings), signer, jobs)
+            driver = Driver(
+                runtime, events, store, disk, network, MessageSender(network, settings), signer, jobs
+            )
 
             backfill = Backfill(ledger, disk, network, driver)
             inbox = Inbox(ledger, network, driver, backfill)

@@ -3,9 +3,21 @@
 import argparse
 import sys
 import time
-from collections import Counter
+from functools import partial
+from multiprocessing import Pool
 
 from tests.simulation.chaos import play
+
+
+def attempt(size, seed):
+    """The peers and heads of a seed that passes, or None; and its CPU time."""
+    started = time.process_time()
+    try:
+        world = play(seed, size)
+    except Exception as error:  # noqa: BLE001 - listed, and the seed replays it with its traceback
+        print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
+        return None, time.process_time() - started
+    return (len(world.hosts), len(world.referee.heads)), time.process_time() - started
 
 
 def main():
@@ -18,19 +30,14 @@ def main():
         world = play(options.first, options.size)
         print(f"Passed: {len(world.hosts)} peers, {len(world.referee.heads)} heads, {world.now:.0f} s.")
         return 0
-    sizes, heads, failed = Counter(), 0, 0
-    for seed in range(options.first, options.end):
-        try:
-            world = play(seed, options.size)
-        except Exception as error:  # noqa: BLE001 - listed, and the seed replays it with its traceback
-            failed += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-        else:
-            sizes[len(world.hosts)] += 1
-            heads += len(world.referee.heads)
+    with Pool() as pool:
+        results = pool.map(partial(attempt, options.size), range(options.first, options.end), chunksize=10)
+    passed = [result for result, _ in results if result]
+    sizes, failed = [size for size, _ in passed], len(results) - len(passed)
     print(
-        f"{sizes.total()} passed and {failed} failed, with {min(sizes, default=0)} to {max(sizes, default=0)}"
-        f" peers and {heads} heads in all, in {time.process_time():.0f} s of CPU."
+        f"{len(passed)} passed and {failed} failed, with {min(sizes, default=0)} to {max(sizes, default=0)}"
+        f" peers and {sum(heads for _, heads in passed)} heads in all,"
+        f" in {sum(cpu_s for _, cpu_s in results):.0f} s of CPU."
     )
     return bool(failed)
 

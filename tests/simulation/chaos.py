@@ -202,8 +202,13 @@ def _disk_fails(world):
     if world.random.random() < 0.5:
         host.fill_disk(True)
     elif host.awake and host.tip:
-        # The daemon rebuilds a damaged tip outside the round machine.
-        spare = host.artifacts.ids - {ref.id for ref in (*host.tip.artifacts, *host.view.tip.artifacts)}
+        # The daemon mends its tip outside the driver, and so too a head that is about to be the tip.
+        deltas = {candidate.delta.id for candidate in host.view.candidates}
+        spare = (
+            host.artifacts.ids
+            - (host.artifacts.holds.held() - deltas)
+            - {ref.id for ref in host.tip.artifacts}
+        )
         if spare:
             host.corrupt(world.random.choice(sorted(spare)))
 

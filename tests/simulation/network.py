@@ -83,7 +83,7 @@ class Network:
 
 
 class Port:
-    """Stands in for one host's `Network` and `Outbox`."""
+    """Stands in for one host's `Network` and `MessageSender`."""
 
     def __init__(self, host):
         self._host = host

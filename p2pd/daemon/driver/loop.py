@@ -8,7 +8,7 @@ from p2pd.core.text import short
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
-from p2pd.daemon.driver.outbox import Outbox
+from p2pd.daemon.driver.sender import MessageSender
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.signer import Signer
 from p2pd.net.network import Network
@@ -35,7 +35,7 @@ class Driver:
         store: Store,
         disk: DiskHealth,
         network: Network,
-        outbox: Outbox,
+        sender: MessageSender,
         signer: Signer,
         jobs: Jobs,
     ) -> None:
@@ -47,7 +47,7 @@ class Driver:
         self._store = store
         self._disk = disk
         self._network = network
-        self._outbox = outbox
+        self._sender = sender
         self._signer = signer
         self._jobs = jobs
         self._turn = runtime.semaphore(1)
@@ -84,7 +84,7 @@ class Driver:
             if self._machine:  # ahead of the queue, where a rival with its number may wait
                 self._machine.handle(self._runtime.now(), OwnerAmended(signed, rollback))
         self._network.set_revoked(self._store.ledger.revocations())
-        self._outbox.announce(Records(amendments=(signed,)))
+        self._sender.announce(Records(amendments=(signed,)))
         self.events.wake_driver.set()
 
     def _restore(self) -> Machine | None:
@@ -102,22 +102,22 @@ class Driver:
 
     async def _step(self, machine: Machine) -> None:
         # No wait may come between taking and polling, or the machine could adopt what was just pruned.
-        events, senders = self.events.take()
+        events, waiting = self.events.take()
         for at, event in events:
             machine.handle(at, event)
         now, disk_failed = self._runtime.now(), self._disk.trouble is not None
         for action in machine.poll(now, disk_failed=disk_failed, dials_only=self._network.dials_only):
             await self._carry_out(action)
-        for sender in senders:
-            sender.set()
+        for done in waiting:
+            done.set()
 
     async def _carry_out(self, action: actions.Action) -> None:
         ledger, log = self._store.ledger, self._runtime.log
         match action:
             case actions.Send(peer_id, message):
-                self._outbox.send(peer_id, message)
+                self._sender.send(peer_id, message)
             case actions.Announce(records):
-                self._outbox.announce(records)
+                self._sender.announce(records)
             case actions.Adopt(signed, ancestors):
                 await self._disk.retry_write(ledger.adopt, signed, ancestors)
                 self._jobs.tip_moved()

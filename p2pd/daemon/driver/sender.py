@@ -5,7 +5,7 @@ from p2pd.net.network import Network
 from p2pd.rounds.messages import Message, Records, Status, Want
 
 
-class Outbox:
+class MessageSender:
     """Owns the encoding of what the driver sends."""
 
     def __init__(self, network: Network, settings: LiveSettings) -> None:
