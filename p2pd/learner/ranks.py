@@ -1,26 +1,96 @@
 """The processes that make up one learner, and tensors that are spread over them.
 
-Every method of `Ranks` is collective: all ranks call it, in the same order. With one rank it is free.
+Every method here is collective: all ranks call it, in the same order. With one rank it is free.
 """
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from p2pd.core.errors import P2pdError
+from p2pd.core.canonical import digest
+from p2pd.core.errors import P2pdError, UsageError
 
 T = TypeVar("T")
 
 
-class Ranks:
+class RankSet:
+    """Ranks that agree and fail together, over one process group for each dimension of their mesh."""
+
+    def __init__(self, groups: Sequence["dist.ProcessGroup"], device: torch.device) -> None:
+        self._groups = [group for group in groups if group.size() > 1]
+        self._device = device
+
+    def sum(self, *values: float) -> list[float]:
+        return self._reduce(values, torch.float64, dist.ReduceOp.SUM)
+
+    def all(self, value: bool) -> bool:
+        (dissenters,) = self.sum(0 if value else 1)
+        return dissenters == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value]
+        for group in self._groups:
+            gathered = [values] * group.size()
+            dist.all_gather_object(gathered, values, group)
+            values = [item for items in gathered for item in items]
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[dict[str, Any]]:
+        """Run local checks. If they fail on one rank, raise on all, or the others would wait for it forever.
+
+        What the block puts in the dictionary must be equal on all ranks. Success costs one small
+        collective for each group.
+        """
+        facts: dict[str, Any] = {}
+        if not self._groups:
+            yield facts
+            return
+        fault = None
+        try:
+            yield facts
+        except P2pdError as error:
+            fault = (dist.get_rank(), error.reason, error.message, error.remedy)
+        digests = {topic: digest("rank-fact", value) for topic, value in facts.items()}
+        mark = int(digest("rank-facts", digests)[:15], 16)
+        # The largest of x and of -x are opposites only if every rank has the same x.
+        votes = [1 if fault else 0, mark, -mark]
+        failed, highest, lowest = self._reduce(votes, torch.int64, dist.ReduceOp.MAX)
+        if failed:
+            rank, reason, message, remedy = min(found for found in self.gather(fault) if found)
+            raise UsageError(reason, f"On rank {rank}: {message}", remedy)
+        if highest != -lowest:
+            views = self.gather(digests)
+            disputed = [topic for topic in digests for view in views if view.get(topic) != digests[topic]]
+            raise UsageError(
+                "ranks_disagree",
+                f"The ranks differ in {disputed[0]}.",
+                "Give every rank the same model and settings, and make the same calls on each.",
+            )
+
+    def _reduce(self, values: Sequence[float], dtype: torch.dtype, operation: Any) -> list[float]:
+        if not self._groups:
+            return list(values)
+        reduced = torch.tensor(values, dtype=dtype, device=self._device)
+        for group in self._groups:
+            dist.all_reduce(reduced, operation, group)
+        return reduced.tolist()
+
+
+class Ranks(RankSet):
+    """All ranks of a learner, and a process group of their own in which rank 0 decides for them."""
+
     def __init__(self) -> None:
         self.rank, self.size = topology()
         # Decisions travel over gloo, so that asking for one never waits for a GPU.
         self._group = dist.new_group(backend="gloo") if self.size > 1 else None
+        super().__init__([] if self._group is None else [self._group], torch.device("cpu"))
 
     @property
     def leads(self) -> bool:
@@ -42,23 +112,6 @@ class Ranks:
         result: T = outcome[0]
         return result
 
-    def sum(self, *values: float) -> list[float]:
-        if self.size == 1:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(totals, group=self._group)
-        return totals.tolist()
-
-    def all(self, value: bool) -> bool:
-        return self.sum(not value)[0] == 0
-
-    def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
     def spread(self, value: Tensor | None, like: Tensor) -> Tensor:
         """This rank's part of a float32 tensor that only rank 0 holds, on `like`'s device."""
         device = local(like).device
@@ -66,12 +119,33 @@ class Ranks:
         value = value.to(device)
         if self.size > 1:
             dist.broadcast(value, src=0, group=self._group if device.type == "cpu" else None)
-        return own_part(value, like)
+        if not is_sharded(like):
+            return value
+        spread = dist.tensor.distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+        return spread.to_local()
 
     def close(self) -> None:
         group, self._group = self._group, None
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
+
+
+def ranks_of(model: nn.Module) -> RankSet:
+    """Read from the model, never the default group: a plain model may be one rank's private copy."""
+    mesh = mesh_of(model)
+    groups = [] if mesh is None else list(mesh.get_all_groups())
+    device = torch.device("cpu" if mesh is None else mesh.device_type)
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            groups.append(module.process_group)
+            device = module.device
+    return RankSet(groups, device)
+
+
+def mesh_of(model: nn.Module) -> "dist.device_mesh.DeviceMesh | None":
+    """The mesh of the first trainable DTensor, or else of the first frozen one."""
+    spread = [leaf for leaf in model.parameters() if is_sharded(leaf)]
+    return max(spread, key=lambda leaf: leaf.requires_grad).device_mesh if spread else None
 
 
 def topology() -> tuple[int, int]:
@@ -108,15 +182,13 @@ def whole(part: Tensor, like: Tensor) -> Tensor:
     return spread.full_tensor() if is_sharded(spread) else spread
 
 
-def own_part(value: Tensor, like: Tensor) -> Tensor:
-    """The part of a whole tensor that this rank would hold of `like`. Needs no communication."""
-    if not is_sharded(like):
-        return value
-    spread = dist.tensor.distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-    return spread.to_local()
+def shard_span(length: int, rank: int, size: int) -> slice:
+    """One rank's part of a dimension, as `torch.chunk` cuts it: the last shards may be short or empty."""
+    full = math.ceil(length / size)
+    return slice(min(length, rank * full), min(length, (rank + 1) * full))
 
 
-def reshard(model: torch.nn.Module) -> None:
+def reshard(model: nn.Module) -> None:
     """Drop FSDP2's gathered copies. One left by a forward pass would hide a write to the shards."""
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         for module in model.modules():

@@ -23,7 +23,7 @@ from p2pd.core.text import short
 from p2pd.learner.adapters.leaves import stored_adapters
 from p2pd.learner.adapters.names import is_leaf
 from p2pd.learner.model_state import describe, fingerprint, unwrap
-from p2pd.learner.ranks import Ranks, is_sharded, local
+from p2pd.learner.ranks import Ranks, is_sharded, local, shard_span
 from p2pd.store.store import HeadFiles
 from p2pd.tensors.inventory import differences, schema_hash, summary
 
@@ -153,15 +153,10 @@ def reshard(records: Sequence[AdapterRecord], world_size: int) -> list[AdapterRe
     return [
         AdapterRecord(
             first.replace(rank=rank, world_size=world_size),
-            {path: value[_rows(len(value), rank, world_size)].clone() for path, value in wholes.items()},
+            {path: value[shard_span(len(value), rank, world_size)].clone() for path, value in wholes.items()},
         )
         for rank in range(world_size)
     ]
-
-
-def _rows(count: int, rank: int, world_size: int) -> slice:
-    each = -(-count // world_size)
-    return slice(min(count, rank * each), min(count, (rank + 1) * each))
 
 
 def _header_of(model: nn.Module, base_id: str | None) -> RecordHeader:
@@ -240,7 +235,7 @@ def _require_sound_values(record: AdapterRecord) -> None:
             )
     _require_same_leaves(set(record.values), _leaves(header))
     for path, value in record.values.items():
-        rows = _rows(specs[path].shape[0], header.rank, header.world_size)
+        rows = shard_span(specs[path].shape[0], header.rank, header.world_size)
         if list(value.shape) != (shape := [rows.stop - rows.start, *specs[path].shape[1:]]):
             raise UsageError(
                 "wrong_shape", f"The record's `{path}` is {list(value.shape)}, not {shape}.", _OTHER_RECORD

@@ -10,9 +10,8 @@ from p2pd.core.errors import UsageError
 from p2pd.learner.model_state import unwrap
 from p2pd.learner.muon import checks, saved, selection, shards, updates
 from p2pd.learner.muon.manifest import MuonManifest
-from p2pd.learner.muon.ranks import ModelGroups
 from p2pd.learner.muon.weights import Weight, find_weights
-from p2pd.learner.ranks import local, reshard
+from p2pd.learner.ranks import local, ranks_of, reshard
 
 
 class ShardedMuon(torch.optim.Optimizer):
@@ -43,7 +42,7 @@ class ShardedMuon(torch.optim.Optimizer):
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "betas": betas, "eps": eps}
         reshard(model)
         self._model = unwrap(model)
-        self._ranks = ModelGroups(model)
+        self._ranks = ranks_of(model)
         self._master_weights = bool(master_weights)
         with self._ranks.together() as facts:
             checks.read_settings(defaults)

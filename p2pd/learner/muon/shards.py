@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from p2pd.core.errors import UsageError
-from p2pd.learner.ranks import local
+from p2pd.learner.ranks import local, shard_span
 
 # Whole matrices that one rank holds at a time, unless a single one is larger: 64 MiB in float32.
 BATCH_VALUES = 1 << 24
@@ -28,11 +28,8 @@ class Split:
     dim: int
 
     def shard_shape(self, rank: int) -> tuple[int, ...]:
-        """As `torch.chunk` cuts: the last shards may be short or empty."""
-        length = self.shape[self.dim]
-        full = math.ceil(length / self.group.size())
-        own = min(full, max(0, length - rank * full))
-        return (*self.shape[: self.dim], own, *self.shape[self.dim + 1 :])
+        span = shard_span(self.shape[self.dim], rank, self.group.size())
+        return (*self.shape[: self.dim], span.stop - span.start, *self.shape[self.dim + 1 :])
 
 
 def placement(tensor: Tensor) -> tuple[object, ...] | None:

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.shards import Split, split_of
+from p2pd.learner.ranks import mesh_of
 
 MAX_DIMENSIONS = 8
 # torch.compile and activation checkpointing put these in a parameter's path.
@@ -43,13 +44,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def plain_name(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPERS)
-
-
-def mesh_of(model: nn.Module) -> DeviceMesh | None:
-    """The mesh of the first trainable DTensor, or else of the first frozen one."""
-    leaves: list[torch.Tensor] = list(model.parameters())
-    spread = [leaf for leaf in leaves if isinstance(leaf, DTensor)]
-    return max(spread, key=lambda leaf: leaf.requires_grad).device_mesh if spread else None
 
 
 def find_weights(model: nn.Module) -> list[Weight]:
