@@ -26,11 +26,6 @@ _VERDICT_S = 5.0
 
 
 def run_learner(home: Home) -> None:
-    with ExitStack() as stack:
-        _run_learner(home, stack)
-
-
-def _run_learner(home: Home, stack: ExitStack) -> None:
     node = home.settings()
     devices = choose_devices(node.devices) if node.data else []
     scratch = home.learner_folder / "scratch"
@@ -38,26 +33,27 @@ def _run_learner(home: Home, stack: ExitStack) -> None:
     scratch.mkdir(parents=True)
     if node.threads:
         torch.set_num_threads(node.threads)
-    with DaemonLink(home) as link:
-        description = link.describe(builtin=True)
-        if description.settings.model is None:
-            raise UsageError(
-                "no_model",
-                "This run has no [model] table, so the built-in learner has nothing to train.",
-                "Remove `data` from node.toml, and attach your own script.",
-            )
-        if devices:  # before the model, which may take an hour to download
-            stack.enter_context(preparing(home, node, description.settings.train.sequence_length))
-        if description.genesis is None:
-            with importing():
-                from p2pd.learner.builtin.genesis import make_genesis
+    with ExitStack() as stack:
+        with DaemonLink(home) as link:
+            description = link.describe(builtin=True)
+            if description.settings.model is None:
+                raise UsageError(
+                    "no_model",
+                    "This run has no [model] table, so the built-in learner has nothing to train.",
+                    "Remove `data` from node.toml, and attach your own script.",
+                )
+            if devices:  # before the model, which may take an hour to download
+                stack.enter_context(preparing(home, node, description.settings.train.sequence_length))
+            if description.genesis is None:
+                with importing():
+                    from p2pd.learner.builtin.genesis import make_genesis
 
-            device = (devices or choose_devices(node.devices))[0]
-            make_genesis(link, description.settings, node, scratch / "base", device)
-    if len(devices) == 1:
-        _train(home, devices[0])
-    elif devices:
-        _supervise_ranks(home, len(devices), scratch / "rendezvous")
+                device = (devices or choose_devices(node.devices))[0]
+                make_genesis(link, description.settings, node, scratch / "base", device)
+        if len(devices) == 1:
+            _train(home, devices[0])
+        elif devices:
+            _supervise_ranks(home, len(devices), scratch / "rendezvous")
 
 
 def run_rank(home: Home, rank: int, rendezvous: Path) -> None:
@@ -120,22 +116,13 @@ def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:
 
     torch's launcher is no use here: it puts ranks in sessions of their own, where they would outlive us.
     """
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "p2pd.learner",
-        f"--home={home.path}",
-        f"--rendezvous={rendezvous}",
-    ]
+    learner = [sys.executable, "-P", "-m", "p2pd.learner"]
     with ExitStack() as stack:
         running = {}
         for rank in range(count):
-            process = stack.enter_context(
-                subprocess.Popen(
-                    [*command, "--rank", str(rank)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-                )
-            )
+            command = [*learner, f"--home={home.path}", f"--rendezvous={rendezvous}", "--rank", str(rank)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(process)
             stack.callback(process.kill)
             assert process.stdout is not None
             running[process.stdout] = rank, process
