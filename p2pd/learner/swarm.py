@@ -4,18 +4,20 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Self, SupportsFloat, SupportsIndex
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 from torch.optim import Optimizer
 
 from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Reset
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
-from p2pd.core.records import MAX_WORK, Claim, Coverage
+from p2pd.core.records import LOTS, MAX_WORK, Coverage
 from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
 from p2pd.learner.reconnect import reconnect
@@ -24,6 +26,16 @@ from p2pd.learner.replica import Replica
 _PROGRESS_S = 1.0
 
 log = logging.getLogger("p2pd")
+
+
+@dataclass(frozen=True)
+class DataClaim:
+    """What a node passed to `claim_data` before its latest candidate, and that candidate's `work`."""
+
+    dataset: str
+    passes: int
+    taken: int
+    work: int
 
 
 class _MeanLoss:
@@ -122,6 +134,15 @@ class Swarm:
         """This node's id. Seed the order of your data with it, so that nodes see different batches."""
         return self._link.peer_id
 
+    @property
+    def data_claims(self) -> dict[str, DataClaim]:
+        """By peer id, the latest claim of each node that has trained lately, this one too."""
+        claims = {}
+        for peer, claim in self._orders.claims.items():
+            coverage = claim.coverage
+            claims[peer] = DataClaim(coverage.dataset, coverage.passes, int(coverage.taken, 16), claim.work)
+        return claims
+
     def step(self, work: SupportsIndex, loss: SupportsFloat | None = None) -> None:
         """Count `work`, then cut and adopt if they are due. Call it after `optimizer.step()`.
 
@@ -205,16 +226,29 @@ class Swarm:
             name = None if sample is None else digest("sample", sample)
             self._report(Evaluated(head=self.head, loss=float(loss), sample=name))
 
-    # For the built-in learner, which shares a dataset out among nodes
+    def claim_data(self, dataset: str, *, passes: int, taken: int) -> None:
+        """Tell the peers, with every later cut, which parts of a dataset are taken after `passes` passes.
 
-    @property
-    def _claims(self) -> Mapping[str, Claim]:
-        """How far each recent author has got through its dataset."""
-        return self._orders.claims
+        `dataset` is a fingerprint of 16 hexadecimal digits, and bit `n` of `taken` stands for part `n`.
+        """
+        self._require_open()
+        with _checking_data(f"16 lowercase hex digits, 0 to 2**40 passes and up to {LOTS} bits"):
+            bits = operator.index(taken)
+            self._coverage = Coverage(dataset=dataset, passes=operator.index(passes), taken=f"{bits:x}")
 
-    def _note_data(self, coverage: Coverage, reading: Reading) -> None:
-        """`coverage` goes to the peers with the next cut, and `reading` to `p2pd status`."""
-        self._coverage, self._reading = coverage, reading
+    def record_data(
+        self, *, passes: int = 0, shared_with: int = 0, skipped: int = 0, truncated: int = 0, empty: int = 0
+    ) -> None:
+        """Set the totals that `p2pd status` shows of this node's data. They stay on the node."""
+        self._require_open()
+        with _checking_data("whole numbers from 0 up"):
+            self._reading = Reading(
+                passes=operator.index(passes),
+                shared_with=operator.index(shared_with),
+                skipped=operator.index(skipped),
+                truncated=operator.index(truncated),
+                empty=operator.index(empty),
+            )
 
     # Talking to the daemon
 
@@ -340,6 +374,14 @@ def _raised_if_error(news: Orders | P2pdError | None) -> Orders | None:
     if isinstance(news, P2pdError):
         raise news
     return news
+
+
+@contextmanager
+def _checking_data(wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValidationError):
+        raise UsageError("bad_data_report", "The data report is not valid.", f"Pass {wanted}.") from None
 
 
 def _checked_work(work: SupportsIndex) -> int:

@@ -1,7 +1,10 @@
+import random
+import re
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,7 +12,9 @@ from torch import nn
 
 import p2pd
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.records import Claim, Coverage
 from p2pd.learner import link
+from tests.harness import ROOT
 from tests.learner.scripted import make_home
 
 
@@ -254,6 +259,70 @@ def test_bad_work_and_a_closed_swarm(daemon):
         assert daemon.next_report("progress")["work"] == 3
     with pytest.raises(UsageError, match="left the run"):
         swarm.step(work=1)
+
+
+def test_a_claim_goes_out_with_every_later_cut_and_the_peers_claims_come_in(daemon):
+    dataset, last_part = "0123456789abcdef", 1 << 1023
+    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+        assert swarm.data_claims == {}
+        swarm.claim_data(dataset, passes=np.int64(2), taken=last_part | 5)
+        for _ in range(2):
+            daemon.order_cut()
+            swarm.step(work=7)
+            sent = daemon.next_report("cut")["coverage"]
+            assert sent == {"dataset": dataset, "passes": 2, "taken": "8" + "0" * 254 + "5"}
+        daemon.order(claims={"peer": Claim(coverage=Coverage(**sent), work=7)})
+        swarm.step(work=0)
+        ((peer_id, claim),) = swarm.data_claims.items()
+    assert peer_id == "peer"
+    assert (claim.dataset, claim.passes, claim.taken, claim.work) == (dataset, 2, last_part | 5, 7)
+
+
+def test_the_manuals_way_to_split_a_dataset(daemon):
+    (source,) = re.findall(r"```python\n(def next_part.*?)```", (ROOT / "docs/own-code.md").read_text(), re.S)
+    exec(source, example := {"random": random})
+    claims = {
+        "holder": Claim(coverage=Coverage(dataset="a" * 16, passes=1, taken="b"), work=1),
+        "stranger": Claim(coverage=Coverage(dataset="b" * 16, passes=9, taken="f"), work=1),
+    }
+    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+        daemon.order(claims=claims)
+        swarm.step(work=0)
+        assert example["next_part"](swarm, "a" * 16, 0, 0b0100, parts=4) == (2, 1, 0b1111)
+        part, passes, taken = example["next_part"](swarm, "a" * 16, 1, 0b1111, parts=4)
+    assert (passes, taken) == (2, 1 << part)
+
+
+def test_recorded_data_counts_reach_the_daemon(daemon):
+    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+        swarm.record_data(passes=1, shared_with=2, skipped=np.int64(3), truncated=torch.tensor(4))
+        swarm.step(work=1)
+    counts = {"passes": 1, "shared_with": 2, "skipped": 3, "truncated": 4, "empty": 0}
+    assert daemon.next_report("reading") == {"op": "reading", **counts}
+
+
+def test_a_bad_data_report_is_refused_and_the_last_good_one_stands(daemon):
+    good = {"dataset": "0" * 16, "passes": 1, "taken": 3}
+    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+        swarm.claim_data(**good)
+        for name, values in {
+            "dataset": ("wikitext", "A" * 16, None),
+            "passes": (-1, 0.5, 1 << 41),
+            "taken": (-1, 1 << 1024, "3", {0, 1}),
+        }.items():
+            for value in values:
+                with pytest.raises(UsageError, match="16 lowercase hex digits") as refused:
+                    swarm.claim_data(**good | {name: value})
+                assert refused.value.reason == "bad_data_report"
+        for count in (-1, 1.5, None):
+            with pytest.raises(UsageError, match="whole numbers"):
+                swarm.record_data(skipped=count)
+        daemon.order_cut()
+        swarm.step(work=1)
+    assert daemon.next_report("cut")["coverage"] == good | {"taken": "3"}
+    for call in (swarm.record_data, lambda: swarm.claim_data(**good)):
+        with pytest.raises(UsageError, match="left the run"):
+            call()
 
 
 def test_a_daemon_that_is_down_or_stops(daemon, tmp_path, monkeypatch):

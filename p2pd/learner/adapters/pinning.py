@@ -79,13 +79,14 @@ def count_projections(model: nn.Module) -> Counter[Any]:
     pending = [model]
     while pending:
         module = pending.pop()
-        if hasattr(module, "lora_A") and "base_layer" in module._modules:
-            kind = _storage_kind(module.get_submodule("base_layer"))
+        children = dict(module.named_children())
+        if hasattr(module, "lora_A") and "base_layer" in children:
+            kind = _storage_kind(children["base_layer"])
             counts["lora" if kind in ("dense", None) else f"{kind}+lora"] += 1
         elif kind := _storage_kind(module):
             counts[kind] += 1
         else:
-            pending += [child for name, child in module.named_children() if name != "original_module"]
+            pending += [child for name, child in children.items() if name != "original_module"]
     return counts
 
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from p2pd.control.learner_messages import Reading
 from p2pd.core.canonical import Record
 from p2pd.core.config import NodeSettings
 from p2pd.core.home import Home
+from p2pd.core.records import Claim, Coverage
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import Encoder, Piece
 from p2pd.data.packing import Packer
 from p2pd.data.sharing import Place, Reader
 from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.ranks import Ranks, topology
-from p2pd.learner.swarm import Swarm
+from p2pd.learner.swarm import DataClaim, Swarm
 
 
 class Position(Record):
@@ -78,13 +78,18 @@ class Batches:
         coverages, skipped, truncated, empty = zip(*told, strict=True)
         for coverage in coverages:
             reader.add(coverage)
-        reader.hear(swarm._claims)
+        reader.hear({peer: _as_record(claim) for peer, claim in swarm.data_claims.items()})
         coverage = reader.coverage
-        reading = Reading(
+        swarm.claim_data(coverage.dataset, passes=coverage.passes, taken=int(coverage.taken, 16))
+        swarm.record_data(
             passes=coverage.passes,
             shared_with=len(reader.holders),
             skipped=state.skipped + sum(skipped),
             truncated=sum(truncated),
             empty=state.empty + sum(empty),
         )
-        swarm._note_data(coverage, reading)
+
+
+def _as_record(claim: DataClaim) -> Claim:
+    coverage = Coverage(dataset=claim.dataset, passes=claim.passes, taken=f"{claim.taken:x}")
+    return Claim(coverage=coverage, work=claim.work)
