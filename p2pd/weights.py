@@ -68,6 +68,10 @@ def _tensors(model: Model) -> Tensors:
     return tensors
 
 
+def _place(source: Location | Buffer) -> Path | memoryview:
+    return memoryview(source).cast("B") if isinstance(source, Buffer) else Path(source)
+
+
 def _reader(format: str | None, key: str | None, limit: int, copy_on_write: bool = False) -> formats.Reader:
     named = recognise.format_named(format) if format else None
     return formats.Reader(lazy.torch_backend, named, key, limit, copy_on_write)
@@ -86,12 +90,9 @@ def load(
     From a file or a read-only buffer they are read-only views, which keep it alive. A mutable buffer is
     copied. `zero_copy` overrides both. `key` picks one of several state dicts in a torch file.
     """
-    reader = _reader(format, key, max_expanded_bytes)
-    if isinstance(source, Buffer):
-        data = memoryview(source).cast("B")
-        tensors, read_only = reader.buffer(data).tensors, data.readonly
-    else:
-        tensors, read_only = reader.file(Path(source)).tensors, True
+    place = _place(source)
+    tensors = _reader(format, key, max_expanded_bytes).read(place).tensors
+    read_only = isinstance(place, Path) or place.readonly
     if not (read_only if zero_copy is None else zero_copy):
         return tensors.copy()
     if read_only:  # some formats decode into fresh memory, and all should behave alike
@@ -156,9 +157,8 @@ def describe(
     max_expanded_bytes: int = MAX_EXPANDED_BYTES,
 ) -> Descriptor:
     """The artifact that a file or bytes are. By default a full head, or at half precision a serving head."""
-    reader = _reader(format, key, max_expanded_bytes)
-    place = memoryview(source).cast("B") if isinstance(source, Buffer) else Path(source)
-    tensors, files = reader.file(place) if isinstance(place, Path) else reader.buffer(place)
+    place = _place(source)
+    tensors, files = _reader(format, key, max_expanded_bytes).read(place)
     if len(files) != 1:
         raise UsageError(
             "sharded", f"An artifact is one file, and this is {len(files)}.", "Save it as one first."
@@ -171,11 +171,9 @@ def describe(
 
 def inventory(model: Model) -> Inventory:
     """Every tensor's path, kind and shape, with totals and both hashes."""
-    found: Inventory = (
-        Inventory.of(_tensors(model))
-        if _is_stored(model) or _is_numpy(model)
-        else _torch_state().inventory(model)
-    )
+    if _is_stored(model) or _is_numpy(model):
+        return Inventory.of(_tensors(model))
+    found: Inventory = _torch_state().inventory(model)
     return found
 
 
@@ -193,7 +191,8 @@ def restore(model: Model, vector: Flat) -> None:
     if not _is_numpy(model):
         _torch_state().assign(model, arrays)
         return
-    for path, array in {p: cast(a, dtype_name(model[p]), p) for p, a in arrays.items()}.items():
+    rounded = {path: cast(array, dtype_name(model[path]), path) for path, array in arrays.items()}
+    for path, array in rounded.items():  # only now, so that an overflow changes nothing
         model[path][...] = array
 
 
@@ -242,4 +241,8 @@ def merge_to_file(
 
 def root_ema(base: Model, merged: Model, decay: float) -> Tensors:
     """`base * (1 - decay) + merged * decay`. Decay 0 is exactly the base, and 1 exactly the merge."""
-    return merging.root_ema(_tensors(base), _tensors(merged), decay)
+    start, end = _tensors(base), _tensors(merged)
+    if decay != 1:
+        return merging.Merge(start, [(end, 1)], decay).to_memory()
+    merging.require_fit(start, end)
+    return end.copy()

@@ -8,8 +8,8 @@ import cbor2
 from p2pd.core.descriptor import Precision
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import printable
-from p2pd.tensors.container import FETCH_AGAIN, Header, header_bytes, read_table, truncated
-from p2pd.tensors.dtypes import Progress
+from p2pd.tensors.container import Header, header_bytes, malformed, read_table, truncated
+from p2pd.tensors.dtypes import Progress, ceil_div
 from p2pd.tensors.metadata import compact_json, json_object, pack_notes, unpack_notes
 from p2pd.tensors.state import Entry, Tensors
 
@@ -24,14 +24,14 @@ _BOOLEANS = ({"Bool": "Native"}, {"Bool": "U8"}, "Bool")
 
 
 def _aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT
+    return ceil_div(offset, _ALIGNMENT) * _ALIGNMENT
 
 
 def _decode(data: bytes) -> Any:
     try:
         return cbor2.loads(data, max_depth=16, allow_duplicate_keys=False)
     except (cbor2.CBORError, ValueError) as error:
-        raise Refusal("malformed", f"Not valid CBOR: {printable(str(error), 200)}.", FETCH_AGAIN) from None
+        raise malformed(f"Not valid CBOR: {printable(str(error), 200)}.") from None
 
 
 def _only_burns(document: dict[str, Any]) -> dict[str, str]:
@@ -42,14 +42,14 @@ def _only_burns(document: dict[str, Any]) -> dict[str, str]:
         try:
             extras[_SCALARS_KEY] = cbor2.dumps(document["scalars"]).hex()
         except cbor2.CBORError:
-            raise Refusal("malformed", "The header's scalars are not plain values.", FETCH_AGAIN) from None
+            raise malformed("The header's scalars are not plain values.") from None
     return extras
 
 
 def _require_ids(ids: dict[str, Any]) -> None:
     for path, id_ in ids.items():
         if type(id_) is not int or not 0 <= id_ < 1 << 64:
-            raise Refusal("malformed", f"The param_id of {path} is not a 64-bit number.", FETCH_AGAIN)
+            raise malformed(f"The param_id of {path} is not a 64-bit number.")
 
 
 def read_header(data: memoryview) -> Header:
@@ -62,13 +62,11 @@ def read_header(data: memoryview) -> Header:
         raise Refusal("unknown_version", f"This is Burnpack version {version}; p2pd reads version 1.")
     document = _decode(header_bytes(data, _PREFIX.size, length))
     if not isinstance(document, dict) or not isinstance(document.get("tensors"), dict):
-        raise Refusal("malformed", "The header lists no tensors.", FETCH_AGAIN)
-    table = {
-        path: fields | {"dtype": "BOOL"}
-        if isinstance(fields, dict) and fields.get("dtype") in _BOOLEANS
-        else fields
-        for path, fields in document["tensors"].items()
-    }
+        raise malformed("The header lists no tensors.")
+    table = document["tensors"]
+    for fields in table.values():
+        if isinstance(fields, dict) and fields.get("dtype") in _BOOLEANS:
+            fields["dtype"] = "BOOL"
     notes = unpack_notes(document.get("metadata"))
     header = read_table(table, notes, _aligned(_PREFIX.size + length), len(data), "base")
     for path, component in header.components.items():
@@ -104,9 +102,7 @@ def _scalars(text: str) -> Any:
         raise Refusal("malformed", f"The metadata {_SCALARS_KEY} is not hexadecimal.") from None
 
 
-def write(
-    file: IO[bytes], tensors: Tensors, precision: Precision = "full", progress: Progress | None = None
-) -> None:
+def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:
     metadata = dict(tensors.metadata)
     ids = json_object(metadata.pop(_PARAM_IDS_KEY, "{}"), f"The metadata {_PARAM_IDS_KEY}")
     _require_ids(ids)

@@ -1,5 +1,6 @@
 """How a delta's values are stored. Decoding to float64 never rounds, so every CPU decodes alike."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 
 from p2pd.core.manifest import Codec as CodecName
 from p2pd.tensors import native
-from p2pd.tensors.dtypes import DTYPES, Array, dtype_name, not_finite, require_finite, spans
+from p2pd.tensors.dtypes import DTYPES, Array, ceil_div, dtype_name, not_finite, require_finite, spans
 from p2pd.tensors.state import Entry
 
 ALIGNMENT = 256  # a block starts at a multiple of this, and so of every group size
@@ -41,6 +42,8 @@ class Codec(ABC):
 
 
 class Floats(Codec):
+    """The values themselves, rounded to one dtype."""
+
     composite = False
 
     def __init__(self, dtype: str) -> None:
@@ -71,15 +74,13 @@ class Integers(Codec):
         self._format = f"int{bits}"
         self._group = group
         self._per_byte = 8 // bits
-        self._largest = (1 << bits - 1) - 1
+        self._largest = 2 ** (bits - 1) - 1
 
     def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
-        size = Entry(path, "F32", shape).size
+        size, dtype = math.prod(shape), "I8" if self._per_byte == 1 else "U8"
         return {
-            "scales": Entry(f"{path}:scales", "F32", (-(-size // self._group),)),
-            "values": Entry(
-                f"{path}:values", "I8" if self._per_byte == 1 else "U8", (-(-size // self._per_byte),)
-            ),
+            "scales": Entry(f"{path}:scales", "F32", (ceil_div(size, self._group),)),
+            "values": Entry(f"{path}:values", dtype, (ceil_div(size, self._per_byte),)),
         }
 
     def index(self, component: str, start: int) -> int:
@@ -87,9 +88,8 @@ class Integers(Codec):
 
     def encode(self, values: Array) -> dict[str, Array]:
         spare = -values.size % self._group
-        groups = (np.concatenate([values, np.zeros(spare, np.float32)]) if spare else values).reshape(
-            -1, self._group
-        )
+        padded = np.concatenate([values, np.zeros(spare, np.float32)]) if spare else values
+        groups = padded.reshape(-1, self._group)
         # The bits of floats without a sign order as the floats do, and integers compare faster.
         peaks = np.abs(groups).view(np.int32).max(axis=1).view(np.float32)
         scales = peaks / np.float32(self._largest)
@@ -99,13 +99,13 @@ class Integers(Codec):
         if self._per_byte == 1:
             return {"scales": scales, "values": steps[: values.size]}
         pairs = (steps + np.int8(8)).view("<u2")[: (values.size + 1) // 2]
-        return {"scales": scales, "values": (pairs | pairs >> 4).astype(np.uint8)}
+        return {"scales": scales, "values": (pairs | (pairs >> 4)).astype(np.uint8)}
 
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
         steps, scales = self._slices(components, start, start + out.size)
         if self._per_byte == 2:
             pairs = steps.astype("<u2")
-            steps = ((pairs | pairs << 4) & 0x0F0F).view(np.int8)[: out.size] - np.int8(8)
+            steps = ((pairs | (pairs << 4)) & 0x0F0F).view(np.int8)[: out.size] - np.int8(8)
         out[...] = steps
         scales = scales.astype(np.float64)
         whole = out.size // self._group
@@ -119,8 +119,8 @@ class Integers(Codec):
 
     def _slices(self, components: Mapping[str, Array], start: int, stop: int) -> tuple[Array, Array]:
         return (
-            components["values"][start // self._per_byte : -(-stop // self._per_byte)],
-            components["scales"][start // self._group : -(-stop // self._group)],
+            components["values"][start // self._per_byte : ceil_div(stop, self._per_byte)],
+            components["scales"][start // self._group : ceil_div(stop, self._group)],
         )
 
 
@@ -155,7 +155,7 @@ class Source:
             lanes = np.empty(native.LANES)
             native.kernel.squares(stop - start, self.block(start, stop), ("F64", lanes, None))
         else:
-            rows = np.zeros((-((start - stop) // native.LANES), native.LANES))
+            rows = np.zeros((ceil_div(stop - start, native.LANES), native.LANES))
             self.fill(start, rows.reshape(-1)[: stop - start])
             lanes = np.square(rows, out=rows).sum(axis=0)  # row by row: only the last axis is summed in pairs
         return float(lanes.sum())

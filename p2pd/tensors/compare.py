@@ -14,6 +14,8 @@ from p2pd.tensors.state import Tensors
 
 @dataclass(frozen=True)
 class Change:
+    """How one tensor differs."""
+
     path: str
     changed: int  # how many values
     largest: float  # the greatest absolute difference
@@ -46,20 +48,14 @@ def changes(first: Tensors, second: Tensors, progress: Progress | None = None) -
         before, gap = scratch[:, : stop - start]
         before[...], gap[...] = left, right
         # Integers beyond 2^53 are told apart only in their own type.
-        same = (left == right if left.dtype == right.dtype else before == gap) | (
-            np.isnan(before) & np.isnan(gap)
-        )
+        same = left == right if left.dtype == right.dtype else before == gap
+        same |= np.isnan(before) & np.isnan(gap)
         gap -= before
         gap[same] = 0
         before[same & ~np.isfinite(before)] = 0
-        squares = (float(np.einsum("i,i", values, values)) for values in (gap, before))
-        return (
-            path,
-            same.size - int(np.count_nonzero(same)),
-            float(np.abs(gap).max()),
-            next(squares),
-            next(squares),
-        )
+        changed, peak = same.size - int(np.count_nonzero(same)), float(np.abs(gap).max())
+        gap_squares, squares = (float(np.einsum("i,i", values, values)) for values in (gap, before))
+        return path, changed, peak, gap_squares, squares
 
     sized = [(path, first[path].size) for path in comparable(first, second)]
     blocks = map_blocks(lambda: partial(measure, np.empty((2, BLOCK))), sized, progress=progress)
@@ -68,7 +64,6 @@ def changes(first: Tensors, second: Tensors, progress: Progress | None = None) -
         _, counts, peaks, gaps, sizes = zip(*group, strict=True)
         norm, size = math.sqrt(sum(gaps)), math.sqrt(sum(sizes))
         if sum(counts):
-            found.append(
-                Change(path, sum(counts), float(np.max(peaks)), norm, norm / size if size else math.inf)
-            )
+            relative = norm / size if size else math.inf
+            found.append(Change(path, sum(counts), float(np.max(peaks)), norm, relative))
     return found

@@ -46,6 +46,10 @@ def about(path: Path | str) -> Iterator[None]:
         raise type(error)(error.reason, f"{path}: {error.message}", error.remedy) from None
 
 
+def malformed(message: str) -> Refusal:
+    return Refusal("malformed", message, FETCH_AGAIN)
+
+
 def truncated(needed: int, held: int) -> Refusal:
     return Refusal("truncated", f"The file is truncated: it has {held:,} bytes of {needed:,}.", FETCH_AGAIN)
 
@@ -71,7 +75,7 @@ def read_entry(path: Any, fields: Any) -> Entry:
     require_path(path)
     shown = printable(path, 200)
     if not isinstance(fields, Mapping) or not _counts(fields.get("shape")):
-        raise Refusal("malformed", f"{shown} has no valid shape.", FETCH_AGAIN)
+        raise malformed(f"{shown} has no valid shape.")
     dtype, shape = fields.get("dtype"), tuple(fields["shape"])
     if not isinstance(dtype, str) or dtype not in DTYPES:
         name = f"`{printable(dtype, 40)}`" if isinstance(dtype, str) else "none"

@@ -10,7 +10,7 @@ import numpy as np
 from p2pd.core.descriptor import Precision
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import printable
-from p2pd.tensors.container import FETCH_AGAIN, read_entry
+from p2pd.tensors.container import malformed, read_entry
 from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, kind_of
 from p2pd.tensors.metadata import compact_json, json_object, pack_notes, unpack_notes
 from p2pd.tensors.state import Entry, Tensors
@@ -33,7 +33,7 @@ def _read(document: Any, name: str, values: Callable[[Entry, Any], Array]) -> Te
         )
     notes = unpack_notes(document.get("metadata"))
     if not isinstance(document.get("tensors"), dict):
-        raise Refusal("malformed", "The file lists no tensors.", FETCH_AGAIN)
+        raise malformed("The file lists no tensors.")
     stored = {}
     for path, fields in document["tensors"].items():
         entry = read_entry(path, fields)
@@ -54,15 +54,11 @@ def read_msgpack(data: memoryview) -> Tensors:
         document = msgpack.unpackb(data, max_array_len=1 << 20, max_map_len=1 << 20, max_ext_len=0)
     except (ValueError, msgpack.UnpackException) as error:
         cause = printable(str(error) or type(error).__name__, 200)
-        raise Refusal(
-            "malformed", f"The file is truncated, or is not msgpack: {cause}.", FETCH_AGAIN
-        ) from None
+        raise malformed(f"The file is truncated, or is not msgpack: {cause}.") from None
     return _read(document, MSGPACK_NAME, _from_bytes)
 
 
-def write_msgpack(
-    file: IO[bytes], tensors: Tensors, precision: Precision = "full", progress: Progress | None = None
-) -> None:
+def write_msgpack(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:
     packer, entries = msgpack.Packer(), tensors.entries_at(precision)
 
     def open_map(fields: dict[str, Any], last_key: str) -> None:
@@ -114,14 +110,14 @@ def _listed(block: memoryview, dtype: str) -> str:
     return ",".join(repr(number) if math.isfinite(number) else f'"{number}"' for number in numbers)
 
 
-def write_json(
-    file: IO[bytes], tensors: Tensors, precision: Precision = "full", progress: Progress | None = None
-) -> None:
+def write_json(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:
     file.write((compact_json(_preamble(JSON_NAME, tensors))[:-1] + ',"tensors":{').encode())
     for index, entry in enumerate(tensors.entries_at(precision)):
         fields = compact_json({"dtype": entry.dtype, "shape": entry.shape})[:-1]
-        file.write(f'{"," * bool(index)}\n{compact_json(entry.path)}:{fields},"data":['.encode())
+        file.write(b",\n" if index else b"\n")
+        file.write(f'{compact_json(entry.path)}:{fields},"data":['.encode())
         for number, block in enumerate(tensors.blocks(entry, progress)):
-            file.write(("," * bool(number) + _listed(block, entry.dtype)).encode())
+            separator = "," if number else ""
+            file.write((separator + _listed(block, entry.dtype)).encode())
         file.write(b"]}")
     file.write(b"\n}}\n")

@@ -39,6 +39,8 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """Numpy's dtypes by name, each loaded when it is first needed."""
+
     def __getitem__(self, name: str) -> np.dtype[Any]:
         return _dtype(name)
 
@@ -69,7 +71,13 @@ def dtype_name(array: Array, path: str = "A tensor") -> str:
 
 
 def kind_of(dtype: str) -> Kind:
-    return "bool" if dtype == "BOOL" else "int" if dtype[0] in "IU" else "float"
+    if dtype == "BOOL":
+        return "bool"
+    return "int" if dtype[0] in "IU" else "float"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
 
 
 def spans(count: int, size: int = BLOCK) -> Iterator[tuple[int, int]]:

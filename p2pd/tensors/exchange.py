@@ -18,7 +18,7 @@ from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
 from p2pd.tensors import safetensors_file
-from p2pd.tensors.chunking import describe
+from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
 from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
@@ -36,19 +36,6 @@ from p2pd.tensors.kernel import Part, Rule, TensorMerge, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Entry
-
-__all__ = [
-    "Term",
-    "describe",
-    "encode_delta",
-    "max_bytes",
-    "outer_step",
-    "screen_base",
-    "screen_delta",
-    "screen_momentum",
-    "screen_weights",
-    "write_weights",
-]
 
 _HEADER_SLACK = 4096  # room for another implementation's metadata
 
@@ -68,10 +55,6 @@ def _trainable(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
 
 def _float32(specs: Sequence[TensorSpec]) -> list[Entry]:
     return [Entry(spec.path, "F32", spec.shape) for spec in specs]
-
-
-def _sized(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, int]]:
-    return [(spec, math.prod(spec.shape)) for spec in specs]
 
 
 def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
@@ -111,7 +94,8 @@ def _squares(source: Source, spec: TensorSpec, start: int, stop: int) -> float:
 
 def _norm(squares: Callable[[TensorSpec, int, int], float], specs: Sequence[TensorSpec]) -> float:
     """Sums round by their blocks, so the author and its peers take the same ones, with or without C."""
-    return math.sqrt(math.fsum(map_blocks(lambda: squares, _sized(specs), block=WIDE_BLOCK)))
+    sized = [(spec, math.prod(spec.shape)) for spec in specs]
+    return math.sqrt(math.fsum(map_blocks(lambda: squares, sized, block=WIDE_BLOCK)))
 
 
 def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
@@ -224,31 +208,21 @@ def outer_step(
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
     with ExitStack() as stack:
         head = stack.enter_context(Writer(weights_out, _float32(specs)))
-        carry = (
-            stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
-            if settings.momentum
-            else None
-        )
-        jobs = []
-        for spec in specs:
-            trained = spec.role == "trainable"
-            parts = [
-                Part(
-                    [file[spec.path] for file in (files if trained else files[-1:])], term.weight, term.scale
-                )
-                for term, files in opened
-            ]
-            jobs.append(
-                TensorMerge(
-                    spec.path,
-                    "deltas" if trained else "buffers",
-                    weights[spec.path],
-                    parts,
-                    partial(head.put, spec.path),
-                    velocities.get(spec.path),
-                    partial(carry.put, spec.path) if carry and trained else None,
-                )
-            )
-        run_merge(
-            jobs, Rule(settings.root_ema, settings.momentum, settings.trim), threads=threads, block=block
-        )
+        carry = None
+        if settings.momentum:
+            carry = stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
+
+        def merge_of(spec: TensorSpec) -> TensorMerge:
+            path, trained = spec.path, spec.role == "trainable"
+            parts = []
+            for term, files in opened:
+                counted = files if trained else files[-1:]  # a buffer holds values, so the latest stands
+                parts.append(Part([file[path] for file in counted], term.weight, term.scale))
+            sink = partial(head.put, path)
+            if not trained:
+                return TensorMerge(path, "buffers", weights[path], parts, sink)
+            carry_sink = partial(carry.put, path) if carry else None
+            return TensorMerge(path, "deltas", weights[path], parts, sink, velocities.get(path), carry_sink)
+
+        rule = Rule(settings.root_ema, settings.momentum, settings.trim)
+        run_merge([merge_of(spec) for spec in specs], rule, threads=threads, block=block)

@@ -12,18 +12,19 @@ from p2pd.tensors.state import Tensors
 
 @dataclass(frozen=True, eq=False)
 class Flat:
+    """The vector, and the hashes of the model that it came from."""
+
     values: Array
     schema_hash: str
     layout_hash: str
 
 
 def flatten(tensors: Tensors, inventory: Inventory) -> Flat:
-    paths = [spec.path for spec in exchanged(inventory.specs)]
-    values, start = np.empty(sum(tensors[path].size for path in paths), np.float32), 0
-    for path in paths:
-        values[start : start + tensors[path].size] = cast(tensors[path], "F32", path).reshape(-1)
-        start += tensors[path].size
-    return Flat(values, inventory.schema_hash, inventory.layout_hash)
+    count = sum(tensors[spec.path].size for spec in exchanged(inventory.specs))
+    flat = Flat(np.empty(count, np.float32), inventory.schema_hash, inventory.layout_hash)
+    for path, view in unflatten(flat, inventory).items():
+        view[...] = cast(tensors[path], "F32", path)
+    return flat
 
 
 def unflatten(flat: Flat, inventory: Inventory) -> dict[str, Array]:

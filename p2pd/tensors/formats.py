@@ -15,7 +15,7 @@ from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.files import replacing
 from p2pd.core.text import size_text
 from p2pd.tensors import burnpack, documents, recognise, safetensors_file
-from p2pd.tensors.container import FETCH_AGAIN, about, mapped
+from p2pd.tensors.container import FETCH_AGAIN, about, malformed, mapped
 from p2pd.tensors.dtypes import Progress
 from p2pd.tensors.state import Tensors
 
@@ -38,6 +38,8 @@ _WRITERS: dict[Format, Callable[[IO[bytes], Tensors, Precision, Progress | None]
 
 
 class TorchBackend(Protocol):
+    """Reads and writes torch's own files."""
+
     def read(self, source: Path | memoryview, key: str | None, max_expanded_bytes: int) -> Tensors: ...
 
     def write(
@@ -71,12 +73,14 @@ def _expand(data: memoryview, limit: int) -> memoryview:
             "truncated", "The file is truncated: its gzip stream has no end.", FETCH_AGAIN
         ) from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise Refusal("malformed", f"The gzip stream is damaged: {error}.", FETCH_AGAIN) from None
+        raise malformed(f"The gzip stream is damaged: {error}.") from None
     return memoryview(expanded)
 
 
 @dataclass(frozen=True)
 class Reader:
+    """The options with which files and bytes of any format are read."""
+
     torch: Callable[[], TorchBackend]  # called only for a torch file
     format: Format | None = None
     key: str | None = None
@@ -93,8 +97,8 @@ class Reader:
             tensors = safetensors_file.join_shards(path, {s: each.tensors for s, each in shards.items()})
         return Loaded(tensors, {shard: each.files[shard] for shard, each in shards.items()})
 
-    def buffer(self, data: memoryview) -> Loaded:
-        return self._decode(data, self.format, None)
+    def read(self, source: Path | memoryview) -> Loaded:
+        return self.file(source) if isinstance(source, Path) else self._decode(source, self.format, None)
 
     def _one(self, path: Path) -> Loaded:
         with about(path):
@@ -102,7 +106,8 @@ class Reader:
             return self._decode(data, self.format or recognise.format_of(path), path)
 
     def _decode(self, data: memoryview, expected: Format | None, path: Path | None) -> Loaded:
-        if compressed := recognise.is_gzip(data) and recognise.sniff(data) is None:
+        compressed = recognise.is_gzip(data) and recognise.sniff(data) is None
+        if compressed:
             if expected and expected == recognise.uncompressed(expected):
                 raise Refusal(
                     "wrong_extension",
@@ -125,7 +130,8 @@ def write(
     torch: Callable[[], TorchBackend],
     progress: Progress | None = None,
 ) -> None:
-    require_precision(precision)
+    if precision not in ("full", "half"):
+        raise UsageError("bad_precision", f"`{precision}` is no precision.", "Use full or half.")
     plain = recognise.uncompressed(format)
     writer = torch().write if plain == "torch" else _WRITERS[plain]
     if plain == format:
@@ -134,11 +140,6 @@ def write(
     # With no name and no time in its header, equal tensors give equal bytes.
     with gzip.GzipFile(filename="", mode="wb", compresslevel=6, fileobj=file, mtime=0) as stream:
         writer(cast(IO[bytes], stream), tensors, precision, progress)
-
-
-def require_precision(precision: str) -> None:
-    if precision not in ("full", "half"):
-        raise UsageError("bad_precision", f"`{precision}` is no precision.", "Use full or half.")
 
 
 def require_writable(path: Path, force: bool) -> None:

@@ -59,7 +59,8 @@ def differences(
 def summary(found: dict[str, str]) -> str:
     path, text = next(iter(found.items()))
     more = len(found) - 1
-    return f"{path} {text}" + (f"; {more} more differ{'s' * (more == 1)}" if more else "") + "."
+    verb = "differs" if more == 1 else "differ"
+    return f"{path} {text}; {more} more {verb}." if more else f"{path} {text}."
 
 
 def require_same(expected: Sequence[TensorSpec], actual: Sequence[TensorSpec], *, roles: bool = True) -> None:

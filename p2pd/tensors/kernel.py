@@ -26,6 +26,9 @@ Sink = Callable[[Array, int], None]  # takes a finished block and its first inde
 _BLOCKS_PER_BATCH = 32
 _MAX_THREADS = 8  # beyond that, memory bandwidth and the GIL set the pace
 _TRIM_VALUES = 1 << 20  # bounds what a thread sorts at once, however many parts there are
+_LINE_VALUES = 8  # float64 values in a cache line of 64 bytes
+# Rows a power of two apart would compete for the same sets of the cache, so 17 lines go between them.
+_ROW_GAP = 17 * _LINE_VALUES
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,6 +36,8 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Part:
+    """One contribution to one tensor."""
+
     sources: Sequence[Source]  # added up, in this order
     weight: float
     scale: float = 1.0
@@ -53,6 +58,8 @@ class TensorMerge:
 
 @dataclass(frozen=True)
 class Rule:
+    """How the mean is taken, and how far the parent moves towards it."""
+
     root_ema: float = 1.0
     momentum: float = 0.0
     trim: float = 0.0
@@ -105,9 +112,10 @@ def map_blocks(
 
 def _scratch(rows: int, block: int) -> Array:
     """Rows that start on a cache line, which numpy does not promise, and apart in the cache's sets."""
-    stride = block + 136
-    spare = np.empty(rows * stride + 8)
-    first = -spare.ctypes.data % 64 // 8
+    stride = block + _ROW_GAP
+    spare = np.empty(rows * stride + _LINE_VALUES)
+    past_a_line = (spare.ctypes.data // spare.itemsize) % _LINE_VALUES
+    first = _LINE_VALUES - past_a_line
     return spare[first : first + rows * stride].reshape(rows, stride)
 
 

@@ -21,6 +21,7 @@ from p2pd.tensors.state import Tensors
 MAX_WEIGHT = 1e100  # so that no weighted sum of float32 values overflows
 
 Weighted = tuple[Tensors, float]
+_Put = Callable[[str, Array, int], None]  # takes a path, finished values and their first index
 
 
 def require_weight(weight: float) -> None:
@@ -85,27 +86,21 @@ class Merge:
         self._candidates = sorted(counted, key=cmp_to_key(partial(_canonical, self._floats)))
         self._metadata = _without_origin(base.metadata) if counted else base.metadata
 
-    def to_memory(self, *, threads: int | None = None, block: int | None = None) -> Tensors:
+    def to_memory(self, *, threads: int | None = None) -> Tensors:
         result = {path: np.empty_like(array) for path, array in self._base.stored.items()}
 
         def put(path: str, values: Array, start: int) -> None:
             result[path].reshape(-1)[start : start + values.size] = values
 
-        self._run(put, threads, block, None)
+        self._run(put, threads, None)
         return Tensors(result, self._base.ties, self._metadata)
 
     def to_file(self, path: Path, *, threads: int | None = None, progress: Progress | None = None) -> None:
         """Write safetensors, with bounded private memory."""
         with Writer(path, self._base.entries, self._base.ties, self._metadata) as writer:
-            self._run(writer.put, threads, None, progress)
+            self._run(writer.put, threads, progress)
 
-    def _run(
-        self,
-        put: Callable[[str, Array, int], None],
-        threads: int | None,
-        block: int | None,
-        progress: Progress | None,
-    ) -> None:
+    def _run(self, put: _Put, threads: int | None, progress: Progress | None) -> None:
         jobs, floats = [], set(self._floats)
         for path, array in self._base.stored.items():
             # What no candidate changed is copied, so a constant mask of -inf survives.
@@ -118,11 +113,4 @@ class Merge:
             put(path, array.reshape(-1), 0)
             if progress:
                 progress(array.size)
-        run_merge(jobs, self._rule, threads=threads, block=block, progress=progress)
-
-
-def root_ema(base: Tensors, merged: Tensors, decay: float) -> Tensors:
-    if decay != 1:
-        return Merge(base, [(merged, 1)], decay).to_memory()
-    require_fit(base, merged)
-    return merged.copy()
+        run_merge(jobs, self._rule, threads=threads, progress=progress)

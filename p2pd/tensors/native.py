@@ -43,14 +43,11 @@ class Kernel(Protocol):
         """The weighted merge, into F32 or F64. False if an F32 result is not finite; F64 is not checked."""
 
 
-def _load() -> Kernel | None:
-    try:
-        return import_module("p2pd.tensors._native")
-    except ImportError:
-        return None
-
-
-kernel = _load()
+kernel: Kernel | None
+try:
+    kernel = import_module("p2pd.tensors._native")
+except ImportError:
+    kernel = None
 
 
 def floats(values: Array) -> Block:

@@ -5,15 +5,14 @@ from typing import Any
 
 from p2pd.core.errors import Refusal
 from p2pd.tensors.container import Header
-from p2pd.tensors.dtypes import DTYPES, kind_of, raw
+from p2pd.tensors.dtypes import DTYPES, ceil_div, kind_of, raw
 from p2pd.tensors.metadata import json_object
-from p2pd.tensors.state import Tensors
+from p2pd.tensors.state import NF4_PARTS, Tensors
 from p2pd.tensors.storage import Binding, Contract, Piece, checking
 
-_AWQ_PARTS = ("qweight", "qzeros", "scales")
-_NF4_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+AWQ_PARTS = ("qweight", "qzeros", "scales")
 _BITSANDBYTES_STATE = ".quant_state.bitsandbytes__"
-_NF4_STATE = _BITSANDBYTES_STATE + "nf4"
+NF4_STATE = _BITSANDBYTES_STATE + "nf4"
 _NF4_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 _MAX_STATE_BYTES = 4096
 
@@ -24,7 +23,7 @@ def _invalid(path: str, problem: str) -> Refusal:
 
 def _awq(header: Header, layer: str) -> Binding:
     """The GEMM layout: eight 4-bit values to a word, along the output dimension."""
-    path, parts = f"{layer}.weight", {id_: f"{layer}.{id_}" for id_ in _AWQ_PARTS}
+    path, parts = f"{layer}.weight", {id_: f"{layer}.{id_}" for id_ in AWQ_PARTS}
     for part in parts.values():
         if part not in header.entries or len(header.entries[part].shape) != 2:
             raise _invalid(path, f"lacks the matrix {part}")
@@ -51,7 +50,7 @@ def _positive(value: Any) -> bool:
 
 def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
     """bitsandbytes' layout: two values to a byte, and block scales that may be quantised in turn."""
-    notes = tensors[path + _NF4_STATE]
+    notes = tensors[path + NF4_STATE]
     if notes.nbytes > _MAX_STATE_BYTES or path not in header.entries:
         raise _invalid(path, "has no values, or an oversized state")
     state = json_object(bytes(raw(notes)), f"The state of {path}")
@@ -60,22 +59,22 @@ def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
     if not all(map(_positive, sizes)) or str(state.get("dtype")) not in _NF4_DTYPES:
         raise _invalid(path, "has no valid shape, block size and dtype in its state")
     size, packed = math.prod(state["shape"]), header.entries[path].dtype
-    blocks = -(-size // state["blocksize"])
+    blocks = ceil_div(size, state["blocksize"])
     with checking(path):
         pieces = [
-            Piece.of("values", packed, -(-size // (2 * DTYPES[packed].itemsize))),
+            Piece.of("values", packed, ceil_div(size, 2 * DTYPES[packed].itemsize)),
             Piece.of("absmax", "U8" if nested else "F32", blocks),
             Piece.of("quant_map", "F32", 16),
         ]
         if nested:
             pieces += [
-                Piece.of("nested_absmax", "F32", -(-blocks // nested)),
+                Piece.of("nested_absmax", "F32", ceil_div(blocks, nested)),
                 Piece.of("nested_quant_map", "F32", 256),
             ]
         contract = Contract(
             shape=tuple(state["shape"]), dtype=_NF4_DTYPES[state["dtype"]], pieces=tuple(pieces)
         )
-    parts = {id_: f"{path}.{id_}" for id_ in _NF4_PARTS}
+    parts = {id_: f"{path}.{id_}" for id_ in NF4_PARTS}
     return header.bind(path, "base", contract, parts | {"values": path})
 
 
@@ -85,8 +84,8 @@ def quantized_weights(header: Header, data: memoryview) -> list[Binding]:
     for path in sorted(header.entries):
         if path.endswith(".qweight"):
             found.append(_awq(header, path.removesuffix(".qweight")))
-        elif path.endswith(_NF4_STATE):
-            found.append(_nf4(header, tensors, path.removesuffix(_NF4_STATE)))
+        elif path.endswith(NF4_STATE):
+            found.append(_nf4(header, tensors, path.removesuffix(NF4_STATE)))
     return found
 
 
@@ -95,8 +94,8 @@ def packed_paths(tensors: Tensors) -> list[str]:
     found = set()
     for path in tensors:
         if path.endswith(".qweight"):
-            found |= {path.removesuffix("qweight") + id_ for id_ in _AWQ_PARTS}
+            found |= {path.removesuffix("qweight") + id_ for id_ in AWQ_PARTS}
         elif _BITSANDBYTES_STATE in path:
             weight = path.partition(_BITSANDBYTES_STATE)[0]
-            found |= {weight, path, *(f"{weight}.{id_}" for id_ in _NF4_PARTS)}
+            found |= {weight, path, *(f"{weight}.{id_}" for id_ in NF4_PARTS)}
     return sorted(found.intersection(tensors))

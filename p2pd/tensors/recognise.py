@@ -119,7 +119,7 @@ def settle(expected: Format | None, content: Format | None, compressed: bool) ->
     assumed = content or (uncompressed(expected) if expected else None)
     if assumed is None:
         raise Refusal("unknown_format", "This is in no tensor format that p2pd knows.", f"It reads {_KNOWN}.")
-    found = cast(Format, assumed + "_gz" * compressed)
+    found = cast(Format, f"{assumed}_gz" if compressed else assumed)
     if found not in EXTENSIONS:
         raise Refusal(
             "wrong_extension", "The file is compressed with gzip.", "Unpack it with `gunzip` first."

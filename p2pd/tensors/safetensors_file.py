@@ -8,14 +8,22 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Any, Self
 
 import numpy as np
 
 from p2pd.core.descriptor import Precision
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.tensors.container import FETCH_AGAIN, Header, about, header_bytes, mapped, read_table, truncated
+from p2pd.tensors.container import (
+    FETCH_AGAIN,
+    Header,
+    about,
+    header_bytes,
+    malformed,
+    mapped,
+    read_table,
+    truncated,
+)
 from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, raw, spans
 from p2pd.tensors.metadata import (
     VERSION_KEY,
@@ -43,7 +51,7 @@ def read_header(data: memoryview, role: Role = "base") -> Header:
     try:
         text = header_bytes(data, 8, length).decode()  # given bytes, `json` would take UTF-16 too
     except UnicodeDecodeError:
-        raise Refusal("malformed", "The header is not UTF-8.", FETCH_AGAIN) from None
+        raise malformed("The header is not UTF-8.") from None
     table = json_object(text, "The header")
     written = table.pop(_METADATA, None)
     ties, metadata = unpack_notes(written)
@@ -64,7 +72,7 @@ def _require_standard(table: dict[str, Any], header: Header) -> None:
     seams = {0, *(part.end for part in header.components.values())}
     for path, fields in table.items():
         if unknown := sorted(fields.keys() - {"dtype", "shape", "data_offsets"}):
-            raise Refusal("malformed", f"{path} has the unknown field {unknown[0][:40]!a}.", FETCH_AGAIN)
+            raise malformed(f"{path} has the unknown field {unknown[0][:40]!a}.")
         if fields["data_offsets"][0] not in seams:
             raise Refusal("bad_layout", f"The empty tensor {path} lies inside another.", FETCH_AGAIN)
 
@@ -80,9 +88,8 @@ def read_file(path: Path) -> Tensors:
 
 def _weight_map(index: Path) -> dict[str, str]:
     data = mapped(index)
-    return text_map(
-        json_object(header_bytes(data, 0, len(data)), "The index").get("weight_map"), "weight_map"
-    )
+    document = json_object(header_bytes(data, 0, len(data)), "The index")
+    return text_map(document.get("weight_map"), "weight_map")
 
 
 def shard_paths(index: Path) -> list[Path]:
@@ -133,9 +140,7 @@ def plan(
     return header, {entry: len(header) + offset for entry, offset in offsets.items()}
 
 
-def write(
-    file: IO[bytes], tensors: Tensors, precision: Precision = "full", progress: Progress | None = None
-) -> None:
+def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:
     header, offsets = plan(tensors.entries_at(precision), tensors.ties, tensors.metadata)
     file.write(header)
     for entry in offsets:
@@ -181,9 +186,7 @@ class Writer:
         with self._lock:
             self._missing[path] -= flat.size
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         whole = False
         try:
             with self._file:

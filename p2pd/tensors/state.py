@@ -14,7 +14,8 @@ from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, dtype_name, kind_
 MAX_PATH = 1024
 _COPY_BLOCK = 1 << 18
 # An NF4 weight's contract fixes these as float32, at any precision.
-_NF4_FLOATS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+NF4_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_NF4_FLOATS = tuple(f".{part}" for part in NF4_PARTS)
 
 
 class Entry(NamedTuple):

@@ -41,6 +41,8 @@ class Resource(Record):
 
 
 class Component(Record):
+    """A run of values of one type in a resource."""
+
     id: Name | None = None
     resource: Resource
     offset: U64
@@ -171,7 +173,7 @@ class Binding(Record):
         if components and components[0].dtype != self.dtype:
             raise ValueError(f"a tensor of {self.dtype} is stored as {components[0].dtype}")
         span = math.prod(self.shape) * DTYPES[self.dtype].itemsize
-        if span != (held := components[0].length if components else 0):
+        if span != (held := self.storage.total_bytes if self.storage else 0):
             raise ValueError(f"{self.dtype} {list(self.shape)} takes {span} bytes, but {held} are stored")
         return self
 
@@ -194,6 +196,8 @@ class Binding(Record):
 
 
 class Layout(Record):
+    """All tensors of a file or an operation. No input shares bytes with another binding."""
+
     version: Literal[1] = 1
     bindings: tuple[Binding, ...]
 

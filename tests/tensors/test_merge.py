@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2pd import weights
+from p2pd.tensors import kernel
 from p2pd.tensors.dtypes import DTYPES
-from p2pd.tensors.merge import Merge
 from tests.tensors.support import FORMATS, contents, f32, refused, seeded
 
 
@@ -145,13 +145,14 @@ def test_the_merge_is_the_exact_rational_result_rounded(seed, dtype, shares, dec
     assert np.all((low <= merged["w"].astype(float)) & (merged["w"].astype(float) <= high))
 
 
-def test_the_bytes_depend_on_no_order_thread_count_or_block_size():
+def test_the_bytes_depend_on_no_order_thread_count_or_block_size(monkeypatch):
     # In float64 nothing hides the rounding of a sum, and equal weights give no order of their own.
     base, *others = (weights.Tensors({"w": row}) for row in np.random.default_rng(0).normal(size=(5, 20_001)))
     candidates = list(zip(others, (0.3, 0.3, 0.3, 1.7), strict=True))
     settings = itertools.cycle(itertools.product((1, 2, 5), (256, 768, 1 << 15)))
-    results = {
-        Merge(base, order, 0.9).to_memory(threads=threads, block=block)["w"].tobytes()
-        for order, (threads, block) in zip(itertools.permutations(candidates), settings, strict=False)
-    }
+    results = set()
+    for order, (threads, block) in zip(itertools.permutations(candidates), settings, strict=False):
+        monkeypatch.setattr(kernel, "BLOCK", block)
+        monkeypatch.setattr(kernel, "WIDE_BLOCK", block)
+        results.add(weights.merge(base, order, root_ema=0.9, threads=threads)["w"].tobytes())
     assert len(results) == 1
