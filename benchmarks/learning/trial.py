@@ -15,7 +15,7 @@ from p2pd.core.learning import TrainSettings
 from p2pd.core.manifest import MergeSettings
 from p2pd.learner.alternation import Alternation
 from p2pd.learner.muon import ShardedMuon
-from p2pd.learner.schedule import Run, Schedule
+from p2pd.learner.schedule import RunProgress, Schedule
 
 Task = Literal["scratch", "lora"]
 Method = Literal["alone", "parallel", "swarm"]
@@ -82,7 +82,7 @@ class Learner:
         self._schedule = Schedule(settings)
         self._alternation = Alternation(model) if settings.alternate else None
 
-    def update(self, run: Run, cuts: int = 0) -> None:
+    def update(self, run: RunProgress, cuts: int = 0) -> None:
         if self._alternation:
             self._alternation.hold(run.round, cuts)
         gradients = [tensor.grad for tensor in self.model.trainable if tensor.grad is not None]

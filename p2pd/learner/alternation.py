@@ -5,7 +5,7 @@ The mean of the products `B_i @ A_i` is not the product of the means, unless all
 
 import re
 
-from torch import Tensor, nn
+from torch import nn
 
 from p2pd.learner.adapters.names import is_leaf
 
@@ -14,11 +14,12 @@ _FIRST = re.compile(r"(?:^|\.)lora_(?:B|embedding_A)\.")
 
 
 class Alternation:
+    """A model's two sets of LoRA factors, and whose turn it is."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._factors: tuple[list[Tensor], list[Tensor]] = [], []
-        for path, parameter in model.named_parameters():
-            if is_leaf(path):
-                self._factors[_FIRST.search(path) is None].append(parameter)
+        factors = {path: parameter for path, parameter in model.named_parameters() if is_leaf(path)}
+        self._first = [parameter for path, parameter in factors.items() if _FIRST.search(path)]
+        self._second = [parameter for path, parameter in factors.items() if not _FIRST.search(path)]
         self._round: int | None = None
         self._cuts_at_adoption = 0
 
@@ -30,6 +31,6 @@ class Alternation:
         if round_ != self._round:
             self._round, self._cuts_at_adoption = round_, cuts
         # Steps after a cut land in the next round's candidate, so the turn changes there, not on adopting.
-        turn = round_ + (cuts > self._cuts_at_adoption)
-        for parameter in self._factors[1 - turn % 2]:
+        turn = round_ + 1 if cuts > self._cuts_at_adoption else round_
+        for parameter in self._second if turn % 2 == 0 else self._first:
             parameter.grad = None

@@ -41,7 +41,7 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         self._home, self._base_id, self._patience_s, self._wait = home, base_id, patience_s, wait
         self._training, self._evaluating = ExitStack(), ExitStack()
         self._at_head = self._settled = False
-        self._passes: list[tuple[Tensor | int, Tensor | None, bool]] = []
+        self._passes: list[tuple[int, Tensor | None, bool]] = []
         self._batches = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -62,8 +62,9 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self.swarm
-        passes, batches, self._passes, self._batches = self._passes, self._batches + 1, [], 0
-        work = int(sum(size for size, _, _ in passes)) or batches * args.train_batch_size
+        passes, batches = self._passes, self._batches + 1  # the last batch has no `on_substep_end`
+        self._passes, self._batches = [], 0
+        work = sum(size for size, _, _ in passes) or batches * args.train_batch_size
         # Given the step's count of labels, a model returns its share of the step's loss.
         ranks = args.world_size if args.average_tokens_across_devices else 1
         losses = [
@@ -95,9 +96,7 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         if model.training and torch.is_grad_enabled():
             loss = output.get("loss") if isinstance(output, Mapping) else None
             loss = loss.detach().mean() if isinstance(loss, Tensor) else None
-            size = _size(args, inputs)
-            size = size.cpu() if isinstance(size, Tensor) else size
-            self._passes.append((size, loss, inputs.get("num_items_in_batch") is not None))
+            self._passes.append((_size(args, inputs), loss, inputs.get("num_items_in_batch") is not None))
 
     def _visit_head(self, control: Any) -> None:
         """The Trainer's evaluation then measures the head, and not this node's steps beyond it."""
@@ -123,10 +122,8 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
 
 def _refuse_other_modes(args: Any, state: Any) -> None:
     for name, why in _REFUSED.items():
-        if (
-            getattr(args, name, None)
-            or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
-        ):
+        by_accelerate = os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true"
+        if getattr(args, name, None) or by_accelerate:
             raise UsageError("unsupported_trainer", f"A Trainer with `{name}` cannot join a run.", why)
     if state.is_hyper_param_search:
         raise UsageError(
@@ -136,18 +133,15 @@ def _refuse_other_modes(args: Any, state: Any) -> None:
         )
 
 
-def _size(args: Any, inputs: Mapping[str, Any]) -> Tensor | int:
+def _size(args: Any, inputs: Mapping[str, Any]) -> int:
     """Tokens without padding for a text model, as the built-in learner counts. Else examples."""
     tokens, mask = inputs.get("input_ids"), inputs.get("attention_mask")
-    if isinstance(tokens, Tensor):
-        return (
-            mask.count_nonzero()
-            if isinstance(mask, Tensor) and mask.shape == tokens.shape
-            else tokens.numel()
-        )
-    return next(
-        (len(each) for each in (*args, *inputs.values()) if isinstance(each, Tensor) and each.ndim), 0
-    )
+    if not isinstance(tokens, Tensor):
+        batched = [each for each in (*args, *inputs.values()) if isinstance(each, Tensor) and each.ndim]
+        return len(batched[0]) if batched else 0
+    if isinstance(mask, Tensor) and mask.shape == tokens.shape:
+        return int(mask.count_nonzero())
+    return tokens.numel()
 
 
 def _make_order_own(loader: Any, peer_id: str, seed: int) -> None:
@@ -158,7 +152,6 @@ def _make_order_own(loader: Any, peer_id: str, seed: int) -> None:
         part = parts.pop()
         if hasattr(part, "initial_seed"):  # accelerate's sampler, on which a node's ranks must agree
             part.initial_seed = own
-        parts += [
-            inner for name in ("sampler", "batch_sampler") if (inner := getattr(part, name, None)) is not None
-        ]
+        inner = (getattr(part, "sampler", None), getattr(part, "batch_sampler", None))
+        parts += [each for each in inner if each is not None]
     torch.manual_seed(own)

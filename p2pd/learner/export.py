@@ -26,6 +26,8 @@ BASE_FOLDER = "base"
 
 @dataclass(frozen=True)
 class Export:
+    """One head's files, and the form in which they are written."""
+
     files: HeadFiles
     format: Format = "safetensors"
     precision: Precision = "full"

@@ -11,9 +11,9 @@ from p2pd.core.genesis import BaseFileName, Genesis, TensorSpec
 from p2pd.core.text import short
 from p2pd.learner.adapters import pinning
 from p2pd.learner.link import DaemonLink
-from p2pd.learner.model_state import describe, fingerprint, frozen_weights, named_tensors, size_bytes
+from p2pd.learner.model_state import describe, fingerprint, frozen_weights, named_tensors
 from p2pd.learner.ranks import Ranks, local, whole
-from p2pd.tensors.inventory import require_same
+from p2pd.tensors.inventory import exchanged, require_same
 
 
 def found(
@@ -31,14 +31,12 @@ def found(
             "Set `requires_grad` on at least one.",
         )
     adapter = pinning.pin(model, specs, base_id)
-    stored = [spec for spec in specs if spec.tied_to is None]
-    weights = _collect(model, [spec for spec in stored if spec.role != "frozen"], link.ranks)
+    weights = _collect(model, exchanged(specs), link.ranks)
     # An adapter is exported alone. Any other model needs its frozen tensors to be whole again.
-    frozen = (
-        {} if adapter else _collect(model, [spec for spec in stored if spec.role == "frozen"], link.ranks)
-    )
+    frozen_specs = [spec for spec in specs if spec.role == "frozen" and spec.tied_to is None]
+    frozen = {} if adapter else _collect(model, frozen_specs, link.ranks)
     base_fingerprint = fingerprint(model)
-    base_length = size_bytes(frozen_weights(model).values())
+    base_length = sum(tensor.numel() * tensor.element_size() for tensor in frozen_weights(model).values())
 
     def request() -> Found:
         for path, tensor in weights.items():
@@ -99,14 +97,11 @@ def require_compatible(genesis: Genesis, model: nn.Module, base_id: str | None, 
 
 def _with_buffer_roles_of(
     genesis: Genesis, specs: Sequence[TensorSpec], model: nn.Module
-) -> tuple[TensorSpec, ...]:
+) -> list[TensorSpec]:
     """Whether a buffer is exchanged was settled by its values at the genesis, not by today's."""
-    roles = {spec.path: spec.role for spec in genesis.tensors if spec.role != "trainable"}
     tensors = named_tensors(model)
     buffers = {id(buffer) for buffer in model.buffers()}
-    return tuple(
-        spec.replace(role=roles[spec.path])
-        if spec.path in roles and id(tensors[spec.path]) in buffers
-        else spec
-        for spec in specs
-    )
+    paths = {path for path, tensor in tensors.items() if id(tensor) in buffers}
+    pinned = [spec for spec in genesis.tensors if spec.path in paths]
+    roles = {spec.path: spec.role for spec in pinned if spec.role != "trainable"}
+    return [spec.replace(role=roles[spec.path]) if spec.path in roles else spec for spec in specs]

@@ -8,20 +8,20 @@ from p2pd.core.home import Home
 
 
 class IdleDetector:
-    """With `alone`, only heads that would hold this node's own work count."""
+    """Keeps the time at which the run was last active. With `alone`, only this node's own work counts."""
 
     def __init__(self, home: Home, *, alone: bool) -> None:
         self._home, self._alone = home, alone
-        self._began = self._stirred = time.monotonic()
+        self._began = self._active_at = time.monotonic()
         self._head: str | None = None
 
-    def has_come(self) -> bool:
+    def is_idle(self) -> bool:
         now = time.monotonic()
         try:
             with Client(self._home) as client:
                 status, peers = client.status(), client.peers()
         except DaemonDownError:
-            self._stirred = now
+            self._active_at = now
             return False
         if (timing := status.timing) is None:
             return False
@@ -30,6 +30,7 @@ class IdleDetector:
         # Before the first head, those that `min_peers` asks for may still be starting.
         expected = (status.round == 0 and status.work.open) or any(peer.training for peer in peers)
         if status.head != self._head or status.state == "syncing" or (expected and not self._alone):
-            self._head, self._stirred = status.head, now
+            self._head, self._active_at = status.head, now
         # By then the last in rank would have proposed whatever is open.
-        return now - self._stirred > timing.window_s + timing.grace_s + timing.takeover_s * (len(peers) + 2)
+        longest_round_s = timing.window_s + timing.grace_s + timing.takeover_s * (len(peers) + 2)
+        return now - self._active_at > longest_round_s

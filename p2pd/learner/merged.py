@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from p2pd.learner.export import Export
+from p2pd.learner.model_state import is_conv1d
 from p2pd.learner.quantized.linear import QuantizedLinear
 from p2pd.learner.sample import head_model
 from p2pd.learner.torch_state import to_tensors
@@ -26,7 +27,8 @@ def merged(model: Any) -> Any:
         elif path.endswith(".base_layer") and isinstance(layer, nn.Linear | nn.Embedding):
             # Merging into a tied weight would change its other role too.
             layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
-    _transpose_back(inner := model.merge_and_unload())
+    inner = model.merge_and_unload()
+    _transpose_back(inner)
     return inner
 
 
@@ -42,6 +44,6 @@ def _transpose_back(model: Any) -> None:
     with torch.device("meta"):
         stock = type(model)(model.config)
     for path, layer in stock.named_modules():
-        if type(layer).__name__ == "Conv1D" and isinstance(own := model.get_submodule(path), nn.Linear):
+        if is_conv1d(layer) and isinstance(own := model.get_submodule(path), nn.Linear):
             layer.weight, layer.bias = nn.Parameter(own.weight.detach().T.contiguous()), own.bias
             model.set_submodule(path, layer)

@@ -1,6 +1,6 @@
 """A model as a run sees it: named tensors with roles, and the fingerprint of those that are frozen."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -32,6 +32,11 @@ def unwrap(model: nn.Module) -> nn.Module:
             return model
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores its weight as `[in, out]`."""
+    return type(module).__name__ == "Conv1D"
+
+
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The live tensors of the state dict. Ask anew each time: moving a model replaces its buffers."""
     reshard(model)
@@ -42,18 +47,24 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def memory_of(tensor: Tensor) -> object:
+    """Equal for tensors that are the very same values. Sharded, empty and meta ones have no address."""
+    if is_sharded(tensor) or tensor.data_ptr() == 0:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each further name of a tensor, its first name in the state dict."""
     first: dict[object, str] = {}
-    tied = {}
-    for path, tensor in tensors.items():
-        has_address = not is_sharded(tensor) and tensor.data_ptr() != 0
-        place = (
-            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if has_address else id(tensor)
-        )
-        if first.setdefault(place, path) != path:
-            tied[path] = first[place]
-    return tied
+    names = {path: first.setdefault(memory_of(tensor), path) for path, tensor in tensors.items()}
+    return {path: name for path, name in names.items() if name != path}
+
+
+def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor once, under its first name."""
+    tied = ties(tensors)
+    return {path: tensor for path, tensor in tensors.items() if path not in tied}
 
 
 def describe(model: nn.Module, ranks: Ranks | None = None) -> tuple[TensorSpec, ...]:
@@ -94,21 +105,18 @@ def _kind(path: str, tensor: Tensor) -> Literal["float", "int", "bool"]:
             f"`{path}` is a {tensor.dtype} tensor of layout {tensor.layout}, which a run cannot hold.",
             "Keep it as a dense real tensor, or as a buffer with `persistent=False`.",
         )
-    return "float" if tensor.is_floating_point() else "bool" if tensor.dtype == torch.bool else "int"
+    if tensor.is_floating_point():
+        return "float"
+    return "bool" if tensor.dtype == torch.bool else "int"
 
 
 def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
     """The frozen parameters, each once. Buffers are left out, because counters among them change."""
-    tensors = named_tensors(model)
-    skipped = ties(tensors)
     buffers = {id(buffer) for buffer in model.buffers()}
     return {
         path: tensor
-        for path, tensor in sorted(tensors.items())
-        if path not in skipped
-        and not tensor.requires_grad
-        and id(tensor) not in buffers
-        and not _varies_by_machine(path, tensor)
+        for path, tensor in sorted(untied(named_tensors(model)).items())
+        if not tensor.requires_grad and id(tensor) not in buffers and not _varies_by_machine(path, tensor)
     }
 
 
@@ -131,7 +139,3 @@ def fingerprint(model: nn.Module) -> str:
             hasher.update(values.contiguous().numpy().tobytes())
         hashes.append((path, tuple(tensor.shape), hasher.hexdigest()))
     return digest("base", hashes)
-
-
-def size_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

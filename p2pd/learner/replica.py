@@ -26,6 +26,8 @@ Weights = Mapping[str, Tensor]
 
 
 class Replica:
+    """Owns `reference`, and is all that writes a head into the model."""
+
     def __init__(self, model: nn.Module, exchanged: Sequence[TensorSpec], ranks: Ranks) -> None:
         self._model = model
         self._entries = [Entry(spec.path, "F32", spec.shape) for spec in exchanged]
@@ -116,6 +118,5 @@ def _is_finite(values: Tensor) -> bool:
 
 
 def _host_copy(values: Tensor) -> Tensor:
-    return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda).copy_(
-        values
-    )
+    host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda)
+    return host.copy_(values)

@@ -9,7 +9,7 @@ _WARMUP_SHARE = 0.1  # of the run, by default
 _LATE_SHARE = 0.3  # of the rounds after the warm-up, over which a "late" decay falls
 
 
-class Run(Protocol):
+class RunProgress(Protocol):
     """What a schedule reads of the result of `attach`."""
 
     @property
@@ -29,7 +29,7 @@ class Schedule:
         self._saw_it_begin = False
         self._round_steps: int | None = None  # in the last round that this node saw whole
 
-    def next_rate(self, run: Run | None, warm_steps: int) -> float:
+    def next_rate(self, run: RunProgress | None, warm_steps: int) -> float:
         """The rate of the next step, which is number `warm_steps` since the optimizer's state was empty."""
         own = min(1.0, warm_steps / (self._settings.warmup_steps or 1))
         shared = self._share(self._advance(run.round), run.count) if run else 1.0

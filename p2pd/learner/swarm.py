@@ -39,6 +39,8 @@ class DataClaim:
 
 
 class _MeanLoss:
+    """The loss since the last `take`, weighted by work."""
+
     def __init__(self) -> None:
         self._sum = self._weight = 0.0
 
@@ -53,7 +55,10 @@ class _MeanLoss:
 
 
 class Swarm:
-    """With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all."""
+    """A learner's session with its daemon: the orders heard, the head adopted and the work in hand.
+
+    With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Swarm:
         replica: Replica,
         optimizer: Optimizer | None,
         orders: Orders,
-        patience_s: float = 0,
+        patience_s: float,
     ) -> None:
         self._patience_s = patience_s
         self._coverage: Coverage | None = None
@@ -69,7 +74,7 @@ class Swarm:
         self._link, self._ranks = link, link.ranks
         self._replica = replica
         self._optimizer = optimizer
-        self._closed = self._finished = False
+        self._closed = False
         self._resets = self._sequence = self._steps = self._total_work = self._work = 0
         self._cut_loss, self._recent_loss = _MeanLoss(), _MeanLoss()
         self._progress_due = 0.0
@@ -153,20 +158,24 @@ class Swarm:
         if self._finished:
             self._replica.load(self._weights)  # a loop that runs on must not spoil the result
             return
-        value = math.nan if loss is None else float(loss.detach() if isinstance(loss, Tensor) else loss)
-        weight = amount if math.isfinite(value) else 0
+        if isinstance(loss, Tensor):
+            loss = loss.detach()
+        value = math.nan if loss is None else float(loss)
+        weighted_loss, weight = (value * amount, amount) if math.isfinite(value) else (0, 0)
         news = self._listen(0)
-        total, loss_sum, weight_sum, heard = self._ranks.sum(
-            amount, value * weight if weight else 0, weight, news is not None
-        )
-        self._steps += total > 0
+        # Whether rank 0 has news rides on this sum, so that a quiet step costs one collective.
+        heard = 0 if news is None else 1
+        total, loss_sum, weight_sum, any_heard = self._ranks.sum(amount, weighted_loss, weight, heard)
+        if total > 0:
+            self._steps += 1
         self._work += int(total)
         self._total_work += int(total)
         self._cut_loss.add(loss_sum, weight_sum)
         self._recent_loss.add(loss_sum, weight_sum)
         # The sum above waits for the step's last kernels and its slowest rank, which is training time.
         self._counted_at = time.monotonic()
-        self._obey(fresh=bool(heard) and self._hear(lambda: news))
+        fresh = self._hear(news) if any_heard else False
+        self._obey(fresh=fresh)
         self._show_life()
         while self._orders.paused and not self._finished:
             self._idle()
@@ -180,10 +189,10 @@ class Swarm:
         self._require_open()
         if self._work and not self._finished:
             self._cut()
-        lull = IdleDetector(self._link.home, alone=not wait)
+        idle_detector = IdleDetector(self._link.home, alone=not wait)
         while not self._finished:
             # Asked first, so that a head which it has seen is adopted before the end.
-            over = self._ranks.decide(lull.has_come)
+            over = self._ranks.decide(idle_detector.is_idle)
             self._idle()
             if over and not self._work:
                 break
@@ -209,7 +218,8 @@ class Swarm:
         the held-out data: when it changes, the node forgets the earlier losses.
         """
         with self.at_head(), torch.no_grad():
-            loss = self._ranks.sum(float(measure()))[0] / self._ranks.size
+            (total,) = self._ranks.sum(float(measure()))
+        loss = total / self._ranks.size
         self.record_eval_loss(loss, sample)
         return loss
 
@@ -253,19 +263,21 @@ class Swarm:
     # Talking to the daemon
 
     def _idle(self) -> None:
-        self._obey(fresh=self._hear(lambda: self._listen(_PROGRESS_S)))
+        fresh = self._hear(self._listen(_PROGRESS_S))
+        self._obey(fresh=fresh)
         self._show_life()
 
-    def _hear(self, news: Callable[[], Orders | P2pdError | None]) -> bool:
+    def _hear(self, own_news: Orders | P2pdError | None) -> bool:
         """Take up what rank 0 has heard. Returns whether there are new orders."""
-        try:
-            orders = self._ranks.decide(lambda: _raised_if_error(news()))
-        except DaemonDownError as error:
-            self._lost_daemon = error
-            orders = reconnect(self._link, error, self._patience_s)
-            self._lost_daemon, self._cuts_served = None, orders.cuts
-        self._orders = orders or self._orders
-        return orders is not None
+        news = self._ranks.decide(lambda: own_news)
+        if isinstance(news, DaemonDownError):
+            self._lost_daemon = news
+            news = reconnect(self._link, news, self._patience_s)
+            self._lost_daemon, self._cuts_served = None, news.cuts
+        elif isinstance(news, P2pdError):
+            raise news
+        self._orders = news or self._orders
+        return news is not None
 
     def _obey(self, *, fresh: bool) -> None:
         orders = self._orders
@@ -273,7 +285,8 @@ class Swarm:
         if orders.cuts > self._cuts_served and self._work and goes_on:
             self._cuts_served = orders.cuts
             self._cut()
-        if not fresh or (orders.tip == self._tip and not orders.finished) or not self._open(orders):
+        must_move = fresh and (orders.tip != self._tip or orders.finished)
+        if not must_move or not self._open(orders):
             return
         if orders.finished:
             self._replica.load(self._weights)
@@ -291,7 +304,8 @@ class Swarm:
 
         def open_() -> bool:
             weights = open_weights(orders)
-            self._weights = self._weights if weights is None else weights
+            if weights is not None:
+                self._weights = weights
             return weights is not None
 
         return self._ranks.decide(open_)
@@ -308,16 +322,10 @@ class Swarm:
         if (file := self._ranks.decide(lambda: file)) is None:
             return
         work, loss = min(self._work, MAX_WORK), self._cut_loss.take()
-        self._report(
-            Cut(
-                file=file,
-                sequence=self._sequence,
-                start=self._tip,
-                work=work,
-                loss=loss,
-                coverage=self._coverage,
-            )
+        cut = Cut(
+            file=file, sequence=self._sequence, start=self._tip, work=work, loss=loss, coverage=self._coverage
         )
+        self._report(cut)
         if not self._ranks.all(self._lost_daemon is None):
             return  # the work stays in hand for the next daemon
         self._replica.mark()
@@ -351,7 +359,8 @@ class Swarm:
 
     def _show_life(self) -> None:
         now = time.monotonic()
-        self._waited_s, self._counted_at = self._waited_s + now - self._counted_at, now
+        self._waited_s += now - self._counted_at
+        self._counted_at = now
         if now >= self._progress_due:
             self._progress_due = now + _PROGRESS_S
             progress = Progress(
@@ -368,12 +377,6 @@ class Swarm:
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError("detached", "This learner has left the run.", "Call `p2pd.attach` again.")
-
-
-def _raised_if_error(news: Orders | P2pdError | None) -> Orders | None:
-    if isinstance(news, P2pdError):
-        raise news
-    return news
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from p2pd.core.descriptor import Precision
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.text import printable
 from p2pd.learner.torch_state import to_state_dict, to_tensors
-from p2pd.tensors.container import FETCH_AGAIN
+from p2pd.tensors.container import malformed, mapped
 from p2pd.tensors.dtypes import Progress, cast
 from p2pd.tensors.formats import past_the_limit
 from p2pd.tensors.metadata import compact_json, json_object, pack_notes, unpack_notes
@@ -31,11 +31,7 @@ _TOP = "."  # the key of the outermost dict
 
 
 def _is_mappable(file: Path | io.BytesIO, limit: int) -> bool:
-    if isinstance(file, Path):
-        with file.open("rb") as stream:
-            magic = stream.read(2)
-    else:
-        magic = file.getvalue()[:2]
+    magic = bytes(mapped(file)[:2]) if isinstance(file, Path) else file.getvalue()[:2]
     if magic != b"PK":
         return False  # the format from before torch 1.6
     with zipfile.ZipFile(file) as archive:
@@ -57,24 +53,21 @@ def _unpickle(source: Path | memoryview, limit: int) -> Any:
     except Refusal:
         raise
     except Exception as error:  # noqa: BLE001 - a damaged pickle fails in every way that Python can
-        if isinstance(error, pickle.UnpicklingError) and (
-            wanted := re.search(r"GLOBAL ([\w.]+)", str(error))
-        ):
+        wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if wanted and isinstance(error, pickle.UnpicklingError):
             raise Refusal(
                 "unsafe_pickle",
                 f"The pickle wants to run `{printable(wanted[1], 100)}`, and p2pd runs no code from a file.",
                 "If you trust it, load it yourself and save its `state_dict()` alone.",
             ) from None
         cause = printable(str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__, 160)
-        raise Refusal(
-            "malformed", f"The file is truncated, or holds more than plain tensors: {cause}.", FETCH_AGAIN
-        ) from None
+        raise malformed(f"The file is truncated, or holds more than plain tensors: {cause}.") from None
 
 
-def _state_dicts(content: Any) -> dict[str, Mapping[str, Any]]:
+def _state_dicts(content: Mapping[Any, Any]) -> dict[str, Mapping[str, Any]]:
     """Every dict that holds tensors by name, under its dotted key."""
     found = {}
-    waiting = deque[tuple[tuple[str, ...], Any]]([((), content)] if isinstance(content, Mapping) else [])
+    waiting = deque[tuple[tuple[str, ...], Mapping[Any, Any]]]([((), content)])
     seen = {id(content)}  # a pickle may hold one dict many times, even inside itself
     while waiting:
         where, value = waiting.popleft()
@@ -102,7 +95,7 @@ def _unwrap(content: Any, key: str | None) -> Mapping[str, Any]:
     """The model's state dict, which a training checkpoint keeps beside its optimizer and its epoch."""
     if isinstance(content, Mapping) and all(isinstance(item, Tensor) for item in content.values()):
         return content
-    found = _state_dicts(content)
+    found = _state_dicts(content) if isinstance(content, Mapping) else {}
     if not found:
         raise Refusal(
             "no_tensors",
@@ -130,9 +123,8 @@ def read(source: Path | memoryview, key: str | None, max_expanded_bytes: int) ->
         raise past_the_limit(max_expanded_bytes)
     written = getattr(state, "_metadata", None)
     notes = written.get(_NOTES_KEY) if isinstance(written, Mapping) else None
-    return to_tensors(
-        named, unpack_notes(json_object(notes, "The metadata") if isinstance(notes, str) else None).metadata
-    )
+    packed = json_object(notes, "The metadata") if isinstance(notes, str) else None
+    return to_tensors(named, unpack_notes(packed).metadata)
 
 
 def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Progress | None) -> None:

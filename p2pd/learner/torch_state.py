@@ -81,12 +81,8 @@ def to_tensors(model: Any, metadata: Mapping[str, str] | None = None) -> Tensors
         if not isinstance(value, Tensor):
             arrays[path] = value
             continue
-        dtype = _dtype(path, value)
-        place = (
-            (value.device, value.data_ptr(), dtype, value.shape, value.stride())
-            if value.numel()
-            else id(value)
-        )
+        _dtype(path, value)  # first, because a sparse tensor has no address
+        place = model_state.memory_of(value)
         if place not in converted:
             converted[place] = to_array(path, value)
         arrays[path] = converted[place]

@@ -26,7 +26,7 @@ from p2pd.learner.builtin.models import base_model, files_in, with_adapter
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
-from p2pd.learner.model_state import fingerprint, named_tensors, size_bytes
+from p2pd.learner.model_state import fingerprint, named_tensors
 from p2pd.learner.ranks import Ranks, local, topology, whole
 from tests.learner import architectures
 from tests.learner.scripted import ScriptedDaemon
@@ -112,7 +112,7 @@ def loading(folder, device):
     changes = [
         e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type
     ]
-    return max(accumulate(changes)), size_bytes(model.parameters())
+    return max(accumulate(changes)), sum(each.numel() * each.element_size() for each in model.parameters())
 
 
 def refusal(action):
@@ -145,7 +145,7 @@ def resuming(optimizer, folder, device):
         for restarted in (False, True):
             trainer = new_trainer(mixed_model(), device, optimizer=optimizer, warmup_steps=10)
             batches = batches_of(text)
-            bookmark = Bookmark(folder, "0" * 64, ranks, trainer, batches, device)
+            bookmark = Bookmark(folder, "0" * 64, ranks, trainer, batches)
             if restarted:
                 restore(trainer.model, results.pop(0), None)
                 bookmark.restore(epoch=0, round_=2)

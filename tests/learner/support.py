@@ -17,7 +17,7 @@ from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.genesis import founding_model
-from p2pd.learner.builtin.source import Source
+from p2pd.learner.builtin.source import ModelSource
 from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.learner.quantized.nf4 import Nf4Linear
@@ -57,7 +57,8 @@ def awq_folder(folder: Path, **quantization) -> str:
 def first_model(source: str, folder: Path, checkpoint=None, **run):
     """The model of round 0, as the owner's node builds it. Its base is left in `folder`."""
     settings = check_settings({"name": "test", "model": {}, "train": TRAIN, **run}, RunSettings, "run.toml")
-    return founding_model(Source(source), checkpoint and Checkpoint.read(str(checkpoint)), settings, folder)
+    start = checkpoint and Checkpoint.read(str(checkpoint))
+    return founding_model(ModelSource(source), start, settings, folder, torch.device("cpu"))
 
 
 def randomize_adapters(model, seed: int = 0):

@@ -96,7 +96,7 @@ def test_a_restart_keeps_only_what_is_still_valid(tmp_path):
 
     def start(ranks, genesis="0", **settings):
         trainer, batches = new_trainer(tiny_model(), CPU, **settings), batches_of(data)
-        return trainer, batches, Bookmark(tmp_path, genesis * 64, ranks, trainer, batches, CPU)
+        return trainer, batches, Bookmark(tmp_path, genesis * 64, ranks, trainer, batches)
 
     def kept(ranks, epoch=0, round_=1, **changes):
         trainer, batches, bookmark = start(ranks, **changes)

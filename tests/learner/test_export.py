@@ -23,6 +23,7 @@ from tests.learner import architectures
 from tests.learner.support import TRAIN, awq_folder, bits, first_model, randomize_adapters, saved, tokens
 from tests.learner.test_attach import Mixed
 
+CPU = torch.device("cpu")
 pytestmark = pytest.mark.slow
 
 
@@ -33,7 +34,7 @@ def trained(new_daemon, tmp_path):
     def train(source="tiny", **run):
         daemon = new_daemon({"model": {}, "train": TRAIN, **run}, model_source=source)
         with DaemonLink(daemon.home) as link:
-            make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch")
+            make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch", CPU)
         model = run_model(daemon.genesis, files_in(daemon.base_folder))
         with p2pd.attach(model, daemon.home.path):
             torch.manual_seed(0)
@@ -192,7 +193,7 @@ def test_a_script_joins_a_run_of_the_built_in_learner(new_daemon, tmp_path):
     source = saved(architectures.llama().bfloat16(), tmp_path / "source")
     daemon = new_daemon({"model": {}, "train": TRAIN, "adapter": {}}, model_source=source)
     with DaemonLink(daemon.home) as link:
-        make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch")
+        make_genesis(link, daemon.settings, daemon.home.settings(), tmp_path / "scratch", CPU)
     model = get_peft_model(stock(source), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     p2pd.attach(model, daemon.home.path).close()
     assert all(torch.equal(model.get_parameter(path), value) for path, value in daemon.tip().items())

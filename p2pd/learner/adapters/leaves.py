@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.adapters.names import is_leaf
-from p2pd.learner.model_state import named_tensors, ties, unwrap
+from p2pd.learner.model_state import named_tensors, ties, untied, unwrap
 from p2pd.learner.ranks import is_sharded
 
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32)
@@ -21,9 +21,7 @@ def visit_adapters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def stored_adapters(model: nn.Module) -> dict[str, Tensor]:
     """Every A and B once, under its first path."""
-    leaves = dict(visit_adapters(model))
-    tied = ties(leaves)
-    return {path: leaf for path, leaf in leaves.items() if path not in tied}
+    return untied(dict(visit_adapters(model)))
 
 
 def cast_adapters(model: nn.Module, dtype: torch.dtype, optimizer: Optimizer | None = None) -> None:

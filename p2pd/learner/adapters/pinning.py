@@ -10,6 +10,7 @@ from torch import nn
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Adapter, TensorSpec
 from p2pd.learner.adapters.names import is_leaf
+from p2pd.learner.model_state import is_conv1d
 
 # These do not change what given adapter weights compute, or they show in the tensors' paths anyway.
 _FREE_SETTINGS = frozenset(
@@ -97,7 +98,7 @@ def _storage_kind(module: nn.Module) -> str | None:
         return "nf4"
     if "linear" in name and ("awq" in name or "wqlinear" in name):
         return "awq"
-    return "dense" if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" else None
+    return "dense" if isinstance(module, nn.Linear) or is_conv1d(module) else None
 
 
 def require_same_adapter(pinned: Adapter | None, model: nn.Module) -> None:
@@ -122,11 +123,13 @@ def require_same_adapter(pinned: Adapter | None, model: nn.Module) -> None:
 
 def first_difference(expected: dict[str, Any], actual: dict[str, Any]) -> tuple[str, str, str] | None:
     """A setting that matters and differs, with both values. Releases of PEFT know different settings."""
-    for name in sorted(expected.keys() & actual.keys() - _FREE_SETTINGS):
+    for name in sorted((expected.keys() & actual.keys()) - _FREE_SETTINGS):
         if _comparable(expected[name]) != _comparable(actual[name]):
             return name, json.dumps(expected[name]), json.dumps(actual[name])
     return None
 
 
 def _comparable(value: Any) -> Any:
-    return sorted(value, key=repr) if value and isinstance(value, list) else value or None
+    if not value:
+        return None
+    return sorted(value, key=repr) if isinstance(value, list) else value

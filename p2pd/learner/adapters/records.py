@@ -33,6 +33,8 @@ _OTHER_RECORD = "Restore a record that was captured from this model."
 
 
 class RecordHeader(Record):
+    """The model and the rank that a record's values belong to."""
+
     version: Literal[1] = 1
     base_id: str | None
     base_fingerprint: Id
@@ -100,12 +102,11 @@ def capture(model: nn.Module, base_id: str | None) -> AdapterRecord:
     }
     if not values:
         raise UsageError("no_adapters", "The model has no adapters.", _FULL_CHECKPOINT)
-    if others := [
-        spec.path for spec in header.tensors if spec.role == "trainable" and not is_leaf(spec.path)
-    ]:
-        raise UsageError(
-            "not_only_adapters", f"`{others[0]}` is trainable, and is no adapter.", _FULL_CHECKPOINT
-        )
+    for spec in header.tensors:
+        if spec.role == "trainable" and not is_leaf(spec.path):
+            raise UsageError(
+                "not_only_adapters", f"`{spec.path}` is trainable, and is no adapter.", _FULL_CHECKPOINT
+            )
     return AdapterRecord(header, values)
 
 

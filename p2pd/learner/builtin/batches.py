@@ -42,6 +42,8 @@ def preparing(home: Home, node: NodeSettings, length: int) -> Iterator[None]:
 
 
 class Batches:
+    """Owns one rank's place in the data, and the tokens that it has read but not yet used."""
+
     def __init__(
         self, spool: Spool, tokenizer: Any, length: int, run: str, peer_id: str, skip_bad: bool = False
     ) -> None:

@@ -24,6 +24,8 @@ _MAX_EXPANDED_BYTES = 64 << 30  # it is the owner's own file
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's tensors, and its `adapter_config.json` if it has one."""
+
     path: Path
     tensors: Mapping[str, Tensor]
     adapter_settings: dict[str, Any] | None

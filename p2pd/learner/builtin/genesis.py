@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
 from p2pd.core.config import NodeSettings
 from p2pd.core.errors import UsageError
@@ -16,24 +15,23 @@ from p2pd.core.learning import AdapterSettings
 from p2pd.core.manifest import RunSettings
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.models import CHANGE_SOURCE, base_model, files_in, with_adapter
-from p2pd.learner.builtin.source import Source
+from p2pd.learner.builtin.source import ModelSource
 from p2pd.learner.founding import found
 from p2pd.learner.link import DaemonLink
-from p2pd.learner.model_state import named_tensors, ties
+from p2pd.learner.model_state import named_tensors, untied
 from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
 
-_CPU = torch.device("cpu")
 _FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
 
 
 def make_genesis(
-    link: DaemonLink, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device = _CPU
+    link: DaemonLink, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device
 ) -> None:
     if node.model_source is None:
         raise UsageError(
             "no_source", "The run has no genesis yet, and no model to make it from.", CHANGE_SOURCE
         )
-    source = Source(node.model_source)
+    source = ModelSource(node.model_source)
     checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
     try:
         model = founding_model(source, checkpoint, settings, folder, device)
@@ -46,11 +44,11 @@ def make_genesis(
 
 
 def founding_model(
-    source: Source,
+    source: ModelSource,
     checkpoint: Checkpoint | None,
     settings: RunSettings,
     folder: Path,
-    device: torch.device = _CPU,
+    device: torch.device,
 ) -> Any:
     """Write the base to `folder` as a stock checkpoint, and build the model of round 0 from those files.
 
@@ -66,7 +64,7 @@ def founding_model(
         if checkpoint and not checkpoint.is_adapter:
             checkpoint.load_weights(dense)
         config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
-        tensors = _stored(dense)
+        tensors = {path: value.detach().contiguous() for path, value in untied(named_tensors(dense)).items()}
         if wanted == "nf4":
             config["quantization_config"] = quantize_nf4(dense, tensors, device)
     elif checkpoint and not checkpoint.is_adapter:
@@ -97,12 +95,6 @@ def founding_model(
     if checkpoint and checkpoint.is_adapter:
         checkpoint.load_adapter(model)
     return model
-
-
-def _stored(model: Any) -> dict[str, Tensor]:
-    tensors = named_tensors(model)
-    tied = ties(tensors)
-    return {path: tensor.detach().contiguous() for path, tensor in tensors.items() if path not in tied}
 
 
 def _require_trainable(

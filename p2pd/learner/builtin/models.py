@@ -70,11 +70,8 @@ def base_model(base: BaseFiles, *, whole: bool = True) -> Any:
 def empty_model(settings: dict[str, Any]) -> Any:
     """The architecture in a `config.json`, with parameters that have no storage yet."""
     kind = settings.get("model_type")
-    if (
-        not isinstance(kind, str)
-        or kind not in CONFIG_MAPPING
-        or (CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING)
-    ):
+    is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    if not is_known or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(
             "unknown_architecture",
             f"The model type `{printable(str(kind), 80)}` is no causal language model in transformers.",

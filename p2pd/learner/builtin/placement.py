@@ -1,7 +1,6 @@
 """Putting a model on its device, or sharding it over the ranks, in the precision that it trains in."""
 
 from collections import Counter
-from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
@@ -13,10 +12,6 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     if precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return precision == "bf16"
-
-
-def computing(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
 
 def place(model: nn.Module, device: torch.device, *, bf16: bool = False) -> None:

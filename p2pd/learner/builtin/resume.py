@@ -38,19 +38,11 @@ class _Header(Record):
 
 
 class Bookmark:
-    """`save` and `restore` are collective."""
+    """Owns one rank's file, and when it is next written. `save` and `restore` are collective."""
 
-    def __init__(
-        self,
-        folder: Path,
-        genesis: str,
-        ranks: Ranks,
-        trainer: Trainer,
-        batches: Batches,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, folder: Path, genesis: str, ranks: Ranks, trainer: Trainer, batches: Batches) -> None:
         self._file = folder / f"rank-{ranks.rank}.pt"
-        self._genesis, self._ranks, self._device = genesis, ranks, device
+        self._genesis, self._ranks, self._device = genesis, ranks, trainer.device
         self._trainer, self._batches = trainer, batches
         self._due = 0.0
         for draft in folder.glob(f".{self._file.name}.*.tmp"):
@@ -71,14 +63,13 @@ class Bookmark:
             position=self._batches.position,
         )
         optimizer = self._trainer.optimizer.state_dict()
-        entries = optimizer["state"].items()
+        states = optimizer["state"].items()
+        sharded = [(i, name) for i, state in states for name, value in state.items() if is_sharded(value)]
         record = {
             "header": header.model_dump_json(),
             "rng": torch.cuda.get_rng_state() if self._device.type == "cuda" else torch.get_rng_state(),
-            "optimizer": optimizer | {"state": {i: {k: _plain(v) for k, v in e.items()} for i, e in entries}},
-            "sharded": [
-                (i, name) for i, entry in entries for name, value in entry.items() if is_sharded(value)
-            ],
+            "optimizer": optimizer | {"state": {index: _own_part(state) for index, state in states}},
+            "sharded": sharded,
         }
         try:
             with replacing(self._file, 0o600) as draft:
@@ -94,7 +85,8 @@ class Bookmark:
         if header:
             self._batches.seek(header.position)
         if header and header.device == self._device.type:
-            (torch.cuda.set_rng_state if self._device.type == "cuda" else torch.set_rng_state)(record["rng"])
+            set_rng_state = torch.cuda.set_rng_state if self._device.type == "cuda" else torch.set_rng_state
+            set_rng_state(record["rng"])
         moment = header and (header.epoch, header.round, header.warm_steps)
         # A crash between two ranks' saves leaves them with the state of different steps.
         if len(set(self._ranks.gather(moment))) > 1 or header is None:
@@ -127,5 +119,5 @@ class Bookmark:
             return None, {}
 
 
-def _plain(value: object) -> object:
-    return local(value) if isinstance(value, torch.Tensor) else value
+def _own_part(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: local(value) if isinstance(value, torch.Tensor) else value for name, value in state.items()}

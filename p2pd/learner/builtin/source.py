@@ -21,7 +21,7 @@ from p2pd.learner.builtin.models import CHANGE_SOURCE, empty_model
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A hub id, a folder, or `tiny`."""
 
     name: str
@@ -117,9 +117,8 @@ def _hub_is_unreachable(error: BaseException | None) -> bool:
     offline = False
     while error is not None:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(
-            error, RepositoryNotFoundError | GatedRepoError | HFValidationError
-        ):
+        names_nothing = isinstance(error, RepositoryNotFoundError | GatedRepoError | HFValidationError)
+        if status in (401, 403, 404) or names_nothing:
             return False
         offline |= status is not None or type(error).__name__ == "LocalEntryNotFoundError"
         error = error.__cause__

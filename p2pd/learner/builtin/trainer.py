@@ -14,7 +14,7 @@ from p2pd.core.errors import P2pdError
 from p2pd.core.learning import TrainSettings
 from p2pd.data.packing import work_in
 from p2pd.learner.alternation import Alternation
-from p2pd.learner.builtin.placement import computing, place, uses_bf16
+from p2pd.learner.builtin.placement import place, uses_bf16
 from p2pd.learner.ranks import is_sharded
 from p2pd.learner.schedule import Schedule
 from p2pd.learner.swarm import Swarm
@@ -25,7 +25,7 @@ log = logging.getLogger("p2pd")
 
 
 class Trainer:
-    """With several ranks, making it and every method are collective."""
+    """Owns a rank's model, optimizer and schedule. Making it and every method are collective."""
 
     def __init__(self, model: Any, settings: TrainSettings, device: torch.device) -> None:
         self.model = model
@@ -34,7 +34,7 @@ class Trainer:
         self.swarm: Swarm | None = None  # whose progress the rate and the alternation follow
         self._settings = settings
         self._schedule = Schedule(settings)
-        self._device = device
+        self.device = device
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
         self._bf16 = uses_bf16(settings.precision, device)
@@ -50,7 +50,7 @@ class Trainer:
 
     def step(self, batches: Sequence[Tensor]) -> float | None:
         """One update from the mean gradient of `batches`. Returns the loss, or None if it was skipped."""
-        total = torch.zeros((), device=self._device)
+        total = torch.zeros((), device=self.device)
         for batch in batches:
             loss = self._loss(batch) / len(batches)
             loss.backward()  # type: ignore[no-untyped-call]
@@ -88,11 +88,11 @@ class Trainer:
         self.optimizer.step()
 
     def _loss(self, batch: Tensor) -> Tensor:
-        batch = batch.to(self._device)
+        batch = batch.to(self.device)
         tokens, labels, positions = batch.unbind(1) if batch.ndim == 3 else (batch, batch, None)
         # From positions that start anew, transformers keeps the examples in a row from seeing each other.
         packed = {"position_ids": positions} if positions is not None and self._takes_positions else {}
-        with computing(self._device, self._bf16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
             loss: Tensor = self.model(input_ids=tokens, labels=labels, use_cache=False, **packed).loss
         return loss
 

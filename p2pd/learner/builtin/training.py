@@ -1,4 +1,4 @@
-"""The built-in learner's loop. It knows the run only through `attach`."""
+"""The built-in learner's loop. Once attached, it uses only what a user's script may use."""
 
 from contextlib import closing
 from pathlib import Path
@@ -50,7 +50,7 @@ def train(home: Home, device: torch.device) -> None:
         closing(Ranks()) as ranks,
     ):
         trainer.swarm = swarm
-        bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches, device)
+        bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches)
         bookmark.restore(swarm.epoch, swarm.round)
         if not ranks.all(batches.resumed):
             batches.share(swarm, ranks)

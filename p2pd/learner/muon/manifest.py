@@ -11,7 +11,9 @@ from p2pd.learner.muon.weights import Weight, dtype_name
 VERSION = 1
 
 
-class Entry(Record):
+class ManifestEntry(Record):
+    """One parameter, under the first of its names."""
+
     id: str
     shape: tuple[Count, ...]
     dtype: str
@@ -26,7 +28,7 @@ class MuonManifest(Addressed):
     domain = "muon-manifest"
 
     version: Literal[1]
-    parameters: tuple[Entry, ...]
+    parameters: tuple[ManifestEntry, ...]
 
     @model_validator(mode="after")
     def _sorted_once(self) -> Self:
@@ -38,7 +40,7 @@ class MuonManifest(Addressed):
     @classmethod
     def of(cls, weights: list[Weight], selected: Collection[str]) -> Self:
         entries = tuple(
-            Entry(
+            ManifestEntry(
                 id=weight.id,
                 shape=tuple(weight.parameter.shape),
                 dtype=dtype_name(weight.parameter.dtype),

@@ -91,9 +91,9 @@ class ShardedMuon(torch.optim.Optimizer):
             for weight in self._weights:
                 for gradient in weight.gradients:
                     checks.check_gradient(weight, gradient, self._master_weights)
-            muon, adamw = settings = [checks.read_settings(group) for group in self.param_groups]
-            facts["which parameters have gradients"] = bytes(bool(w.gradients) for w in self._trainable)
-            facts["their learning rate or another setting"] = settings
+            muon, adamw = (checks.read_settings(group) for group in self.param_groups)
+            facts["which parameters have gradients"] = [bool(w.gradients) for w in self._trainable]
+            facts["their learning rate or another setting"] = [muon, adamw]
         with torch.no_grad():
             self._step_muon([weight for weight in self._muon if weight.gradients], muon)
             for weight in self._adamw:
@@ -129,7 +129,10 @@ class ShardedMuon(torch.optim.Optimizer):
         updates.descend(local(weight.parameter), self.state[weight.parameter], update, settings)
 
     def _state_names(self, weight: Weight) -> list[str]:
-        return updates.state_names(weight.parameter, weight.id in self._selected, self._master_weights)
+        """The tensors kept for a weight, each of its shard's shape."""
+        names = ["momentum_buffer"] if weight.id in self._selected else ["exp_avg", "exp_avg_sq"]
+        has_master = self._master_weights and weight.parameter.dtype != torch.float32
+        return [*names, "master"] if has_master else names
 
     def _check_model(self) -> None:
         reshard(self._model)

@@ -55,7 +55,7 @@ def check_header(saved: Any, own: dict[str, Any], manifest: MuonManifest) -> Non
 
 
 def _members(groups: list[Any]) -> list[object]:
-    return [isinstance(group, dict) and (group.get("algorithm"), group.get("params")) for group in groups]
+    return [(g.get("algorithm"), g.get("params")) if isinstance(g, dict) else None for g in groups]
 
 
 def _check_manifest(saved: dict[str, Any], manifest: MuonManifest) -> None:

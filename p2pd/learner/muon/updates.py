@@ -21,6 +21,8 @@ State = dict[str, Any]
 
 
 class Settings(NamedTuple):
+    """One parameter group's numbers, checked."""
+
     lr: float
     weight_decay: float
     momentum: float
@@ -32,12 +34,6 @@ class Settings(NamedTuple):
 def state_dtype(parameter: Tensor) -> torch.dtype:
     """Never half precision, in which squared gradients underflow."""
     return torch.promote_types(parameter.dtype, torch.float32)
-
-
-def state_names(parameter: Tensor, selected: bool, master_weights: bool) -> list[str]:
-    """The tensors kept for a parameter, each of its shard's shape."""
-    names = ["momentum_buffer"] if selected else ["exp_avg", "exp_avg_sq"]
-    return [*names, "master"] if master_weights and parameter.dtype != torch.float32 else names
 
 
 def nesterov(state: State, gradient: Tensor, settings: Settings) -> Tensor:

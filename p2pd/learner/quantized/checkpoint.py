@@ -10,21 +10,17 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.text import printable
+from p2pd.learner.model_state import is_conv1d
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.tensors.container import mapped
-from p2pd.tensors.quantized import quantized_weights
+from p2pd.tensors.quantized import AWQ_PARTS, NF4_STATE, quantized_weights
 from p2pd.tensors.safetensors_file import read_header
+from p2pd.tensors.state import NF4_PARTS
 
 # What follows a layer's path in a checkpoint. The first one marks the layer as quantised.
 _COMPONENTS = {
-    "awq": (".qweight", ".qzeros", ".scales"),
-    "nf4": (
-        ".weight.quant_state.bitsandbytes__nf4",
-        ".weight.absmax",
-        ".weight.quant_map",
-        ".weight.nested_absmax",
-        ".weight.nested_quant_map",
-    ),
+    "awq": [f".{part}" for part in AWQ_PARTS],
+    "nf4": [f".weight{NF4_STATE}", *(f".weight.{part}" for part in NF4_PARTS)],
 }
 _NF4_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -78,19 +74,15 @@ def _damaged(message: str) -> UsageError:
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """The `[out, in]` of each linear layer. GPT-2's `Conv1D` is one that stores its weight transposed."""
+    """The `[out, in]` of each linear layer."""
     shapes = {}
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear):
             shapes[path] = module.out_features, module.in_features
-        elif _is_conv1d(module):
+        elif is_conv1d(module):
             inputs, outputs = module.get_parameter("weight").shape
             shapes[path] = outputs, inputs
     return shapes
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"
 
 
 def install_quantized(model: nn.Module, file: Path, tensors: Mapping[str, Tensor], scheme: Scheme) -> None:
@@ -171,12 +163,12 @@ def quantize_nf4(model: Any, tensors: dict[str, Tensor], device: torch.device) -
     skipped = []
     for path in linear_shapes(model):
         layer = model.get_submodule(path)
-        is_plain = type(layer) is nn.Linear or _is_conv1d(layer)
+        is_plain = type(layer) is nn.Linear or is_conv1d(layer)
         is_outer = layer is model.get_output_embeddings() or weights.count(id(layer.weight)) > 1
         if is_outer or not is_plain or sensitive.intersection(path.split(".")):
             skipped.append(path)
             continue
-        weight = layer.weight.detach().T if _is_conv1d(layer) else layer.weight.detach()
+        weight = layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
         packed, state = quantize_4bit(weight.contiguous().to(device), blocksize=64, quant_type="nf4")
         tensors[f"{path}.weight"] = packed.cpu()
         for name, value in state.as_dict(packed=True).items():
