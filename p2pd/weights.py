@@ -68,7 +68,7 @@ def _tensors(model: Model) -> Tensors:
     return tensors
 
 
-def _place(source: Location | Buffer) -> Path | memoryview:
+def _path_or_bytes(source: Location | Buffer) -> Path | memoryview:
     return memoryview(source).cast("B") if isinstance(source, Buffer) else Path(source)
 
 
@@ -90,7 +90,7 @@ def load(
     From a file or a read-only buffer they are read-only views, which keep it alive. A mutable buffer is
     copied. `zero_copy` overrides both. `key` picks one of several state dicts in a torch file.
     """
-    place = _place(source)
+    place = _path_or_bytes(source)
     tensors = _reader(format, key, max_expanded_bytes).read(place).tensors
     read_only = isinstance(place, Path) or place.readonly
     if not (read_only if zero_copy is None else zero_copy):
@@ -157,7 +157,7 @@ def describe(
     max_expanded_bytes: int = MAX_EXPANDED_BYTES,
 ) -> Descriptor:
     """The artifact that a file or bytes are. By default a full head, or at half precision a serving head."""
-    place = _place(source)
+    place = _path_or_bytes(source)
     tensors, files = _reader(format, key, max_expanded_bytes).read(place)
     if len(files) != 1:
         raise UsageError(

@@ -70,7 +70,7 @@ def _learn(home: str, node: int, job_file: Path) -> None:
             allowed = learner.steps < (swarm.round + 1) * trial.round_steps
             if allowed:
                 backpropagate([learner.model], next(rows)[None])
-                learner.update(swarm)
+                learner.update(swarm.round, swarm.count)
             swarm.step(work=trial.train.batch_size * LENGTH if allowed else 0)
             due = max(due + job["step_s"], time.monotonic() - job["step_s"])
             time.sleep(max(0.0, due - time.monotonic()))

@@ -15,7 +15,7 @@ from p2pd.core.learning import TrainSettings
 from p2pd.core.manifest import MergeSettings
 from p2pd.learner.alternation import Alternation
 from p2pd.learner.muon import ShardedMuon
-from p2pd.learner.schedule import RunProgress, Schedule
+from p2pd.learner.schedule import Schedule
 
 Task = Literal["scratch", "lora"]
 Method = Literal["alone", "parallel", "swarm"]
@@ -82,15 +82,15 @@ class Learner:
         self._schedule = Schedule(settings)
         self._alternation = Alternation(model) if settings.alternate else None
 
-    def update(self, run: RunProgress, cuts: int = 0) -> None:
+    def update(self, round_: int, count: int | None, cuts: int = 0) -> None:
         if self._alternation:
-            self._alternation.hold(run.round, cuts)
+            self._alternation.hold(round_, cuts)
         gradients = [tensor.grad for tensor in self.model.trainable if tensor.grad is not None]
         # `clip_grad_norm_` would take a fifth of the step.
         if (norm := float(torch.cat([each.flatten() for each in gradients]).norm())) > self._max_norm:
             torch._foreach_mul_(gradients, self._max_norm / norm)
         self.steps += 1
-        rate = self._schedule.next_rate(run, self.steps)
+        rate = self._schedule.next_rate(round_, count, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()

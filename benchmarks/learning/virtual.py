@@ -60,7 +60,7 @@ def _in_step(trial: Trial, corpus: Corpus, model: Model) -> Result:
     while clock.round < clock.count:
         for _ in range(trial.round_steps):
             backpropagate([model], torch.cat([next(stream) for stream in streams])[None])
-            learner.update(clock)
+            learner.update(clock.round, clock.count)
         clock.round += 1
         if _is_measured(clock):
             curve.append((float(learner.steps), held_out_loss(model, corpus.held_out)))
@@ -146,7 +146,7 @@ def _train(nodes: Sequence[_Node], ticks: range, clock: _Clock) -> None:
         rows = torch.stack([next(node.batches) for node in due])
         backpropagate([node.model for node in due], rows)
         for node in due:
-            node.learner.update(clock, node.cuts)
+            node.learner.update(clock.round, clock.count, node.cuts)
             node.work += rows.shape[1] * LENGTH
 
 

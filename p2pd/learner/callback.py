@@ -67,10 +67,11 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         work = sum(size for size, _, _ in passes) or batches * args.train_batch_size
         # Given the step's count of labels, a model returns its share of the step's loss.
         ranks = args.world_size if args.average_tokens_across_devices else 1
-        losses = [
-            loss * (ranks if share else 1 / len(passes)) for _, loss, share in passes if loss is not None
-        ]
-        self.swarm.step(work, sum(map(float, losses)) if losses else None)
+        losses = []
+        for _work, loss, is_share in passes:
+            if loss is not None:
+                losses.append(float(loss * (ranks if is_share else 1 / len(passes))))
+        self.swarm.step(work, sum(losses) if losses else None)
         if self.swarm.finished and not control.should_training_stop:
             control.should_training_stop = True
             control.should_save = args.save_strategy == "steps"

@@ -14,22 +14,18 @@ from p2pd.learner.torch_state import to_tensors
 
 
 def export_merged(export: Export, folder: Path) -> None:
-    model = merged(head_model(export.files))
-    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    export.transformers_model(folder, to_tensors(model), {"tie_word_embeddings": tied})
-
-
-def merged(model: Any) -> Any:
-    """The transformers model inside a float32 PEFT model, dense, and computing the same."""
+    """Write the transformers model inside the head's PEFT model, dense, and computing the same."""
+    model = head_model(export.files)
     for path, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             model.set_submodule(path, _dense(layer))
         elif path.endswith(".base_layer") and isinstance(layer, nn.Linear | nn.Embedding):
             # Merging into a tied weight would change its other role too.
             layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
-    inner = model.merge_and_unload()
-    _transpose_back(inner)
-    return inner
+    model = model.merge_and_unload()
+    _transpose_back(model)
+    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    export.transformers_model(folder, to_tensors(model), {"tie_word_embeddings": tied})
 
 
 def _dense(layer: QuantizedLinear) -> nn.Linear:

@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.libraries import tame_libraries
-from p2pd.learner.model_state import named_tensors
-from p2pd.learner.ranks import local
+from p2pd.learner.torch_state import assign
 from p2pd.store.store import HeadFiles, Store
+from p2pd.tensors.safetensors_file import read_file
 
 
 def head_model(files: HeadFiles) -> Any:
@@ -26,9 +25,7 @@ def head_model(files: HeadFiles) -> Any:
         )
     model = run_model(files.genesis, files.base)
     place(model, torch.device("cpu"))
-    tensors = named_tensors(model)
-    for path, value in load_file(files.weights).items():
-        local(tensors[path]).copy_(value)
+    assign(model, read_file(files.weights))
     return model.eval()
 
 

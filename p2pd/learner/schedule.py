@@ -1,7 +1,6 @@
 """A learning rate that follows the run's progress, so that fast, slow and late nodes agree on it."""
 
 import math
-from typing import Protocol
 
 from p2pd.core.learning import TrainSettings
 
@@ -9,18 +8,8 @@ _WARMUP_SHARE = 0.1  # of the run, by default
 _LATE_SHARE = 0.3  # of the rounds after the warm-up, over which a "late" decay falls
 
 
-class RunProgress(Protocol):
-    """What a schedule reads of the result of `attach`."""
-
-    @property
-    def round(self) -> int: ...
-
-    @property
-    def count(self) -> int | None: ...
-
-
 class Schedule:
-    """The place within a round is counted in steps, not seconds, so every rank gets the same rate."""
+    """Keeps the place within a round. That is in steps, not seconds, so every rank gets the same rate."""
 
     def __init__(self, settings: TrainSettings) -> None:
         self._settings = settings
@@ -29,10 +18,10 @@ class Schedule:
         self._saw_it_begin = False
         self._round_steps: int | None = None  # in the last round that this node saw whole
 
-    def next_rate(self, run: RunProgress | None, warm_steps: int) -> float:
+    def next_rate(self, round_: int, count: int | None, warm_steps: int) -> float:
         """The rate of the next step, which is number `warm_steps` since the optimizer's state was empty."""
         own = min(1.0, warm_steps / (self._settings.warmup_steps or 1))
-        shared = self._share(self._advance(run.round), run.count) if run else 1.0
+        shared = self._share(self._advance(round_), count)
         return self._settings.learning_rate * own * shared
 
     def _advance(self, round_: int) -> float:

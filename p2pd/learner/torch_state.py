@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.learner import model_state
-from p2pd.tensors.dtypes import COMMON_NAMES, DTYPES, Array, cast, dtype_name
+from p2pd.tensors.dtypes import COMMON_NAMES, Array, cast, dtype_name, numpy_dtype
 from p2pd.tensors.inventory import Inventory
 from p2pd.tensors.state import Tensors
 
@@ -36,7 +36,7 @@ def _dtype(path: str, tensor: Tensor) -> str:
 
 def to_array(path: str, tensor: Tensor) -> Array:
     """A view of a contiguous CPU tensor, and a copy of any other."""
-    dtype = DTYPES[_dtype(path, tensor)]
+    dtype = numpy_dtype(_dtype(path, tensor))
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
     flat = tensor.detach().cpu().resolve_neg().contiguous()

@@ -68,7 +68,7 @@ def read_header(data: memoryview) -> Header:
         if isinstance(fields, dict) and fields.get("dtype") in _BOOLEANS:
             fields["dtype"] = "BOOL"
     notes = unpack_notes(document.get("metadata"))
-    header = read_table(table, notes, _aligned(_PREFIX.size + length), len(data), "base")
+    header = read_table(table, notes, data, _aligned(_PREFIX.size + length), "base")
     for path, component in header.components.items():
         if component.offset % _ALIGNMENT:
             raise Refusal(
@@ -78,10 +78,6 @@ def read_header(data: memoryview) -> Header:
             )
     notes.metadata.update(_only_burns(document))
     return header
-
-
-def read(data: memoryview) -> Tensors:
-    return read_header(data).views(data)
 
 
 def _fields(entry: Entry, start: int) -> dict[str, Any]:
@@ -115,9 +111,9 @@ def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Pro
         end = _aligned(end) + entry.size_bytes
     header = cbor2.dumps({"tensors": table, "metadata": pack_notes(tensors.ties, metadata)} | scalars)
     header = _PREFIX.pack(MAGIC, 1, len(header)) + header
-    file.write(header + bytes(-len(header) % _ALIGNMENT))
+    file.write(header.ljust(_aligned(len(header)), b"\0"))
     padding = 0
     for entry in entries:
         file.write(bytes(padding))
         file.writelines(tensors.blocks(entry, progress))
-        padding = -entry.size_bytes % _ALIGNMENT
+        padding = _aligned(entry.size_bytes) - entry.size_bytes

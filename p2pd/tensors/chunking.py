@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from blake3 import blake3
 from pydantic import ValidationError
@@ -73,7 +74,7 @@ def describe(
     return Descriptor(
         kind=kind,
         format=format,
-        precision=precision or (header.views(data).precision if header else "full"),
+        precision=precision or (header.views().precision if header else "full"),
         schema_hash=schema_hash,
         head=head,
         base_head=base_head,
@@ -83,28 +84,13 @@ def describe(
 
 
 def describe_model(
-    source: Path | memoryview,
-    tensors: Tensors,
-    format: Format,
-    *,
-    kind: ArtifactKind | None = None,
-    head: str | None = None,
-    base_head: str | None = None,
-    chunk_bytes: int = DEFAULT_CHUNK_BYTES,
-    progress: Progress | None = None,
+    source: Path | memoryview, tensors: Tensors, format: Format, kind: ArtifactKind | None = None, **rest: Any
 ) -> Descriptor:
-    """Describe a file from outside any run, by the tensors that were read from it."""
+    """Describe a file from outside any run, by the tensors that were read from it. `describe` gets `rest`."""
+    precision = tensors.precision
+    kind = kind or ("serving_head" if precision == "half" else "full_head")
     try:
-        return describe(
-            source,
-            kind=kind or ("serving_head" if tensors.precision == "half" else "full_head"),
-            schema_hash=Inventory.of(tensors).schema_hash,
-            format=format,
-            precision=tensors.precision,
-            head=head,
-            base_head=base_head,
-            chunk_bytes=chunk_bytes,
-            progress=progress,
-        )
+        schema = Inventory.of(tensors).schema_hash
+        return describe(source, kind=kind, schema_hash=schema, format=format, precision=precision, **rest)
     except ValidationError as error:
         raise UsageError("bad_descriptor", f"Not a valid descriptor: {first_problem(error)}.") from None

@@ -9,7 +9,7 @@ import numpy as np
 
 from p2pd.core.manifest import Codec as CodecName
 from p2pd.tensors import native
-from p2pd.tensors.dtypes import DTYPES, Array, ceil_div, dtype_name, not_finite, require_finite, spans
+from p2pd.tensors.dtypes import Array, ceil_div, dtype_name, not_finite, numpy_dtype, require_finite, spans
 from p2pd.tensors.state import Entry
 
 ALIGNMENT = 256  # a block starts at a multiple of this, and so of every group size
@@ -24,9 +24,9 @@ class Codec(ABC):
     def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
         """The tensors in the file that hold this one."""
 
-    @abstractmethod
     def index(self, component: str, start: int) -> int:
-        """Where the block that starts at value `start` begins in a component."""
+        """Where the block at value `start` begins in a component: after all that earlier values take."""
+        return self.components("", (start,))[component].size
 
     @abstractmethod
     def encode(self, values: Array) -> dict[str, Array]:
@@ -52,11 +52,8 @@ class Floats(Codec):
     def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
         return {"values": Entry(path, self._dtype, shape)}
 
-    def index(self, component: str, start: int) -> int:
-        return start
-
     def encode(self, values: Array) -> dict[str, Array]:
-        return {"values": values.astype(DTYPES[self._dtype], copy=False)}
+        return {"values": values.astype(numpy_dtype(self._dtype), copy=False)}
 
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
         out[...] = components["values"][start : start + out.size]
@@ -83,11 +80,8 @@ class Integers(Codec):
             "values": Entry(f"{path}:values", dtype, (ceil_div(size, self._per_byte),)),
         }
 
-    def index(self, component: str, start: int) -> int:
-        return start // (self._group if component == "scales" else self._per_byte)
-
     def encode(self, values: Array) -> dict[str, Array]:
-        spare = -values.size % self._group
+        spare = ceil_div(values.size, self._group) * self._group - values.size
         padded = np.concatenate([values, np.zeros(spare, np.float32)]) if spare else values
         groups = padded.reshape(-1, self._group)
         # The bits of floats without a sign order as the floats do, and integers compare faster.
@@ -102,7 +96,7 @@ class Integers(Codec):
         return {"scales": scales, "values": (pairs | (pairs >> 4)).astype(np.uint8)}
 
     def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
-        steps, scales = self._slices(components, start, start + out.size)
+        _, steps, scales = self.block(components, start, start + out.size)
         if self._per_byte == 2:
             pairs = steps.astype("<u2")
             steps = ((pairs | (pairs << 4)) & 0x0F0F).view(np.int8)[: out.size] - np.int8(8)
@@ -114,14 +108,10 @@ class Integers(Codec):
         if whole < scales.size:
             out[whole * self._group :] *= scales[whole]
 
-    def block(self, components: Mapping[str, Array], start: int, stop: int) -> native.Block:
-        return self._format, *self._slices(components, start, stop)
-
-    def _slices(self, components: Mapping[str, Array], start: int, stop: int) -> tuple[Array, Array]:
-        return (
-            components["values"][start // self._per_byte : ceil_div(stop, self._per_byte)],
-            components["scales"][start // self._group : ceil_div(stop, self._group)],
-        )
+    def block(self, components: Mapping[str, Array], start: int, stop: int) -> tuple[str, Array, Array]:
+        steps = components["values"][start // self._per_byte : ceil_div(stop, self._per_byte)]
+        scales = components["scales"][start // self._group : ceil_div(stop, self._group)]
+        return self._format, steps, scales
 
 
 CODECS: dict[CodecName, Codec] = {
@@ -161,8 +151,8 @@ class Source:
         return float(lanes.sum())
 
 
-def source_of(flat: Array) -> Source:
-    return Source(Floats(dtype_name(flat)), {"values": flat})
+def source_of(values: Array) -> Source:
+    return Source(Floats(dtype_name(values)), {"values": values.reshape(-1)})
 
 
 def encode_lossy(
@@ -170,7 +160,7 @@ def encode_lossy(
 ) -> tuple[dict[str, Array], Array]:
     """Encode the sum of two float32 blocks. Gives the components, and what the codec rounded away."""
     entries = codec.components(path, cut.shape)
-    components = {id_: np.empty(entry.shape, DTYPES[entry.dtype]) for id_, entry in entries.items()}
+    components = {id_: np.empty(entry.shape, numpy_dtype(entry.dtype)) for id_, entry in entries.items()}
     rest = np.empty(cut.size, np.float32)
     if native.kernel:
         inputs = native.floats(cut), None if carried is None else native.floats(carried)

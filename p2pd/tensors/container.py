@@ -15,7 +15,7 @@ import numpy as np
 from p2pd.core.canonical import MAX_ITEMS
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.text import printable
-from p2pd.tensors.dtypes import DTYPES, Array
+from p2pd.tensors.dtypes import COMMON_NAMES, Array, numpy_dtype
 from p2pd.tensors.metadata import Notes
 from p2pd.tensors.state import Entry, Tensors, require_path
 from p2pd.tensors.storage import Binding, Component, Contract, Layout, Resource, Role, Storage, checking
@@ -77,10 +77,12 @@ def read_entry(path: Any, fields: Any) -> Entry:
     if not isinstance(fields, Mapping) or not _counts(fields.get("shape")):
         raise malformed(f"{shown} has no valid shape.")
     dtype, shape = fields.get("dtype"), tuple(fields["shape"])
-    if not isinstance(dtype, str) or dtype not in DTYPES:
+    if not isinstance(dtype, str) or dtype not in COMMON_NAMES:
         name = f"`{printable(dtype, 40)}`" if isinstance(dtype, str) else "none"
         raise Refusal(
-            "unsupported_dtype", f"{shown} has the element type {name}.", f"p2pd reads {', '.join(DTYPES)}."
+            "unsupported_dtype",
+            f"{shown} has the element type {name}.",
+            f"p2pd reads {', '.join(COMMON_NAMES)}.",
         )
     if len(shape) > 32 or math.prod(size or 1 for size in shape) >= 1 << 59:
         raise Refusal("too_large", f"{shown} claims an impossible shape.", FETCH_AGAIN)
@@ -91,6 +93,7 @@ def read_entry(path: Any, fields: Any) -> Entry:
 class Header:
     """A table of tensors that passed the layout checks. Only `read_table` makes one."""
 
+    data: memoryview  # the whole file
     data_start: int
     entries: dict[str, Entry]
     components: dict[str, Component]  # an empty tensor has none
@@ -101,13 +104,13 @@ class Header:
         """Where each tensor starts and ends in the file."""
         return sorted((self.data_start + c.offset, self.data_start + c.end) for c in self.components.values())
 
-    def views(self, data: memoryview) -> Tensors:
-        return Tensors({path: self._view(data, path) for path in self.entries}, *self.notes)
+    def views(self) -> Tensors:
+        return Tensors({path: self._view(path) for path in self.entries}, *self.notes)
 
-    def _view(self, data: memoryview, path: str) -> Array:
+    def _view(self, path: str) -> Array:
         entry = self.entries[path]
         offset = self.data_start + self.components[path].offset if entry.size else 0
-        return np.frombuffer(data, DTYPES[entry.dtype], entry.size, offset).reshape(entry.shape)
+        return np.frombuffer(self.data, numpy_dtype(entry.dtype), entry.size, offset).reshape(entry.shape)
 
     def bind(self, path: str, role: Role, contract: Contract, parts: Mapping[str, str]) -> Binding:
         """Hold the stored tensors in `parts`, keyed by component id, against a weight's contract."""
@@ -126,7 +129,7 @@ class Header:
 
 
 def read_table(
-    table: Mapping[Any, Any], notes: Notes, data_start: int, file_length: int, role: Role
+    table: Mapping[Any, Any], notes: Notes, data: memoryview, data_start: int, role: Role
 ) -> Header:
     if len(table) > MAX_ITEMS:
         raise Refusal(
@@ -139,15 +142,15 @@ def read_table(
         if not _counts(span) or len(span) != 2 or span[0] > span[1]:
             raise Refusal("bad_layout", f"{printable(path, 200)} has no valid offsets.", FETCH_AGAIN)
         offsets[path] = span
-    if offsets and (end := data_start + max(end for _, end in offsets.values())) > file_length:
-        raise truncated(end, file_length)
+    if offsets and (end := data_start + max(end for _, end in offsets.values())) > len(data):
+        raise truncated(end, len(data))
 
     names = {path: [path] for path in entries}
     for alias, path in notes.ties.items():
         if path not in names:
             raise Refusal("bad_layout", f"{alias} is tied to {path}, which is not stored.")
         names[path].append(alias)
-    resource = Resource(name="data", length=max(0, file_length - data_start))
+    resource = Resource(name="data", length=max(0, len(data) - data_start))
     components, bindings = {}, []
     for path, (start, end) in offsets.items():
         _, dtype, shape = entries[path]
@@ -166,4 +169,4 @@ def read_table(
         bindings.append(binding)
     with checking():
         Layout(bindings=tuple(bindings))
-    return Header(data_start, entries, components, notes)
+    return Header(data, data_start, entries, components, notes)

@@ -77,12 +77,11 @@ def require_storage(header: Header, specs: Sequence[TensorSpec], codec: CodecNam
 
 def open_delta(path: Path, specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, Source]:
     """Check a delta file's layout, and give a decoder for each tensor."""
-    data = mapped(path)
-    header = safetensors_file.read_header(data, "candidate")
+    header = safetensors_file.read_header(mapped(path), "candidate")
     if (used := header.notes.metadata.get(_CODEC_KEY, "fp32")) != codec:
         raise Refusal("wrong_codec", f"The delta is {printable(used, 20)}, but the run's codec is {codec}.")
     require_storage(header, specs, codec, "candidate")
-    views, sources = header.views(data), dict[str, Source]()
+    views, sources = header.views(), dict[str, Source]()
     for spec in specs:
         own = codec_for(spec, codec)
         components = own.components(spec.path, spec.shape).items()

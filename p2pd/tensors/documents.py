@@ -11,7 +11,7 @@ from p2pd.core.descriptor import Precision
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import printable
 from p2pd.tensors.container import malformed, read_entry
-from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, kind_of
+from p2pd.tensors.dtypes import Array, Progress, cast, kind_of, numpy_dtype
 from p2pd.tensors.metadata import compact_json, json_object, pack_notes, unpack_notes
 from p2pd.tensors.state import Entry, Tensors
 
@@ -46,7 +46,7 @@ def _from_bytes(entry: Entry, data: Any) -> Array:
         raise Refusal(
             "bad_layout", f"{entry.path} does not hold the {entry.size_bytes:,} bytes of its shape."
         )
-    return np.frombuffer(data, DTYPES[entry.dtype])
+    return np.frombuffer(data, numpy_dtype(entry.dtype))
 
 
 def read_msgpack(data: memoryview) -> Tensors:
@@ -92,7 +92,7 @@ def _from_list(entry: Entry, data: Any) -> Array:
     try:
         if kind == "float":
             return cast(np.array(data, np.float64), entry.dtype, entry.path)
-        return np.array(data, DTYPES[entry.dtype])
+        return np.array(data, numpy_dtype(entry.dtype))
     except OverflowError:
         raise Refusal("overflow", f"{entry.path} holds a value that overflows {entry.dtype}.") from None
 
@@ -102,7 +102,7 @@ def read_json(data: memoryview) -> Tensors:
 
 
 def _listed(block: memoryview, dtype: str) -> str:
-    values = np.frombuffer(block, DTYPES[dtype])
+    values = np.frombuffer(block, numpy_dtype(dtype))
     if kind_of(dtype) != "float":
         return compact_json(values.tolist())[1:-1]
     with np.errstate(invalid="ignore"):

@@ -1,6 +1,6 @@
 """Element types under their safetensors names, and conversions between them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal
@@ -31,33 +31,17 @@ _SHORT_NAMES = {common: name for name, common in COMMON_NAMES.items()}
 
 
 @cache
-def _dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     # Importing ml_dtypes takes a third of a daemon's start, and most processes never meet its types.
     common = COMMON_NAMES[name]
     scalar: type[np.generic] = getattr(np if hasattr(np, common) else import_module("ml_dtypes"), common)
     return np.dtype(scalar)
 
 
-class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """Numpy's dtypes by name, each loaded when it is first needed."""
-
-    def __getitem__(self, name: str) -> np.dtype[Any]:
-        return _dtype(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(COMMON_NAMES)
-
-    def __len__(self) -> int:
-        return len(COMMON_NAMES)
-
-
-DTYPES = _Dtypes()
-
-
 @cache
 def name_of(dtype: np.dtype[Any]) -> str | None:
     name = _SHORT_NAMES.get(dtype.name)
-    return name if name and DTYPES[name] == dtype else None
+    return name if name and numpy_dtype(name) == dtype else None
 
 
 def dtype_name(array: Array, path: str = "A tensor") -> str:
@@ -102,10 +86,10 @@ def require_finite(values: Array, path: str) -> None:
 
 def cast(values: Array, dtype: str, path: str) -> Array:
     """Round to `dtype`, refusing a finite value that would not stay finite."""
-    if values.dtype == DTYPES[dtype]:
+    if values.dtype == numpy_dtype(dtype):
         return values
     with np.errstate(all="ignore"):
-        result = values.astype(DTYPES[dtype])
+        result = values.astype(numpy_dtype(dtype))
         finite = np.isfinite(result)
         if not finite.all() and (lost := values[np.isfinite(values) & ~finite]).size:
             raise Refusal(

@@ -22,20 +22,11 @@ from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
 from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
-from p2pd.tensors.dtypes import (
-    BLOCK,
-    WIDE_BLOCK,
-    Array,
-    dtype_name,
-    kind_of,
-    not_finite,
-    require_finite,
-    spans,
-)
+from p2pd.tensors.dtypes import WIDE_BLOCK, Array, dtype_name, kind_of, not_finite, require_finite, spans
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
-from p2pd.tensors.state import Entry
+from p2pd.tensors.state import COPY_BLOCK, Entry
 
 _HEADER_SLACK = 4096  # room for another implementation's metadata
 
@@ -59,7 +50,7 @@ def _float32(specs: Sequence[TensorSpec]) -> list[Entry]:
 
 def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """A learner's file, in any float dtypes, as flat views."""
-    tensors = safetensors_file.read(mapped(path))
+    tensors = safetensors_file.read_header(mapped(path)).views()
     wanted = {spec.path for spec in specs}
     arrays = {name: tensors[name] for name in (*tensors.stored, *(wanted & tensors.ties.keys()))}
     for alias in wanted & tensors.ties.keys():
@@ -73,10 +64,9 @@ def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
 
 
 def _open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    data = mapped(path)
-    header = safetensors_file.read_header(data, "parent")
+    header = safetensors_file.read_header(mapped(path), "parent")
     require_storage(header, specs, "fp32", "parent")
-    return {name: array.reshape(-1) for name, array in header.views(data).items()}
+    return {name: array.reshape(-1) for name, array in header.views().items()}
 
 
 def _require_size(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> None:
@@ -110,7 +100,7 @@ def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
     arrays = _open_floats(source, specs)
     with Writer(out, _float32(specs)) as writer, np.errstate(all="ignore"):
         for name, flat in arrays.items():
-            for start, stop in spans(flat.size, 8 * BLOCK):
+            for start, stop in spans(flat.size, COPY_BLOCK):
                 values = flat[start:stop].astype(np.float32, copy=False)
                 require_finite(values, name)
                 writer.put(name, values, start)
@@ -119,7 +109,7 @@ def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
 def screen_weights(path: Path, specs: Sequence[TensorSpec]) -> None:
     _require_size(path, specs, "fp32")
     for name, flat in _open_float32(path, specs).items():
-        for start, stop in spans(flat.size, 8 * BLOCK):
+        for start, stop in spans(flat.size, COPY_BLOCK):
             require_finite(flat[start:stop], name)
 
 
@@ -130,8 +120,7 @@ def screen_momentum(path: Path, specs: Sequence[TensorSpec]) -> None:
 
 def screen_base(path: Path) -> None:
     """Check a base's safetensors file, and each AWQ and NF4 weight in it against its contract."""
-    data = mapped(path)
-    quantized_weights(safetensors_file.read_header(data, "base"), data)
+    quantized_weights(safetensors_file.read_header(mapped(path)))
 
 
 def encode_delta(

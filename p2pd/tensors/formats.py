@@ -20,12 +20,13 @@ from p2pd.tensors.dtypes import Progress
 from p2pd.tensors.state import Tensors
 
 MAX_EXPANDED_BYTES = 1 << 30
+_GZIP_MAGIC = b"\x1f\x8b\x08"
 
 Buffer = bytes | bytearray | memoryview | mmap.mmap
 
 _READERS: dict[Format, Callable[[memoryview], Tensors]] = {
-    "safetensors": safetensors_file.read,
-    "burnpack": burnpack.read,
+    "safetensors": lambda data: safetensors_file.read_header(data).views(),
+    "burnpack": lambda data: burnpack.read_header(data).views(),
     "msgpack": documents.read_msgpack,
     "json": documents.read_json,
 }
@@ -106,7 +107,7 @@ class Reader:
             return self._decode(data, self.format or recognise.format_of(path), path)
 
     def _decode(self, data: memoryview, expected: Format | None, path: Path | None) -> Loaded:
-        compressed = recognise.is_gzip(data) and recognise.sniff(data) is None
+        compressed = bytes(data[:3]) == _GZIP_MAGIC and recognise.sniff(data) is None
         if compressed:
             if expected and expected == recognise.uncompressed(expected):
                 raise Refusal(

@@ -243,7 +243,8 @@ def run_merge(
     if block is None:
         block = WIDE_BLOCK if kernel else BLOCK
     if trims:
-        block = min(block, max(_TRIM_VALUES // most // ALIGNMENT * ALIGNMENT, ALIGNMENT))
+        aligned_runs = max(1, _TRIM_VALUES // (most * ALIGNMENT))
+        block = min(block, aligned_runs * ALIGNMENT)
 
     def worker() -> Callable[[TensorMerge, int, int], None]:
         return partial(_merge_natively, kernel, rule) if kernel else _Merger(rule, block)

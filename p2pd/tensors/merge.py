@@ -105,9 +105,7 @@ class Merge:
         for path, array in self._base.stored.items():
             # What no candidate changed is copied, so a constant mask of -inf survives.
             if path in floats and any(byte_order(array, each[path]) for each, _ in self._candidates):
-                parts = [
-                    Part([source_of(each[path].reshape(-1))], weight) for each, weight in self._candidates
-                ]
+                parts = [Part([source_of(each[path])], weight) for each, weight in self._candidates]
                 jobs.append(TensorMerge(path, "weights", array.reshape(-1), parts, partial(put, path)))
                 continue
             put(path, array.reshape(-1), 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from p2pd.core.errors import Refusal
 from p2pd.tensors.container import Header
-from p2pd.tensors.dtypes import DTYPES, ceil_div, kind_of, raw
+from p2pd.tensors.dtypes import ceil_div, kind_of, numpy_dtype, raw
 from p2pd.tensors.metadata import json_object
 from p2pd.tensors.state import NF4_PARTS, Tensors
 from p2pd.tensors.storage import Binding, Contract, Piece, checking
@@ -62,7 +62,7 @@ def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
     blocks = ceil_div(size, state["blocksize"])
     with checking(path):
         pieces = [
-            Piece.of("values", packed, ceil_div(size, 2 * DTYPES[packed].itemsize)),
+            Piece.of("values", packed, ceil_div(size, 2 * numpy_dtype(packed).itemsize)),
             Piece.of("absmax", "U8" if nested else "F32", blocks),
             Piece.of("quant_map", "F32", 16),
         ]
@@ -78,9 +78,9 @@ def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
     return header.bind(path, "base", contract, parts | {"values": path})
 
 
-def quantized_weights(header: Header, data: memoryview) -> list[Binding]:
+def quantized_weights(header: Header) -> list[Binding]:
     """Every AWQ and NF4 weight of a file, each checked against its contract."""
-    tensors, found = header.views(data), []
+    tensors, found = header.views(), []
     for path in sorted(header.entries):
         if path.endswith(".qweight"):
             found.append(_awq(header, path.removesuffix(".qweight")))

@@ -88,10 +88,6 @@ def input_path(path: Path, format: Format | None = None) -> Path:
     raise UsageError("no_such_file", f"{path} does not exist.", "Check the path.")
 
 
-def is_gzip(data: memoryview) -> bool:
-    return bytes(data[:3]) == b"\x1f\x8b\x08"
-
-
 def sniff(data: memoryview) -> Format | None:
     """The format that uncompressed bytes look like. Refuses what a failed download leaves behind."""
     start = bytes(data[:256])

@@ -24,7 +24,7 @@ from p2pd.tensors.container import (
     read_table,
     truncated,
 )
-from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, raw, spans
+from p2pd.tensors.dtypes import Array, Progress, cast, ceil_div, numpy_dtype, raw, spans
 from p2pd.tensors.metadata import (
     VERSION_KEY,
     Notes,
@@ -60,7 +60,7 @@ def read_header(data: memoryview, role: Role = "base") -> Header:
         # safetensors' own `save_model` notes each name that it drops, with the one that it keeps.
         ties = {alias: path for alias, path in metadata.items() if path in table and alias not in table}
         metadata = {key: text for key, text in metadata.items() if key not in ties}
-    header = read_table(table, Notes(ties, metadata), 8 + length, len(data), role)
+    header = read_table(table, Notes(ties, metadata), data, 8 + length, role)
     if spare := len(data) - header.data_start - sum(part.length for part in header.components.values()):
         raise Refusal("bad_layout", f"{spare:,} bytes of the file belong to no tensor.", FETCH_AGAIN)
     _require_standard(table, header)
@@ -77,13 +77,9 @@ def _require_standard(table: dict[str, Any], header: Header) -> None:
             raise Refusal("bad_layout", f"The empty tensor {path} lies inside another.", FETCH_AGAIN)
 
 
-def read(data: memoryview) -> Tensors:
-    return read_header(data).views(data)
-
-
 def read_file(path: Path) -> Tensors:
     with about(path):
-        return read(mapped(path))
+        return read_header(mapped(path)).views()
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -125,7 +121,7 @@ def plan(
     table: dict[str, object] = {_METADATA: pack_notes(ties, _FRAMEWORK | dict(metadata))}
     offsets, end = {}, 0
     # The widest elements come first, so that each tensor is aligned with no padding.
-    for entry in sorted(entries, key=lambda entry: (-DTYPES[entry.dtype].itemsize, entry.path)):
+    for entry in sorted(entries, key=lambda entry: (-numpy_dtype(entry.dtype).itemsize, entry.path)):
         if entry.path in table:
             raise P2pdError("bad_name", f"The name {entry.path} is taken.", "Rename the tensor.")
         offsets[entry], end = end, end + entry.size_bytes
@@ -135,7 +131,7 @@ def plan(
             "data_offsets": (offsets[entry], end),
         }
     text = compact_json(table).encode()
-    text += b" " * (-len(text) % 8)
+    text = text.ljust(ceil_div(len(text), 8) * 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {entry: len(header) + offset for entry, offset in offsets.items()}
 

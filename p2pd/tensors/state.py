@@ -9,10 +9,10 @@ import numpy as np
 
 from p2pd.core.descriptor import Precision
 from p2pd.core.errors import Refusal
-from p2pd.tensors.dtypes import DTYPES, Array, Progress, cast, dtype_name, kind_of, raw, spans
+from p2pd.tensors.dtypes import Array, Progress, cast, dtype_name, kind_of, numpy_dtype, raw, spans
 
 MAX_PATH = 1024
-_COPY_BLOCK = 1 << 18
+COPY_BLOCK = 1 << 18  # values that are converted or checked at once
 # An NF4 weight's contract fixes these as float32, at any precision.
 NF4_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _NF4_FLOATS = tuple(f".{part}" for part in NF4_PARTS)
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.size * DTYPES[self.dtype].itemsize
+        return self.size * numpy_dtype(self.dtype).itemsize
 
 
 def require_path(path: object) -> None:
@@ -121,7 +121,7 @@ class Tensors(Mapping[str, Array]):
     def blocks(self, entry: Entry, progress: Progress | None = None) -> Iterator[memoryview]:
         """A tensor's bytes as `entry.dtype`, a block at a time."""
         flat = self[entry.path].reshape(-1)
-        for start, stop in spans(flat.size, _COPY_BLOCK):
+        for start, stop in spans(flat.size, COPY_BLOCK):
             yield raw(cast(flat[start:stop], entry.dtype, entry.path))
             if progress:
                 progress(stop - start)

@@ -17,13 +17,13 @@ from p2pd.core.canonical import Count, Name, Record, first_problem
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorPath
 from p2pd.core.text import printable
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import COMMON_NAMES, numpy_dtype
 
 Role = Literal["base", "parent", "candidate", "output"]
 
 
 def _known(dtype: str) -> str:
-    if dtype not in DTYPES:
+    if dtype not in COMMON_NAMES:
         raise ValueError(f"{dtype[:40]!r} is no element type that p2pd knows")
     return dtype
 
@@ -55,7 +55,7 @@ class Component(Record):
 
     @model_validator(mode="after")
     def _lies_in_its_resource(self) -> Self:
-        size = DTYPES[self.dtype].itemsize
+        size = numpy_dtype(self.dtype).itemsize
         if self.length == 0:
             raise ValueError("a component cannot have zero length")
         if self.end >= 1 << 64:
@@ -120,7 +120,7 @@ class Piece(Record):
 
     @classmethod
     def of(cls, id_: str, dtype: str, count: int) -> Self:
-        return cls(id=id_, dtype=dtype, length=count * DTYPES[dtype].itemsize)
+        return cls(id=id_, dtype=dtype, length=count * numpy_dtype(dtype).itemsize)
 
 
 class Contract(Record):
@@ -135,7 +135,7 @@ class Contract(Record):
     def _distinct_and_ordered(cls, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
         if len({piece.id for piece in pieces}) < len(pieces):
             raise ValueError("component ids must be unique")
-        if any(piece.length % DTYPES[piece.dtype].itemsize for piece in pieces):
+        if any(piece.length % numpy_dtype(piece.dtype).itemsize for piece in pieces):
             raise ValueError("a component's length is no multiple of its element size")
         return tuple(sorted(pieces, key=lambda piece: piece.id))
 
@@ -172,7 +172,7 @@ class Binding(Record):
             raise ValueError("a composite weight needs a contract")
         if components and components[0].dtype != self.dtype:
             raise ValueError(f"a tensor of {self.dtype} is stored as {components[0].dtype}")
-        span = math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        span = math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
         if span != (held := self.storage.total_bytes if self.storage else 0):
             raise ValueError(f"{self.dtype} {list(self.shape)} takes {span} bytes, but {held} are stored")
         return self

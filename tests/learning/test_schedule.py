@@ -1,7 +1,5 @@
 """The learning rate follows the run, whatever a node's own speed and history."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from p2pd.core.learning import TrainSettings
@@ -13,9 +11,7 @@ def rates(steps_by_round, count=10, **settings):
     defaults = {"learning_rate": 1.0, "warmup_steps": 0, "warmup_rounds": 0.0}
     schedule, taken = Schedule(TrainSettings(**defaults | settings)), iter(range(1, 10**6))
     return {
-        round_: [
-            schedule.next_rate(SimpleNamespace(round=round_, count=count), next(taken)) for _ in range(steps)
-        ]
+        round_: [schedule.next_rate(round_, count, next(taken)) for _ in range(steps)]
         for round_, steps in steps_by_round.items()
     }
 

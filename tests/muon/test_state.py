@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from p2pd.learner.muon import MuonManifest, ShardedMuon
+from p2pd.learner.muon import ShardedMuon
+from p2pd.learner.muon.manifest import MuonManifest
 from tests.muon.support import assert_equal, net, refused, run, through_file, untouched, values
 
 

@@ -12,7 +12,7 @@ from p2pd import weights
 from p2pd.core.errors import Refusal
 from p2pd.core.manifest import MergeSettings
 from p2pd.tensors import exchange
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import numpy_dtype
 from p2pd.tensors.exchange import Term
 from tests.tensors import reference
 from tests.tensors.support import CODECS, contents, f32, refused, seeded, spec, write_delta
@@ -157,7 +157,7 @@ def test_a_full_disk_is_an_os_error_and_leaves_nothing(tmp_path, monkeypatch):
     ("codec", "error"), [("fp32", 0), ("bf16", 2**-8), ("int8", 0.501 / 127), ("int4", 0.501 / 7)]
 )
 def test_a_codec_stays_within_half_a_step_and_keeps_the_rest(tmp_path, codec, error, dtype):
-    cut = {path: a.astype(DTYPES[dtype]) for path, a in noise(np.random.default_rng(2)).items()}
+    cut = {path: a.astype(numpy_dtype(dtype)) for path, a in noise(np.random.default_rng(2)).items()}
     source, out, residual = weights.save(cut, tmp_path / "cut"), tmp_path / "delta", tmp_path / "residual"
     norm = exchange.encode_delta(source, out, SPECS, codec, residual_in=None, residual_out=residual)
     decoded = {s.path: np.array(reference.decode(out.read_bytes(), s.model_dump(), codec)) for s in SPECS}
@@ -258,7 +258,7 @@ def test_a_damaged_delta_is_only_ever_a_refusal(tmp_path):
 
 
 def test_weights_become_canonical_float32_from_any_float(tmp_path):
-    source = weights.save({p: a.astype(DTYPES["BF16"]) for p, a in filled(1.5).items()}, tmp_path / "in")
+    source = weights.save({p: a.astype(numpy_dtype("BF16")) for p, a in filled(1.5).items()}, tmp_path / "in")
     exchange.write_weights(source, tmp_path / "head", SPECS)
     exchange.screen_weights(tmp_path / "head", SPECS)
     assert (tmp_path / "head").read_bytes() == weights.to_bytes(filled(1.5))

@@ -15,7 +15,7 @@ from torch import nn
 
 from p2pd import weights
 from p2pd.tensors import safetensors_file
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import COMMON_NAMES, numpy_dtype
 from p2pd.tensors.recognise import EXTENSIONS
 from p2pd.tensors.state import Entry
 from tests.tensors.support import FORMATS, contents, f32, refused, seeded
@@ -27,7 +27,9 @@ MNIST = os.environ.get("P2PD_BURN_MNIST")
 def any_bits(rng, dtype, shape, format):
     if dtype == "BOOL":
         return np.asarray(rng.random(shape) < 0.5)
-    array = np.frombuffer(bytearray(rng.bytes(math.prod(shape) * DTYPES[dtype].itemsize)), DTYPES[dtype])
+    array = np.frombuffer(
+        bytearray(rng.bytes(math.prod(shape) * numpy_dtype(dtype).itemsize)), numpy_dtype(dtype)
+    )
     if format.startswith("json") and dtype[0] in "FB":
         with np.errstate(invalid="ignore"):
             array[np.isnan(array)] = math.nan  # JSON keeps no NaN's payload
@@ -39,7 +41,7 @@ def any_bits(rng, dtype, shape, format):
 @given(seed=st.integers(0, 2**32), shape=st.lists(st.integers(0, 5), max_size=3), name=st.text(max_size=6))
 def test_every_dtype_survives_and_saves_to_the_same_bytes(format, seed, shape, name):
     rng = np.random.default_rng(seed)
-    dtypes = [dtype for dtype in DTYPES if format != "burnpack" or not dtype.startswith("F8")]
+    dtypes = [dtype for dtype in COMMON_NAMES if format != "burnpack" or not dtype.startswith("F8")]
     model = {f"{name}.{dtype}": any_bits(rng, dtype, tuple(shape), format) for dtype in dtypes}
     model["tied"] = model[f"{name}.F32"]
     data = weights.to_bytes(weights.Tensors.of(model, {"note": name}), format)
@@ -53,7 +55,11 @@ def test_every_dtype_survives_and_saves_to_the_same_bytes(format, seed, shape, n
 @pytest.mark.parametrize("precision", ["full", "half"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_file_gets_its_extension_and_becomes_an_artifact(tmp_path, format, precision):
-    model = {"w": f32(0.1, -math.inf, *range(99)), "b": f32(3).astype(DTYPES["BF16"]), "n": np.array(70_000)}
+    model = {
+        "w": f32(0.1, -math.inf, *range(99)),
+        "b": f32(3).astype(numpy_dtype("BF16")),
+        "n": np.array(70_000),
+    }
     path = weights.save(model, tmp_path / "model", format, precision=precision)
     assert path.name == "model" + EXTENSIONS[format][0]
     assert path.read_bytes() == weights.to_bytes(dict(reversed(model.items())), format, precision=precision)

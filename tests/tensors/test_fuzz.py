@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from p2pd import P2pdError, weights
 from p2pd.core.descriptor import Descriptor
 from p2pd.core.errors import Refusal
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import COMMON_NAMES
 from tests.tensors.support import contents, f32, safetensors_bytes, seeded
 
 EXAMPLES = os.environ.get("P2PD_FUZZ_EXAMPLES")
@@ -31,7 +31,7 @@ MODEL = weights.Tensors(
 )
 WORDS = st.sampled_from(
     [
-        *DTYPES,
+        *COMMON_NAMES,
         *MODEL,
         *MODEL.metadata,
         *("dtype", "shape", "data_offsets", "param_id", "metadata", "__metadata__", "scalars", "format"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from p2pd import weights
 from p2pd.tensors import kernel
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import numpy_dtype
 from tests.tensors.support import FORMATS, contents, f32, refused, seeded
 
 
@@ -133,7 +133,7 @@ def test_a_merge_streams_into_every_format(format, tmp_path):
     decay=st.floats(0, 1),
 )
 def test_the_merge_is_the_exact_rational_result_rounded(seed, dtype, shares, decay):
-    base, *others = np.random.default_rng(seed).normal(size=(len(shares) + 1, 24)).astype(DTYPES[dtype])
+    base, *others = np.random.default_rng(seed).normal(size=(len(shares) + 1, 24)).astype(numpy_dtype(dtype))
     merged = weights.merge({"w": base}, zip([{"w": o} for o in others], shares, strict=True), root_ema=decay)
     exact = []
     for old, *news in zip(*([Fraction(float(v)) for v in row] for row in (base, *others)), strict=True):

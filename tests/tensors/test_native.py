@@ -16,7 +16,7 @@ from p2pd import weights
 from p2pd.core.errors import Refusal
 from p2pd.tensors import codecs, exchange, native
 from p2pd.tensors.codecs import Source, encode_lossy, source_of
-from p2pd.tensors.dtypes import DTYPES, WIDE_BLOCK
+from p2pd.tensors.dtypes import WIDE_BLOCK, numpy_dtype
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, run_merge
 from tests.tensors.support import CODECS, ROOT, contents, spec
 from tests.tensors.workload import fingerprint
@@ -64,7 +64,7 @@ def floats(rng, size, dtype="F32", *, harm=0.0):
     values[rng.random(size) < 0.1] *= 0
     if rng.random() < harm:
         values[pick(rng, 0, -1, size // 2)] = pick(rng, math.nan, math.inf, LARGEST, -LARGEST, 6e4, 1e308)
-    return misaligned(rng, values.astype(DTYPES[dtype]))
+    return misaligned(rng, values.astype(numpy_dtype(dtype)))
 
 
 def misaligned(rng, values):
@@ -80,7 +80,7 @@ def source(rng, size, stored, harm):
     # A peer may send what no encoder of ours would: the lowest step, or a negative scale.
     codec = codecs.CODECS[stored]
     entries = codec.components("w", (size,))
-    steps = rng.integers(0, 256, entries["values"].size, np.uint8).view(DTYPES[entries["values"].dtype])
+    steps = rng.integers(0, 256, entries["values"].size, np.uint8).view(numpy_dtype(entries["values"].dtype))
     return Source(codec, {"values": steps, "scales": floats(rng, entries["scales"].size, harm=harm)})
 
 
@@ -153,7 +153,7 @@ def test_a_delta_its_residual_and_its_norm_agree(tmp_path, codec, dtype):
     rng, size = np.random.default_rng(2), WIDE_BLOCK + 333 if dtype == "F32" else 333
     specs = [spec("mean", 5, role="buffer"), spec("w", size)]
     cut = weights.save(
-        {s.path: rng.normal(size=s.shape).astype(DTYPES[dtype]) for s in specs}, tmp_path / "a"
+        {s.path: rng.normal(size=s.shape).astype(numpy_dtype(dtype)) for s in specs}, tmp_path / "a"
     )
     carried = weights.save({"w": rng.normal(0, 0.01, size).astype(np.float32)}, tmp_path / "b")
     assert isinstance(agreed(publish), tuple)

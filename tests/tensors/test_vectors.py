@@ -15,7 +15,7 @@ from p2pd.core.canonical import digest, pack
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import MergeSettings
 from p2pd.tensors import exchange
-from p2pd.tensors.dtypes import DTYPES
+from p2pd.tensors.dtypes import numpy_dtype
 from p2pd.tensors.inventory import layout_hash, schema_hash
 from tests.tensors import reference
 from tests.tensors.support import ROOT, write_delta
@@ -56,7 +56,8 @@ def test_inventory_hashes(case):
 @vectors("descriptors")
 def test_canonical_files_and_their_descriptors(case):
     stored = {
-        p: np.array(t["values"], DTYPES[t["dtype"]]).reshape(t["shape"]) for p, t in case["stored"].items()
+        p: np.array(t["values"], numpy_dtype(t["dtype"])).reshape(t["shape"])
+        for p, t in case["stored"].items()
     }
     data = weights.to_bytes(weights.Tensors(stored, case["ties"]), case["descriptor"]["format"])
     assert data.hex() == case["file"]

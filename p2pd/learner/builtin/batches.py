@@ -1,7 +1,6 @@
 """A rank's endless stream of batches: its share of the node's data, from a place that can be resumed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +30,12 @@ def spool_file(home: Home) -> Path:
     return home.learner_folder / "data.sqlite"
 
 
-@contextmanager
-def preparing(home: Home, node: NodeSettings, length: int) -> Iterator[None]:
+def preparing(home: Home, node: NodeSettings, length: int) -> AbstractContextManager[object]:
     """Check the start of the node's data, and keep its spool filling meanwhile."""
     assert node.data is not None
     if node.eval_data:
         Dataset(node.eval_data, node).check()
-    with spooling(Dataset(node.data, node, node.eval_data), spool_file(home), block_characters(length)):
-        yield
+    return spooling(Dataset(node.data, node, node.eval_data), spool_file(home), block_characters(length))
 
 
 class Batches:

@@ -52,7 +52,7 @@ class Checkpoint:
         return any(".lora_" in path for path in self.tensors)
 
     def load_weights(self, model: nn.Module) -> None:
-        self._copy_into(named_tensors(model), lambda path: path, every=True)
+        self._copy_into(model, lambda path: path, every=True)
 
     def load_adapter(self, model: nn.Module) -> None:
         own = adapter_config(model)
@@ -69,12 +69,11 @@ class Checkpoint:
                 f"The adapter in {self.path} has `{name}` = {theirs}, but the run's [adapter] gives {ours}.",
                 f"{_CHANGE} Or found the run again with the same setting.",
             )
-        self._copy_into(named_tensors(model), saved_name, every=False)
+        self._copy_into(model, saved_name, every=False)
 
-    def _copy_into(
-        self, live: Mapping[str, Tensor], stored_name: Callable[[str], str], *, every: bool
-    ) -> None:
+    def _copy_into(self, model: nn.Module, stored_name: Callable[[str], str], *, every: bool) -> None:
         """Fill `every` tensor, or else the trainable ones."""
+        live = named_tensors(model)
         tied = ties(live)
         targets = {stored_name(path): tied.get(path, path) for path in live}
         values = {}

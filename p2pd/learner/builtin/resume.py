@@ -87,7 +87,7 @@ class Bookmark:
         if header and header.device == self._device.type:
             set_rng_state = torch.cuda.set_rng_state if self._device.type == "cuda" else torch.set_rng_state
             set_rng_state(record["rng"])
-        moment = header and (header.epoch, header.round, header.warm_steps)
+        moment = (header.epoch, header.round, header.warm_steps) if header else None
         # A crash between two ranks' saves leaves them with the state of different steps.
         if len(set(self._ranks.gather(moment))) > 1 or header is None:
             return

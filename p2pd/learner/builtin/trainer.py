@@ -82,7 +82,8 @@ class Trainer:
         if not self.optimizer.state:
             self.warm_steps = 0
         self.warm_steps += 1
-        rate = self._schedule.next_rate(self.swarm, self.warm_steps)
+        round_, count = (self.swarm.round, self.swarm.count) if self.swarm else (0, None)
+        rate = self._schedule.next_rate(round_, count, self.warm_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()

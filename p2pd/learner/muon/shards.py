@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from p2pd.core.errors import UsageError
-from p2pd.learner.ranks import local, shard_span
+from p2pd.learner.ranks import is_sharded, local, shard_span
 
 # Whole matrices that one rank holds at a time, unless a single one is larger: 64 MiB in float32.
 BATCH_VALUES = 1 << 24
@@ -33,7 +33,7 @@ class Split:
 
 
 def placement(tensor: Tensor) -> tuple[object, ...] | None:
-    return (tensor.device_mesh, *tensor.placements) if isinstance(tensor, DTensor) else None
+    return (tensor.device_mesh, *tensor.placements) if is_sharded(tensor) else None
 
 
 def unsupported_layout(name: str, problem: str) -> UsageError:
@@ -48,7 +48,7 @@ def split_of(name: str, tensor: Tensor, mesh: DeviceMesh | None) -> Split | None
     """None if every rank holds the whole tensor."""
     if tensor.layout != torch.strided:
         raise unsupported_layout(name, f"is stored as {tensor.layout}")
-    if not isinstance(tensor, DTensor):
+    if not is_sharded(tensor):
         return None
     if mesh is None or tensor.device_mesh != mesh:
         raise unsupported_layout(name, "is on another device mesh than the rest of the model")

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from p2pd.core.errors import UsageError
 from p2pd.learner.muon.shards import Split, split_of
-from p2pd.learner.ranks import mesh_of
+from p2pd.learner.ranks import is_sharded, mesh_of
 
 MAX_DIMENSIONS = 8
 # torch.compile and activation checkpointing put these in a parameter's path.
@@ -58,7 +57,7 @@ def find_weights(model: nn.Module) -> list[Weight]:
 
 def _memory(leaf: nn.Parameter) -> object:
     # Empty and meta tensors all have address 0, and a DTensor's shard may be empty on some ranks only.
-    if isinstance(leaf, DTensor) or leaf.layout != torch.strided or leaf.is_meta or not leaf.numel():
+    if is_sharded(leaf) or leaf.layout != torch.strided or leaf.is_meta or not leaf.numel():
         return id(leaf)
     return leaf.device, leaf.data_ptr()
 

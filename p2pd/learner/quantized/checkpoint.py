@@ -87,9 +87,8 @@ def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
 
 def install_quantized(model: nn.Module, file: Path, tensors: Mapping[str, Tensor], scheme: Scheme) -> None:
     """Replace each layer that `file` holds quantised. The others, `modules_to_not_convert`, stay dense."""
-    data = mapped(file)
     try:
-        bindings = quantized_weights(read_header(data), data)
+        bindings = quantized_weights(read_header(mapped(file)))
     except Refusal as refusal:
         raise _damaged(refusal.message) from None
     stored = {binding.names[0].removesuffix(".weight"): binding.shape for binding in bindings}
