@@ -18,37 +18,15 @@ from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
 from p2pd.tensors import safetensors_file
-from p2pd.tensors.chunking import describe
+from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
 from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
-from p2pd.tensors.dtypes import (
-    BLOCK,
-    WIDE_BLOCK,
-    Array,
-    dtype_name,
-    kind_of,
-    not_finite,
-    require_finite,
-    spans,
-)
+from p2pd.tensors.dtypes import WIDE_BLOCK, Array, dtype_name, kind_of, not_finite, require_finite, spans
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
-from p2pd.tensors.state import Entry
-
-__all__ = [
-    "Term",
-    "describe",
-    "encode_delta",
-    "max_bytes",
-    "outer_step",
-    "screen_base",
-    "screen_delta",
-    "screen_momentum",
-    "screen_weights",
-    "write_weights",
-]
+from p2pd.tensors.state import COPY_BLOCK, Entry
 
 _HEADER_SLACK = 4096  # room for another implementation's metadata
 
@@ -70,13 +48,9 @@ def _float32(specs: Sequence[TensorSpec]) -> list[Entry]:
     return [Entry(spec.path, "F32", spec.shape) for spec in specs]
 
 
-def _sized(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, int]]:
-    return [(spec, math.prod(spec.shape)) for spec in specs]
-
-
 def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """A learner's file, in any float dtypes, as flat views."""
-    tensors = safetensors_file.read(mapped(path))
+    tensors = safetensors_file.read_header(mapped(path)).views()
     wanted = {spec.path for spec in specs}
     arrays = {name: tensors[name] for name in (*tensors.stored, *(wanted & tensors.ties.keys()))}
     for alias in wanted & tensors.ties.keys():
@@ -90,10 +64,9 @@ def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
 
 
 def _open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    data = mapped(path)
-    header = safetensors_file.read_header(data, "parent")
+    header = safetensors_file.read_header(mapped(path), "parent")
     require_storage(header, specs, "fp32", "parent")
-    return {name: array.reshape(-1) for name, array in header.views(data).items()}
+    return {name: array.reshape(-1) for name, array in header.views().items()}
 
 
 def _require_size(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> None:
@@ -111,7 +84,8 @@ def _squares(source: Source, spec: TensorSpec, start: int, stop: int) -> float:
 
 def _norm(squares: Callable[[TensorSpec, int, int], float], specs: Sequence[TensorSpec]) -> float:
     """Sums round by their blocks, so the author and its peers take the same ones, with or without C."""
-    return math.sqrt(math.fsum(map_blocks(lambda: squares, _sized(specs), block=WIDE_BLOCK)))
+    sized = [(spec, math.prod(spec.shape)) for spec in specs]
+    return math.sqrt(math.fsum(map_blocks(lambda: squares, sized, block=WIDE_BLOCK)))
 
 
 def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
@@ -126,7 +100,7 @@ def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
     arrays = _open_floats(source, specs)
     with Writer(out, _float32(specs)) as writer, np.errstate(all="ignore"):
         for name, flat in arrays.items():
-            for start, stop in spans(flat.size, 8 * BLOCK):
+            for start, stop in spans(flat.size, COPY_BLOCK):
                 values = flat[start:stop].astype(np.float32, copy=False)
                 require_finite(values, name)
                 writer.put(name, values, start)
@@ -135,7 +109,7 @@ def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
 def screen_weights(path: Path, specs: Sequence[TensorSpec]) -> None:
     _require_size(path, specs, "fp32")
     for name, flat in _open_float32(path, specs).items():
-        for start, stop in spans(flat.size, 8 * BLOCK):
+        for start, stop in spans(flat.size, COPY_BLOCK):
             require_finite(flat[start:stop], name)
 
 
@@ -146,8 +120,7 @@ def screen_momentum(path: Path, specs: Sequence[TensorSpec]) -> None:
 
 def screen_base(path: Path) -> None:
     """Check a base's safetensors file, and each AWQ and NF4 weight in it against its contract."""
-    data = mapped(path)
-    quantized_weights(safetensors_file.read_header(data, "base"), data)
+    quantized_weights(safetensors_file.read_header(mapped(path)))
 
 
 def encode_delta(
@@ -224,31 +197,21 @@ def outer_step(
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
     with ExitStack() as stack:
         head = stack.enter_context(Writer(weights_out, _float32(specs)))
-        carry = (
-            stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
-            if settings.momentum
-            else None
-        )
-        jobs = []
-        for spec in specs:
-            trained = spec.role == "trainable"
-            parts = [
-                Part(
-                    [file[spec.path] for file in (files if trained else files[-1:])], term.weight, term.scale
-                )
-                for term, files in opened
-            ]
-            jobs.append(
-                TensorMerge(
-                    spec.path,
-                    "deltas" if trained else "buffers",
-                    weights[spec.path],
-                    parts,
-                    partial(head.put, spec.path),
-                    velocities.get(spec.path),
-                    partial(carry.put, spec.path) if carry and trained else None,
-                )
-            )
-        run_merge(
-            jobs, Rule(settings.root_ema, settings.momentum, settings.trim), threads=threads, block=block
-        )
+        carry = None
+        if settings.momentum:
+            carry = stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
+
+        def merge_of(spec: TensorSpec) -> TensorMerge:
+            path, trained = spec.path, spec.role == "trainable"
+            parts = []
+            for term, files in opened:
+                counted = files if trained else files[-1:]  # a buffer holds values, so the latest stands
+                parts.append(Part([file[path] for file in counted], term.weight, term.scale))
+            sink = partial(head.put, path)
+            if not trained:
+                return TensorMerge(path, "buffers", weights[path], parts, sink)
+            carry_sink = partial(carry.put, path) if carry else None
+            return TensorMerge(path, "deltas", weights[path], parts, sink, velocities.get(path), carry_sink)
+
+        rule = Rule(settings.root_ema, settings.momentum, settings.trim)
+        run_merge([merge_of(spec) for spec in specs], rule, threads=threads, block=block)

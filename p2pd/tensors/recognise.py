@@ -88,10 +88,6 @@ def input_path(path: Path, format: Format | None = None) -> Path:
     raise UsageError("no_such_file", f"{path} does not exist.", "Check the path.")
 
 
-def is_gzip(data: memoryview) -> bool:
-    return bytes(data[:3]) == b"\x1f\x8b\x08"
-
-
 def sniff(data: memoryview) -> Format | None:
     """The format that uncompressed bytes look like. Refuses what a failed download leaves behind."""
     start = bytes(data[:256])
@@ -119,7 +115,7 @@ def settle(expected: Format | None, content: Format | None, compressed: bool) ->
     assumed = content or (uncompressed(expected) if expected else None)
     if assumed is None:
         raise Refusal("unknown_format", "This is in no tensor format that p2pd knows.", f"It reads {_KNOWN}.")
-    found = cast(Format, assumed + "_gz" * compressed)
+    found = cast(Format, f"{assumed}_gz" if compressed else assumed)
     if found not in EXTENSIONS:
         raise Refusal(
             "wrong_extension", "The file is compressed with gzip.", "Unpack it with `gunzip` first."

@@ -1,7 +1,6 @@
 """A rank's endless stream of batches: its share of the node's data, from a place that can be resumed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from p2pd.control.learner_messages import Reading
 from p2pd.core.canonical import Record
 from p2pd.core.config import NodeSettings
 from p2pd.core.home import Home
+from p2pd.core.records import Claim, Coverage
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import Encoder, Piece
 from p2pd.data.packing import Packer
 from p2pd.data.sharing import Place, Reader
 from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.ranks import Ranks, topology
-from p2pd.learner.swarm import Swarm
+from p2pd.learner.swarm import DataClaim, Swarm
 
 
 class Position(Record):
@@ -31,17 +30,17 @@ def spool_file(home: Home) -> Path:
     return home.learner_folder / "data.sqlite"
 
 
-@contextmanager
-def preparing(home: Home, node: NodeSettings, length: int) -> Iterator[None]:
+def preparing(home: Home, node: NodeSettings, length: int) -> AbstractContextManager[object]:
     """Check the start of the node's data, and keep its spool filling meanwhile."""
     assert node.data is not None
     if node.eval_data:
         Dataset(node.eval_data, node).check()
-    with spooling(Dataset(node.data, node, node.eval_data), spool_file(home), block_characters(length)):
-        yield
+    return spooling(Dataset(node.data, node, node.eval_data), spool_file(home), block_characters(length))
 
 
 class Batches:
+    """Owns one rank's place in the data, and the tokens that it has read but not yet used."""
+
     def __init__(
         self, spool: Spool, tokenizer: Any, length: int, run: str, peer_id: str, skip_bad: bool = False
     ) -> None:
@@ -78,13 +77,18 @@ class Batches:
         coverages, skipped, truncated, empty = zip(*told, strict=True)
         for coverage in coverages:
             reader.add(coverage)
-        reader.hear(swarm._claims)
+        reader.hear({peer: _as_record(claim) for peer, claim in swarm.data_claims.items()})
         coverage = reader.coverage
-        reading = Reading(
+        swarm.claim_data(coverage.dataset, passes=coverage.passes, taken=int(coverage.taken, 16))
+        swarm.record_data(
             passes=coverage.passes,
             shared_with=len(reader.holders),
             skipped=state.skipped + sum(skipped),
             truncated=sum(truncated),
             empty=state.empty + sum(empty),
         )
-        swarm._note_data(coverage, reading)
+
+
+def _as_record(claim: DataClaim) -> Claim:
+    coverage = Coverage(dataset=claim.dataset, passes=claim.passes, taken=f"{claim.taken:x}")
+    return Claim(coverage=coverage, work=claim.work)
