@@ -107,7 +107,7 @@ class Evaluated(Record):
 
 
 class Reading(Record):
-    """What the built-in learner has met in its data. Sent when it changes."""
+    """What the learner has met in its data. Sent when it changes."""
 
     op: Literal["reading"] = "reading"
     passes: Count = 0

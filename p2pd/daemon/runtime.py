@@ -9,6 +9,7 @@ import trio
 from p2pd.core.wakeup import Wakeup
 
 T = TypeVar("T")
+Flag = trio.Event  # set once, and awaited by any number of tasks
 
 
 class Runtime:
@@ -19,7 +20,7 @@ class Runtime:
         self.sleep = trio.sleep
         self.spawn = nursery.start_soon
         self.in_thread = trio.to_thread.run_sync
-        self.event = trio.Event
+        self.flag = Flag
         self.semaphore = trio.Semaphore
         self.wakeup = Wakeup
         self.log = structlog.get_logger()

@@ -77,7 +77,7 @@ class Runtime:
         return result
 
     async def gather(self, tasks):
-        results, done = [], self.event()
+        results, done = [], self.flag()
 
         async def run(task):
             results.append(await task())
@@ -90,8 +90,8 @@ class Runtime:
             await done.wait()
         return results
 
-    def event(self):
-        return Event(self)
+    def flag(self):
+        return Flag(self)
 
     def semaphore(self, count):
         return Semaphore(self, count)
@@ -116,7 +116,7 @@ def _unlogged(_event, **_fields):
     pass
 
 
-class Event:
+class Flag:
     def __init__(self, runtime):
         self._runtime = runtime
         self._waiting = []  # None once it is set

@@ -2,9 +2,7 @@
 
 from collections.abc import Hashable
 
-import trio
-
-from p2pd.daemon.runtime import Runtime
+from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.rounds import events
 
 MAX_WAITING = 1024
@@ -23,7 +21,7 @@ class EventQueue:
         self.wake_driver = runtime.wakeup()
         self._runtime = runtime
         self._waiting: dict[Hashable, tuple[float, events.MachineEvent]] = {}
-        self._senders: list[trio.Event] = []
+        self._senders: list[Flag] = []
 
     def post(self, event: events.MachineEvent) -> None:
         if isinstance(event, _DROPPABLE) and len(self._waiting) >= MAX_WAITING:
@@ -35,12 +33,12 @@ class EventQueue:
 
     async def send(self, event: events.MachineEvent) -> None:
         """Post it, and wait until the driver has committed whatever follows from it."""
-        done = self._runtime.event()
+        done = self._runtime.flag()
         self._senders.append(done)
         self.post(event)
         await done.wait()
 
-    def take(self) -> tuple[list[tuple[float, events.MachineEvent]], list[trio.Event]]:
+    def take(self) -> tuple[list[tuple[float, events.MachineEvent]], list[Flag]]:
         """For the driver: the events with their times, in order, and those who wait for them."""
         taken = list(self._waiting.values()), self._senders
         self._waiting, self._senders = {}, []

@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Iterable
 from functools import partial
 from typing import TypeVar
 
-import trio
-
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
@@ -15,7 +13,7 @@ from p2pd.core.text import short
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.merges import Merges
-from p2pd.daemon.runtime import Runtime
+from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.net.network import Network
 from p2pd.rounds.actions import (
     DownloadJob,
@@ -56,7 +54,7 @@ class Jobs:
         self._screener = screener
         self._merges = merges
         self._screening = runtime.semaphore(2)
-        self._pulls: dict[str, trio.Event] = {}
+        self._pulls: dict[str, Flag] = {}
 
     async def run(self, job: Job) -> None:
         with Hold(self._artifacts.holds) as hold:
@@ -97,7 +95,7 @@ class Jobs:
             await pull.wait()
         if self._is_screened(signed):
             return JobResult.OK
-        self._pulls[candidate.id] = self._runtime.event()
+        self._pulls[candidate.id] = self._runtime.flag()
         try:
             if not await self._network.fetch(candidate.delta, patience_s=patience_s, prefer=candidate.author):
                 return JobResult.UNAVAILABLE

@@ -40,7 +40,7 @@ class Driver:
         jobs: Jobs,
     ) -> None:
         self.events = events
-        self.has_genesis = runtime.event()
+        self.has_genesis = runtime.flag()
         self.orders: actions.LearnerOrders | None = None  # the latest
         self.wake_learner = runtime.wakeup()
         self._runtime = runtime

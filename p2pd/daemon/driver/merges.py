@@ -3,13 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-import trio
-
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe
 from p2pd.daemon.driver.event_queue import EventQueue
-from p2pd.daemon.runtime import Runtime
+from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.rounds.events import MergeTimed
 from p2pd.store.merging import Merger, Refs
 
@@ -17,8 +15,8 @@ from p2pd.store.merging import Merger, Refs
 @dataclass
 class _Forecast:
     recipe: Recipe
-    done: trio.Event
-    outdated: trio.Event
+    done: Flag
+    outdated: Flag
     refs: Refs | None = None
 
 
@@ -50,7 +48,7 @@ class Merges:
 
     async def forecast(self, recipe: Recipe, hold: Hold) -> None:
         """Returns when the tip moves, so the result is held for as long as it can be of use."""
-        forecast = self._forecast = _Forecast(recipe, self._runtime.event(), self._runtime.event())
+        forecast = self._forecast = _Forecast(recipe, self._runtime.flag(), self._runtime.flag())
         with suppress(Refusal, OSError):  # the real merge meets it again, and knows what to do
             forecast.refs = await self.run(recipe, hold)
         forecast.done.set()
