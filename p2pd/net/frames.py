@@ -140,19 +140,19 @@ class Peers(Record):
     records: PeerRecords
 
 
-class Notice(Record):
+class OperatorNotice(Record):
     """Something that the receiver's operator should know, such as why the link is about to close."""
 
     kind: Literal["notice"] = "notice"
     problem: Problem
 
 
-class Want(Record):
+class WantArtifact(Record):
     kind: Literal["want"] = "want"
     artifact: Id
 
 
-class Unwant(Record):
+class UnwantArtifact(Record):
     kind: Literal["unwant"] = "unwant"
     artifact: Id
 
@@ -179,7 +179,7 @@ class Get(Record):
     chunk: Index | None = None  # None asks for the descriptor
 
 
-NoteBody = Ping | Pong | Peers | Notice | Want | Unwant | Have | Coming | Get
+NoteBody = Ping | Pong | Peers | OperatorNotice | WantArtifact | UnwantArtifact | Have | Coming | Get
 
 
 class Note(Record):

@@ -29,7 +29,7 @@ from p2pd.core.text import short
 from p2pd.net.frames import GOSSIP
 from p2pd.net.link import CONTROL_WINDOW_BYTES, Link
 from p2pd.net.transport.connection import Stream
-from p2pd.net.transport.pacing import Allowance, Pacer
+from p2pd.net.transport.pacing import Pacer, TokenBucket
 
 MAX_GOSSIP_BYTES = 256 << 10
 MAX_RPC_BYTES = MAX_GOSSIP_BYTES + 1024
@@ -58,7 +58,7 @@ class Gossip:
         # Peers remember numbers across our restart, so do not start from the same one, or from a clock.
         self._sequence = secrets.randbits(62)
         self._seen: OrderedDict[bytes, None] = OrderedDict()
-        self._budget = Allowance(RELAYED_BYTES_PER_S, RELAYED_BURST_BYTES)
+        self._budget = TokenBucket(RELAYED_BYTES_PER_S, RELAYED_BURST_BYTES)
         self._publish, self._unpublished = trio.open_memory_channel[bytes](MAX_UNPUBLISHED)
         # What the router reads from its `Pubsub`.
         self.peers: dict[ID, Link] = {}

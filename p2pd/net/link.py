@@ -24,15 +24,15 @@ from p2pd.net.frames import (
     Hello,
     Note,
     NoteBody,
-    Notice,
+    OperatorNotice,
     Ping,
     Pong,
     Problem,
 )
 from p2pd.net.peers.admission import LINGER_S
 from p2pd.net.transport.connection import MAX_STREAMS, Connection, Stream, too_many_streams
-from p2pd.net.transport.pacing import Allowance, Pacer
-from p2pd.net.transport.sockets import Caps
+from p2pd.net.transport.pacing import Pacer, TokenBucket
+from p2pd.net.transport.sockets import BandwidthCaps
 
 PING_INTERVAL_S = 5.0
 SILENCE_S = 30.0
@@ -59,20 +59,20 @@ class Outbox:
     def __init__(self) -> None:
         self._frames: deque[bytes] = deque()
         self._size_bytes = 0
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
 
     def put(self, frame: bytes) -> bool:
         if len(self._frames) >= MAX_QUEUED_FRAMES or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
             return False
         self._frames.append(frame)
         self._size_bytes += len(frame)
-        self._bell.set()
+        self._wakeup.set()
         return True
 
     async def deliver(self, connection: Connection, protocol: str) -> None:
         stream = await connection.open(protocol)
         while True:
-            await self._bell.wait()
+            await self._wakeup.wait()
             while self._frames:
                 batch, size_bytes = [], 0
                 while self._frames and size_bytes < _BATCH_BYTES:
@@ -100,8 +100,8 @@ class Link:
         self._bulk_attached = trio.Event()
         self._notes = Outbox()
         self._messages = Outbox()
-        self._allowance = Allowance(MESSAGES_PER_S, MESSAGE_BURST)
-        self._complaints = Allowance(1, 1)
+        self._message_rate = TokenBucket(MESSAGES_PER_S, MESSAGE_BURST)
+        self._complaint_rate = TokenBucket(1, 1)
         self._pings: dict[int, trio.Event] = {}
         self._pings_sent = 0
         self._leaving: P2pdError | None = None
@@ -122,7 +122,7 @@ class Link:
     def is_open(self) -> bool:
         return not (self._leaving or self.control.pipe.failure)
 
-    def attach_bulk(self, connection: Connection, caps: Caps) -> None:
+    def attach_bulk(self, connection: Connection, caps: BandwidthCaps) -> None:
         if self._bulk or not self.is_open:
             raise LinkError("duplicate", "The link needs no bulk connection.")
         connection.trust(BULK_WINDOW_BYTES)
@@ -152,9 +152,9 @@ class Link:
         """Count one message or piece of gossip from the peer against its rate."""
         if not self.is_open:
             return False
-        if self._allowance.take():
+        if self._message_rate.take():
             return True
-        if self._complaints.take():
+        if self._complaint_rate.take():
             self.refuse(Refusal("too_fast", f"More than {MESSAGES_PER_S} messages a second."))
         return False
 
@@ -174,7 +174,7 @@ class Link:
 
     def dismiss(self, why: P2pdError) -> None:
         """Stop serving the peer now, and close once it has had a moment to read why."""
-        self.post(Notice(problem=Problem.of(why)))
+        self.post(OperatorNotice(problem=Problem.of(why)))
         self._leaving = LinkError(why.reason, why.message)
         self._scope.deadline = min(self._scope.deadline, trio.current_time() + LINGER_S)
 
@@ -193,13 +193,13 @@ class Link:
             with self._scope:
                 async with trio.open_nursery() as self._nursery:
                     for task in (*own, *self.tasks):
-                        self._nursery.start_soon(self._contained, task)
+                        self._nursery.start_soon(self._run_task, task)
         finally:
             self.close(LinkError("closed", "The connection was closed."))
         assert self.control.pipe.failure
         return self.control.pipe.failure
 
-    async def _contained(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
+    async def _run_task(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
             await task(*arguments)
         except (LinkError, Refusal) as error:
@@ -235,7 +235,7 @@ class Link:
         # Never stop accepting: libp2p's yamux would stop reading the whole connection.
         while len(accepted) <= MAX_STREAMS:
             accepted.add(stream := await connection.accept())
-            self._nursery.start_soon(self._contained, handle, stream)
+            self._nursery.start_soon(self._run_task, handle, stream)
         raise too_many_streams()
 
     async def _send_notes(self) -> None:

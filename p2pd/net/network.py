@@ -19,12 +19,12 @@ from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
 from p2pd.net.diagnostics import speed
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.frames import MESSAGES, SPEED, Hello, Notice, PeerRecord
+from p2pd.net.frames import MESSAGES, SPEED, Hello, OperatorNotice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
-from p2pd.net.peers.address_book import Book
+from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, rejection
-from p2pd.net.peers.connections import Switchboard
+from p2pd.net.peers.connections import ConnectionManager
 from p2pd.net.peers.dialer import Dialer
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
 from p2pd.net.transfer.download import Transfer
@@ -33,8 +33,8 @@ from p2pd.net.transfer.seeder import Seeder
 from p2pd.net.transport.connection import Connection, Stream
 from p2pd.net.transport.handshake import Transport
 from p2pd.net.transport.pacing import Pacer
-from p2pd.net.transport.sockets import Caps, Port
-from p2pd.net.warnings import Troubles
+from p2pd.net.transport.sockets import BandwidthCaps, Port
+from p2pd.net.warnings import NetworkWarnings
 from p2pd.store.store import Store
 
 INTERFACE_POLL_S = 5.0
@@ -90,16 +90,16 @@ class Network:
         self._addresses: list[Address] = []
         self._hosts: set[str] = set()
         self._links: dict[str, Link] = {}
-        self._troubles = Troubles()
+        self._warnings = NetworkWarnings()
         self._measuring = trio.Lock()
-        self._book = Book(key, identity, store.ledger)
+        self._book = AddressBook(key, identity, store.ledger)
         self._admission = Admission(key, identity, store.ledger, self._book.has_met)
         self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
         self._seeder = Seeder(store.artifacts, self._fetcher)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)
         self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial)
-        self._caps = Caps()
+        self._caps = BandwidthCaps()
         self.reconfigure(settings)
         self._admission.suggested = self._book.learn
         self._book.on_news = self._dialer.heard_of
@@ -109,7 +109,7 @@ class Network:
     def reconfigure(self, settings: NetworkSettings) -> None:
         """Take up the bootstrap list and the caps. The other settings need a restart."""
         for peer_id in self._dialer.bootstrap:
-            self._troubles.clear(peer_id)
+            self._warnings.clear(peer_id)
         # A fleet may share one node.toml, whose bootstrap list then names this node too.
         listed = map(Address.parse, settings.bootstrap)
         self._dialer.set_bootstrap(each for each in listed if each.peer_id != self._identity.peer_id)
@@ -121,7 +121,7 @@ class Network:
         """Dial a member now. Raises why that failed."""
         peer_id = str(address.peer_id)
         if peer_id not in self._links:
-            failure = await self._switchboard.dial(peer_id, [address])
+            failure = await self._connections.dial(peer_id, [address])
             if failure and peer_id not in self._links:
                 raise failure
 
@@ -150,7 +150,7 @@ class Network:
         ]
 
     def warnings(self) -> list[str]:
-        return self._troubles.texts()
+        return self._warnings.texts()
 
     def send(self, peer_id: str, payload: bytes) -> None:
         """Dropped if the peer is no neighbour, its queue is full, or the payload is past 32 MiB."""
@@ -179,7 +179,7 @@ class Network:
                 for service in self._services:
                     service.detach(link)
         for peer_id in filter(self._book.is_revoked, self._dialer.bootstrap):
-            self._troubles.clear(peer_id)
+            self._warnings.clear(peer_id)
 
     async def measure(self, peer_id: str, pings: int) -> Measurement:
         """Time round trips to a neighbour, then fill the link each way for a moment."""
@@ -207,19 +207,19 @@ class Network:
                 await trio.to_thread.run_sync(self._store.ledger.set_fact, LISTENING_FACT, listening)
             self._find_addresses(listening)
             async with trio.open_nursery() as self._nursery:
-                self._switchboard = Switchboard(
+                self._connections = ConnectionManager(
                     self._identity.peer_id,
                     Transport(self._key, self._nursery, stock=settings.transport == "stock"),
                     self._admission,
                     self._book,
-                    self._troubles,
+                    self._warnings,
                     self._caps,
                     settings.max_peers,
                     self._links,
                     self._open_link,
                 )
                 for port in ports:
-                    self._nursery.start_soon(self._switchboard.listen, port)
+                    self._nursery.start_soon(self._connections.listen, port)
                 for service in (*self._services, self._dialer):
                     self._nursery.start_soon(service.run)
                 task_status.started()
@@ -237,13 +237,13 @@ class Network:
         self._book.set_own(self._admission.instance, self._addresses)
 
     async def _dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
-        failure = await self._switchboard.dial(peer_id, addresses)
+        failure = await self._connections.dial(peer_id, addresses)
         unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
         if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
             if peer_id in self._dialer.bootstrap and not self._links:
                 remedy = remedy_for(addresses[0], failure)
                 text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
-                self._troubles.report(peer_id, failure.reason, text, lasting=True)
+                self._warnings.report(peer_id, failure.reason, text, lasting=True)
             else:
                 log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
         return failure
@@ -252,11 +252,11 @@ class Network:
         link = self._links[connection.peer_id] = Link(connection, hello, self._refused)
         link.control_handlers[MESSAGES] = partial(self._read_messages, link)
         link.bulk_handlers[SPEED] = speed.serve
-        link.note_handlers[Notice] = partial(self._on_notice, link)
+        link.note_handlers[OperatorNotice] = partial(self._on_notice, link)
         for service in self._services:
             service.attach(link)
-        self._troubles.clear(link.peer_id)
-        self._troubles.clear_lasting()  # bootstrap peers are only a way in
+        self._warnings.clear(link.peer_id)
+        self._warnings.clear_lasting()  # bootstrap peers are only a way in
         self._nursery.start_soon(self._run_link, link)
         return link
 
@@ -301,19 +301,19 @@ class Network:
     def _refused(self, peer_id: str, refusal: Refusal) -> None:
         self._call(self._listener.refused, peer_id, refusal)
 
-    def _on_notice(self, link: Link, notice: Notice) -> None:
+    def _on_notice(self, link: Link, notice: OperatorNotice) -> None:
         problem = notice.problem
         if problem.reason == "copied_identity":
             text = (
                 f"Peer {short(link.peer_id)} reports: {printable(problem.message)} {REMEDIES[problem.reason]}"
             )
-            self._troubles.report("copy", problem.reason, text)
+            self._warnings.report("copy", problem.reason, text)
         else:
             refused = rejection(link.peer_id, problem)
-            self._troubles.report(link.peer_id, problem.reason, str(refused))
+            self._warnings.report(link.peer_id, problem.reason, str(refused))
             link.close(refused)
 
     def _on_copy(self, record: PeerRecord) -> None:
         places = ", ".join(Address.parse(text).host_port for text in record.addresses[:3]) or "no address"
         text = f"Another running node ({places}) has this node's identity: a home was copied."
-        self._troubles.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")
+        self._warnings.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")

@@ -7,13 +7,13 @@ import trio
 
 from p2pd.core.text import printable
 
-MAX_PASSING = 8
-PASSING_S = 300.0
+MAX_TRANSIENT = 8
+TRANSIENT_S = 300.0
 
 log = structlog.get_logger()
 
 
-class Troubles:
+class NetworkWarnings:
     """One sentence a subject. Each is logged when it appears, and not again while its reason stays."""
 
     def __init__(self) -> None:
@@ -24,10 +24,10 @@ class Troubles:
         """A lasting trouble stays until it is cleared. The others are bounded: strangers cause them."""
         now, text = trio.current_time(), printable(text)
         is_new = subject not in self._current or self._current[subject][0] != reason
-        self._current[subject] = reason, text, math.inf if lasting else now + PASSING_S
-        passing = [name for name, (_, _, until) in self._current.items() if until != math.inf]
-        if len(passing) > MAX_PASSING:
-            del self._current[passing[0]]
+        self._current[subject] = reason, text, math.inf if lasting else now + TRANSIENT_S
+        transient = [name for name, (_, _, until) in self._current.items() if until != math.inf]
+        if len(transient) > MAX_TRANSIENT:
+            del self._current[transient[0]]
             is_new &= now > self._quiet_until
             if is_new:
                 self._quiet_until = now + 10

@@ -194,7 +194,7 @@ async def test_idle_connections_neither_pile_up_nor_keep_a_member_out(run, monke
         await member.linked(linked, await run.node().start(member))
         while await idle[0].receive_some():  # the oldest has been closed
             pass
-        assert len(member.network._switchboard._lobby._sources) <= pending.MAX_WAITING
+        assert len(member.network._connections._pending._sources) <= pending.MAX_WAITING
     assert ("disconnected", linked.id) not in member.events
 
 

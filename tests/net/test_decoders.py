@@ -43,7 +43,7 @@ FRAMES = [
     (frames.Note.decode, frames.Note(body=frames.Peers(records=(RECORD,)))),
     (frames.Note.decode, frames.Note(body=frames.Have(artifact="a" * 64, whole=False, chunks=(1, 2)))),
     (frames.Note.decode, frames.Note(body=frames.Get(artifact="a" * 64, chunk=3))),
-    (frames.Note.decode, frames.Note(body=frames.Notice(problem=PROBLEM))),
+    (frames.Note.decode, frames.Note(body=frames.OperatorNotice(problem=PROBLEM))),
     (frames.DialBackResults.decode, frames.DialBackResults(results=(RESULT,))),
     (frames.DialBack.decode, frames.DialBack(addresses=RECORD.addresses, ports=(1,))),
 ]

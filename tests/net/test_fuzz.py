@@ -73,7 +73,7 @@ async def transfer(rng, rogue, held):
             [
                 frames.Have(artifact=artifact, whole=rng.random() < 0.5, chunks=(index, index + 1)),
                 frames.Get(artifact=artifact, chunk=rng.choice([None, index])),
-                rng.choice([frames.Want, frames.Unwant, frames.Coming])(artifact=artifact),
+                rng.choice([frames.WantArtifact, frames.UnwantArtifact, frames.Coming])(artifact=artifact),
                 rng.choice([frames.Ping, frames.Pong])(number=index),
             ]
         )

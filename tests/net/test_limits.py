@@ -55,7 +55,7 @@ async def test_a_bad_frame_ends_the_link(rogue, protocol, data, reason):
 
 
 async def test_too_many_wants(rogue):
-    await rogue.post(*(frames.Want(artifact=f"{n:064x}") for n in range(frames.MAX_WANTS + 1)))
+    await rogue.post(*(frames.WantArtifact(artifact=f"{n:064x}") for n in range(frames.MAX_WANTS + 1)))
     assert await rogue.dropped_for() == "too_many_wants"
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2pd.net.link import BULK_WINDOW_BYTES
-from p2pd.net.transport.byte_queue import Pieces
+from p2pd.net.transport.byte_queue import ByteQueue
 from p2pd.net.transport.fast_muxer import FastConnection
 from p2pd.net.transport.stock_muxer import StockConnection
 from tests.net.support import PATIENCE_S, noise
@@ -29,14 +29,14 @@ async def test_more_than_a_window_crosses_each_way_between_the_two(run, dialer):
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 100, 16383, 16384, 60000])), max_size=20))
 def test_pieces_come_out_as_they_went_in(steps):
-    pieces, added, taken = Pieces(), b"", []
+    queue, added, taken = ByteQueue(), b"", []
     for index, (adding, size) in enumerate(steps):
         if adding:
-            pieces.add(DATA[index : index + size])
+            queue.add(DATA[index : index + size])
             added += DATA[index : index + size]
         else:
-            expected = min(size, pieces.size_bytes)
-            taken += (views := pieces.take(size))
+            expected = min(size, queue.size_bytes)
+            taken += (views := queue.take(size))
             assert sum(map(len, views)) == expected
-    assert b"".join(taken + pieces.take(len(added))) == added
-    assert pieces.size_bytes == 0
+    assert b"".join(taken + queue.take(len(added))) == added
+    assert queue.size_bytes == 0

@@ -226,7 +226,9 @@ async def test_retries_start_short_back_off_with_jitter_and_never_stop(run, auto
         return UsageError("port_closed", "")
 
     address = Address.parse(f"127.0.0.1:1/p2p/{Key.generate().public}")
-    dialling = dialer.Dialer(address_book.Book(node.key, node.identity, node.store.ledger), 8, {}, dial)
+    dialling = dialer.Dialer(
+        address_book.AddressBook(node.key, node.identity, node.store.ledger), 8, {}, dial
+    )
     dialling.set_bootstrap([address])
     with trio.move_on_after(3600):
         await dialling.run()

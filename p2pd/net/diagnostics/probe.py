@@ -80,7 +80,7 @@ async def probe(
                 else:
                     stack.callback(port.close)
                     bound.append(str(port.address))
-                    nursery.start_soon(_stand_in, transport, port)
+                    nursery.start_soon(_answer_handshakes, transport, port)
             addresses = [a for a in map(Address.parse, settings.bootstrap) if a.peer_id != identity.peer_id]
             findings = Findings(
                 await _try_all(transport, admission, addresses), dialable(settings, bound), listen_error
@@ -97,7 +97,7 @@ async def probe(
     return findings
 
 
-async def _stand_in(transport: Transport, port: Port) -> None:
+async def _answer_handshakes(transport: Transport, port: Port) -> None:
     async def shake_hands(pipe: Pipe) -> None:
         with suppress(LinkError), trio.move_on_after(dialback.TIMEOUT_S):
             connection = await transport.upgrade(pipe, dialer=False)

@@ -14,15 +14,15 @@ from p2pd.core.network import Address
 from p2pd.core.wakeup import Wakeup
 from p2pd.net.frames import MAX_RECORDS_PER_NOTE, PeerRecord, Peers
 from p2pd.net.link import Link
-from p2pd.net.peers.saved_addresses import BOOK_FACT, MAX_KNOWN, Known, SavedBook, saved_book
-from p2pd.net.transport.pacing import Allowance
+from p2pd.net.peers.saved_addresses import BOOK_FACT, MAX_KNOWN, KnownPeer, SavedBook, saved_book
+from p2pd.net.transport.pacing import TokenBucket
 from p2pd.store.ledger import Ledger
 
 _SHARE_INTERVAL_S = 0.1
 _SAVE_INTERVAL_S = 1.0
 
 
-class Book:
+class AddressBook:
     def __init__(self, key: Key, identity: Identity, ledger: Ledger) -> None:
         self.on_news: Callable[[str], None] = lambda peer_id: None
         self.on_copy: Callable[[PeerRecord], None] = lambda record: None
@@ -38,9 +38,9 @@ class Book:
         self._unshared: dict[Link, set[str]] = {}
         self._overtaken = 0
         self._behind = False
-        self._reissues: Allowance | None = None
-        self._share_bell = Wakeup()
-        self._save_bell = Wakeup()
+        self._reissue_rate: TokenBucket | None = None
+        self._wake_sharer = Wakeup()
+        self._wake_saver = Wakeup()
 
     def peer_ids(self) -> list[str]:
         return [
@@ -73,7 +73,7 @@ class Book:
         texts = tuple(map(str, addresses))
         if self._own is None or self._own.addresses != texts:
             self._issue(instance, texts)
-        self._go_past()
+        self._outrank_others()
 
     def attach(self, link: Link) -> None:
         self._links[link.peer_id] = link
@@ -81,7 +81,7 @@ class Book:
         link.note_handlers[Peers] = partial(self._on_peers, link)
         if self._own:
             link.post(Peers(records=(self._own,)))
-        self._share_bell.set()
+        self._wake_sharer.set()
 
     def detach(self, link: Link) -> None:
         if self._unshared.pop(link, None) is not None:
@@ -99,7 +99,7 @@ class Book:
                 continue
             record.verify(self._identity.run, self._identity.owner)
             if peer_id == self._identity.peer_id:
-                self._meet_own(record)
+                self._heard_own_record(record)
                 continue
             if source and direct and known and known.record != record and known.record.rank >= record.rank:
                 source.post(Peers(records=(known.record,)))  # so that it can go past the old one
@@ -110,7 +110,7 @@ class Book:
 
     def _keep(self, record: PeerRecord, source: Link | None, direct: bool) -> None:
         peer_id, old = record.peer_id, self._known.get(record.peer_id)
-        new = old.replace(record=record) if old else Known(record=record)
+        new = old.replace(record=record) if old else KnownPeer(record=record)
         if source and direct:
             reached_at = str(source.control.pipe.remote) if source.control.outbound else new.reached_at
             new = new.replace(met=True, reached_at=reached_at)
@@ -118,7 +118,7 @@ class Book:
             return
         self._known.pop(peer_id, None)
         self._known[peer_id] = new
-        self._save_bell.set()
+        self._wake_saver.set()
         if old is None or old.record != record:
             self._share(peer_id, but=source)
             self.on_news(peer_id)
@@ -134,7 +134,7 @@ class Book:
             del self._known[oldest]
         return oldest is not None
 
-    def _meet_own(self, record: PeerRecord) -> None:
+    def _heard_own_record(self, record: PeerRecord) -> None:
         own = self._own
         if own is None or record.instance == own.instance or record.sequence < own.sequence:
             return
@@ -143,13 +143,13 @@ class Book:
         if self._overtaken > 2:
             self.on_copy(record)
         self._sequence, self._behind = max(self._sequence, record.sequence), True
-        self._go_past()
+        self._outrank_others()
 
-    def _go_past(self) -> None:
+    def _outrank_others(self) -> None:
         """Two running copies do this in turn for as long as they both run, so it is rationed."""
         if self._own and self._behind:
-            self._reissues = self._reissues or Allowance(per_s=1 / 60, burst=6)
-            if self._reissues.take():
+            self._reissue_rate = self._reissue_rate or TokenBucket(per_s=1 / 60, burst=6)
+            if self._reissue_rate.take():
                 self._issue(self._own.instance, self._own.addresses)
 
     def _issue(self, instance: str, addresses: tuple[str, ...]) -> None:
@@ -157,32 +157,32 @@ class Book:
         self._own = PeerRecord.sign(self._key, self._identity.credential, instance, self._sequence, addresses)
         for link in self._links.values():
             link.post(Peers(records=(self._own,)))
-        self._save_bell.set()
+        self._wake_saver.set()
 
     def _share(self, peer_id: str, but: Link | None) -> None:
         for link, unshared in self._unshared.items():
             if link is not but:
                 unshared.add(peer_id)
-        self._share_bell.set()
+        self._wake_sharer.set()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_saved)
             while True:
-                await self._share_bell.wait()
+                await self._wake_sharer.wait()
                 for link, unshared in self._unshared.items():
                     batch = [unshared.pop() for _ in range(min(len(unshared), MAX_RECORDS_PER_NOTE))]
                     if records := tuple(self._known[peer].record for peer in batch if peer in self._known):
                         link.post(Peers(records=records))
                     if unshared:
-                        self._share_bell.set()
+                        self._wake_sharer.set()
                 await trio.sleep(_SHARE_INTERVAL_S)
 
     async def _keep_saved(self) -> None:
         saved = None
         try:
             while True:
-                await self._save_bell.wait()
+                await self._wake_saver.wait()
                 saved = await self._save()
                 await trio.sleep(_SAVE_INTERVAL_S)
         finally:
@@ -198,5 +198,5 @@ class Book:
         with suppress(OSError):
             await trio.to_thread.run_sync(self._ledger.set_fact, BOOK_FACT, snapshot)
             return snapshot
-        self._save_bell.set()  # the disk is full, which the daemon reports; try again
+        self._wake_saver.set()  # the disk is full, which the daemon reports; try again
         return None

@@ -71,7 +71,7 @@ class Vouchers(Record):
     chains: Chains = ()
 
 
-class Full(Refusal):
+class TooManyPeers(Refusal):
     """A refusal that names other members to try."""
 
     def __init__(self, message: str, peers: tuple[PeerRecord, ...]) -> None:
@@ -114,7 +114,7 @@ class Admission:
         """The dialer's side. Raises `Rejected` if the peer says no, and `Refusal` if this node does."""
         async with _deadline():
             stream = await connection.open(ADMISSION)
-            async with _telling_why(connection, stream):
+            async with _sending_refusals(connection, stream):
                 await _send(stream, hello=self._hello(purpose))
                 answer = await self._receive(connection, stream)
                 hello = self._check(connection, answer, purpose)
@@ -128,7 +128,7 @@ class Admission:
         async with _deadline():
             while not await connection.agree(stream := await connection.accept(), [ADMISSION]):
                 pass  # a stock libp2p host asks for `identify` first
-            async with _telling_why(connection, stream):
+            async with _sending_refusals(connection, stream):
                 # Not `_receive`: a stranger's "refusal" would put its words before the operator.
                 greeting = read_greeting(await stream.receive(MAX_GREETING_BYTES))
                 yield self._check(connection, greeting, None), stream
@@ -255,13 +255,13 @@ async def _deadline() -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def _telling_why(connection: Connection, stream: Stream) -> AsyncIterator[None]:
+async def _sending_refusals(connection: Connection, stream: Stream) -> AsyncIterator[None]:
     try:
         yield
     except Refusal as refusal:
         # yamux drops unread data when a connection closes, so let the peer hang up first.
         with trio.move_on_after(LINGER_S), suppress(LinkError):
-            peers = refusal.peers if isinstance(refusal, Full) else None
+            peers = refusal.peers if isinstance(refusal, TooManyPeers) else None
             await _send(stream, refusal=Problem.of(refusal), peers=peers)
             await connection.pipe.closed.wait()
         raise

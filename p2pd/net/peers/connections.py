@@ -12,15 +12,15 @@ from p2pd.core.network import Address
 from p2pd.core.text import short
 from p2pd.net.diagnostics import dialback
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.frames import Hello, Notice, Problem
+from p2pd.net.frames import Hello, OperatorNotice, Problem
 from p2pd.net.link import Link
-from p2pd.net.peers.address_book import Book
-from p2pd.net.peers.admission import REMEDIES, Admission, Full
-from p2pd.net.peers.pending import Lobby
+from p2pd.net.peers.address_book import AddressBook
+from p2pd.net.peers.admission import REMEDIES, Admission, TooManyPeers
+from p2pd.net.peers.pending import PendingConnections
 from p2pd.net.transport.connection import Connection
 from p2pd.net.transport.handshake import Transport, first_connection
-from p2pd.net.transport.sockets import Caps, Pipe, Port
-from p2pd.net.warnings import Troubles
+from p2pd.net.transport.sockets import BandwidthCaps, Pipe, Port
+from p2pd.net.warnings import NetworkWarnings
 
 ALIVE_TIMEOUT_S = 8.0
 MAX_PROBES = 4
@@ -31,15 +31,15 @@ _ROUTINE = ("duplicate", "no_link")
 log = structlog.get_logger()
 
 
-class Switchboard:
+class ConnectionManager:
     def __init__(
         self,
         peer_id: str,
         transport: Transport,
         admission: Admission,
-        book: Book,
-        troubles: Troubles,
-        caps: Caps,
+        book: AddressBook,
+        warnings: NetworkWarnings,
+        caps: BandwidthCaps,
         max_peers: int,
         links: Mapping[str, Link],
         open_link: Callable[[Connection, Hello], Link],
@@ -48,12 +48,12 @@ class Switchboard:
         self._transport = transport
         self._admission = admission
         self._book = book
-        self._troubles = troubles
+        self._warnings = warnings
         self._caps = caps
         self._max_peers = max_peers
         self._links = links
         self._open_link = open_link
-        self._lobby = Lobby()
+        self._pending = PendingConnections()
         self._probes = trio.Semaphore(MAX_PROBES)
         self._admitting: dict[str, tuple[Connection, trio.Event]] = {}
 
@@ -61,7 +61,7 @@ class Switchboard:
         async with trio.open_nursery() as nursery:
             while True:
                 pipe = await port.accept()
-                self._lobby.enter(pipe)
+                self._pending.enter(pipe)
                 nursery.start_soon(self._answer, pipe)
 
     async def dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
@@ -102,7 +102,7 @@ class Switchboard:
         except Exception:
             log.exception("admission failed", address=pipe.remote.host_port)
         finally:
-            self._lobby.leave(pipe)
+            self._pending.leave(pipe)
         await pipe.close()
 
     async def _admit(self, connection: Connection) -> bool:
@@ -113,9 +113,9 @@ class Switchboard:
                 await admit()
             else:
                 async with self._turn(connection):
-                    self._lobby.leave(connection.pipe)
+                    self._pending.leave(connection.pipe)
                     if hello.purpose == "control":
-                        await self._make_way(connection, hello)
+                        await self._make_room(connection, hello)
                         await admit()
                         self._link(connection, hello)
                     else:
@@ -144,7 +144,7 @@ class Switchboard:
         finally:
             self._admitting.pop(peer_id)[1].set()
 
-    async def _make_way(self, connection: Connection, hello: Hello) -> None:
+    async def _make_room(self, connection: Connection, hello: Hello) -> None:
         """A second connection from a member is a restart if the first one is dead, and else a copy."""
         peer_id = connection.peer_id
         if old := self._links.get(peer_id):
@@ -159,10 +159,10 @@ class Switchboard:
                     "copied_identity",
                     f"Two running nodes, at {hosts}, share the identity {short(peer_id)}: a home was copied.",
                 )
-                old.post(Notice(problem=Problem.of(copied)))
+                old.post(OperatorNotice(problem=Problem.of(copied)))
                 raise copied
         elif len(self._links) + len(self._admitting) > self._max_peers:
-            raise Full(f"It has its {self._max_peers} peers already.", self._book.sample())
+            raise TooManyPeers(f"It has its {self._max_peers} peers already.", self._book.sample())
 
     def _link(self, connection: Connection, hello: Hello) -> Link:
         self._admission.check_revoked(hello)  # an amendment may have come during admission
@@ -172,8 +172,8 @@ class Switchboard:
         if error.reason in _ROUTINE:
             return
         if isinstance(error, Rejected):
-            self._troubles.report(peer_id, error.reason, str(error))
+            self._warnings.report(peer_id, error.reason, str(error))
         elif isinstance(error, Refusal):
             remedy = REMEDIES[error.reason] if error.reason in ("copied_identity", "other_version") else ""
             text = f"Refused node {short(peer_id)} at {address.host}: {error.message} {remedy}"
-            self._troubles.report(peer_id, error.reason, text.strip())
+            self._warnings.report(peer_id, error.reason, text.strip())

@@ -9,7 +9,7 @@ import trio
 from p2pd.core.errors import P2pdError
 from p2pd.core.network import Address
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.peers.address_book import Book
+from p2pd.net.peers.address_book import AddressBook
 
 TARGET_LINKS = 8
 MAX_DIALS = 8
@@ -38,7 +38,7 @@ class Dialer:
 
     def __init__(
         self,
-        book: Book,
+        book: AddressBook,
         max_peers: int,
         linked: Collection[str],
         dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]],
@@ -52,7 +52,7 @@ class Dialer:
         self._dialling: set[str] = set()
         self._lost: set[str] = set()
         self._backoffs: dict[str, _Backoff] = {}
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
 
     def set_bootstrap(self, addresses: Iterable[Address]) -> None:
         self.bootstrap = {}
@@ -63,7 +63,7 @@ class Dialer:
     def heard_of(self, peer_id: str) -> None:
         """A new record means a restart or a new address, so past failures say nothing."""
         self._backoffs.pop(peer_id, None)
-        self._bell.set()
+        self._wakeup.set()
 
     def lost(self, peer_id: str, lasted_s: float) -> None:
         if lasted_s > _STEADY_S:
@@ -79,7 +79,7 @@ class Dialer:
                     self._dialling.add(peer_id)
                     nursery.start_soon(self._attempt, peer_id, addresses)
                 waits = (backoff.due_at - now for backoff in self._backoffs.values() if backoff.due_at > now)
-                await self._bell.wait(min(waits, default=_IDLE_S))
+                await self._wakeup.wait(min(waits, default=_IDLE_S))
 
     def _choose(self, now: float) -> list[tuple[str, list[Address]]]:
         known = {*self.bootstrap, *self._book.peer_ids()}
@@ -118,7 +118,7 @@ class Dialer:
         if failure:
             lasting = failure.reason in ("revoked", "invite_expired", "wrong_run", "other_version", "full")
             self._back_off(peer_id, _MIN_REFUSED_RETRY_S if lasting else _FIRST_RETRY_S)
-        self._bell.set()
+        self._wakeup.set()
 
     def _back_off(self, peer_id: str, least_s: float = _FIRST_RETRY_S) -> None:
         now = trio.current_time()
@@ -129,4 +129,4 @@ class Dialer:
         most_s = _MAX_RETRY_S if reachable else _MAX_UNREACHED_RETRY_S
         wait_s = min(most_s, max(least_s, share * (now - backoff.failing_since)))
         backoff.due_at = now + wait_s * random.uniform(0.5, 1.0)
-        self._bell.set()
+        self._wakeup.set()

@@ -9,7 +9,7 @@ from p2pd.net.transport.sockets import Pipe
 MAX_WAITING = 128
 
 
-class Lobby:
+class PendingConnections:
     """When it is full a newcomer displaces someone, or idle connections could keep members out for good."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ BOOK_FACT = "net.peers"
 MAX_KNOWN = 1024
 
 
-class Known(Record):
+class KnownPeer(Record):
     record: PeerRecord
     met: bool = False  # this node has admitted it
     reached_at: DialableAddress | None = None  # may be missing from the record, as a forwarded port is
@@ -27,7 +27,7 @@ class Known(Record):
 class SavedBook(Record):
     version: Literal[1] = 1
     sequence: int = 0  # of this node's own record
-    known: Annotated[tuple[Known, ...], Field(max_length=MAX_KNOWN)] = ()
+    known: Annotated[tuple[KnownPeer, ...], Field(max_length=MAX_KNOWN)] = ()
 
 
 def saved_book(ledger: Ledger) -> SavedBook:

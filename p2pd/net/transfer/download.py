@@ -23,8 +23,8 @@ Part = int | None  # a chunk's index, or None for the descriptor
 
 
 @dataclass(eq=False)
-class Request:
-    pull: "Pull"
+class PartRequest:
+    download: "DownloadState"
     part: Part
     size_bytes: int
     asked_at: float
@@ -33,7 +33,7 @@ class Request:
 @dataclass(eq=False)
 class Donor:
     link: Link
-    requests: deque[Request] = field(default_factory=deque)
+    requests: deque[PartRequest] = field(default_factory=deque)
     ahead_bytes: int = 0
     bytes_per_s: float | None = None
     answered_at: float = -math.inf
@@ -50,7 +50,7 @@ class Donor:
         """How long a request may wait on another donor before this one, if idle, is asked as well."""
         return _OVERDUE_S + 3 * size_bytes / self.bytes_per_s if self.bytes_per_s else _UNTRIED_OVERDUE_S
 
-    def answered(self, size_bytes: int) -> Request:
+    def answered(self, size_bytes: int) -> PartRequest:
         request, now = self.requests.popleft(), trio.current_time()
         self.ahead_bytes -= request.size_bytes
         if size_bytes and request.part is not None:
@@ -81,7 +81,7 @@ class Transfer:
     donors: int
 
 
-class Pull:
+class DownloadState:
     def __init__(self, ref: ArtifactRef, prefer: str | None) -> None:
         self.ref = ref
         self.prefer = prefer

@@ -1,7 +1,7 @@
 """Downloading artifacts from whichever neighbours hold them.
 
-A pull wants its artifact from every neighbour, and each answers with what it holds, now or later. Every
-donor has one queue of requests, shared by all pulls and answered in order, so a fast donor simply takes more.
+A download asks every neighbour for its artifact, and each answers with what it holds, now or later. A
+donor has one queue of requests, shared by all downloads and answered in order, so a fast donor takes more.
 """
 
 import math
@@ -19,9 +19,9 @@ from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.text import short
 from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
-from p2pd.net.frames import CHUNKS, MAX_WANTS, Coming, Get, Have, Unwant, Want
+from p2pd.net.frames import CHUNKS, MAX_WANTS, Coming, Get, Have, UnwantArtifact, WantArtifact
 from p2pd.net.link import BULK_WINDOW_BYTES, Link
-from p2pd.net.transfer.download import Donor, Offer, Part, Pull, Request, Transfer
+from p2pd.net.transfer.download import Donor, DownloadState, Offer, Part, PartRequest, Transfer
 from p2pd.net.transport.connection import Stream
 from p2pd.store.artifacts import Artifacts, Download
 
@@ -38,183 +38,183 @@ class Fetcher:
     def __init__(self, artifacts: Artifacts) -> None:
         self.on_arrival: Callable[[], None] = lambda: None
         self._artifacts = artifacts
-        self._pulls: OrderedDict[str, Pull] = OrderedDict()
+        self._downloads: OrderedDict[str, DownloadState] = OrderedDict()
         self._donors: dict[Link, Donor] = {}
-        self._start, self._started = trio.open_memory_channel[Pull](MAX_WANTS)
-        self._bell = Wakeup()
+        self._start, self._started = trio.open_memory_channel[DownloadState](MAX_WANTS)
+        self._wakeup = Wakeup()
 
     def arrived(self, artifact_id: str) -> list[int] | None:
         """The growing list of chunks in a download in progress."""
-        pull = self._pulls.get(artifact_id)
-        return pull.arrived if pull else None
+        download = self._downloads.get(artifact_id)
+        return download.arrived if download else None
 
     def transfers(self) -> list[Transfer]:
-        return [pull.progress() for pull in self._pulls.values()]
+        return [download.progress() for download in self._downloads.values()]
 
     def bytes_at(self, artifact_id: str) -> float:
-        pull = self._pulls.get(artifact_id)
-        return pull.bytes_at() if pull else -math.inf
+        download = self._downloads.get(artifact_id)
+        return download.bytes_at() if download else -math.inf
 
     def attach(self, link: Link) -> None:
         donor = self._donors[link] = Donor(link)
         link.note_handlers[Have] = partial(self._on_have, donor)
         link.note_handlers[Coming] = partial(self._on_coming, donor)
         link.bulk_handlers[CHUNKS] = partial(self._receive, donor)
-        for artifact_id in self._pulls:
-            link.post(Want(artifact=artifact_id))
+        for artifact_id in self._downloads:
+            link.post(WantArtifact(artifact=artifact_id))
 
     def detach(self, link: Link) -> None:
         if donor := self._donors.pop(link, None):
-            for pull in self._pulls.values():
-                pull.offers.pop(donor, None)
-                pull.want_again_at.pop(donor, None)
+            for download in self._downloads.values():
+                download.offers.pop(donor, None)
+                download.want_again_at.pop(donor, None)
             for request in donor.requests:
-                request.pull.take_back(request.part)
-            self._bell.set()
+                request.download.take_back(request.part)
+            self._wakeup.set()
 
     async def fetch(self, ref: ArtifactRef, patience_s: float, prefer: str | None) -> bool:
         asked_at = trio.current_time()
         await trio.lowlevel.checkpoint()
         while not self._artifacts.has(ref.id):
-            pull = self._pulls.get(ref.id) or self._open_pull(ref, prefer)
-            if pull is None or pull.ref != ref or pull.scope.cancel_called:
-                # Too many pulls, or one for this id that is closing or was given another length.
+            download = self._downloads.get(ref.id) or self._open_download(ref, prefer)
+            if download is None or download.ref != ref or download.scope.cancel_called:
+                # Too many downloads, or one for this id that is closing or was given another length.
                 if trio.current_time() > asked_at + patience_s:
                     return False
                 await trio.sleep(_TICK_S / 10)
-            elif not await self._wait(pull, asked_at, patience_s):
+            elif not await self._wait(download, asked_at, patience_s):
                 return False
         return True
 
-    def _open_pull(self, ref: ArtifactRef, prefer: str | None) -> Pull | None:
-        if len(self._pulls) >= MAX_WANTS:
+    def _open_download(self, ref: ArtifactRef, prefer: str | None) -> DownloadState | None:
+        if len(self._downloads) >= MAX_WANTS:
             return None
-        pull = self._pulls[ref.id] = Pull(ref, prefer)
-        self._start.send_nowait(pull)
+        download = self._downloads[ref.id] = DownloadState(ref, prefer)
+        self._start.send_nowait(download)
         for link in self._donors:
-            link.post(Want(artifact=ref.id))
-        self._bell.set()
-        return pull
+            link.post(WantArtifact(artifact=ref.id))
+        self._wakeup.set()
+        return download
 
-    async def _wait(self, pull: Pull, asked_at: float, patience_s: float) -> bool:
-        pull.waiters += 1
+    async def _wait(self, download: DownloadState, asked_at: float, patience_s: float) -> bool:
+        download.waiters += 1
         try:
-            while not pull.done.is_set():
-                deadline = max(asked_at, pull.last_progress_at()) + patience_s
+            while not download.done.is_set():
+                deadline = max(asked_at, download.last_progress_at()) + patience_s
                 if deadline <= trio.current_time():
                     return False
                 with trio.move_on_at(deadline):
-                    await pull.done.wait()
+                    await download.done.wait()
         finally:
-            pull.waiters -= 1
-            if not pull.waiters:
-                pull.scope.cancel()
-        if pull.error:
-            raise pull.error
+            download.waiters -= 1
+            if not download.waiters:
+                download.scope.cancel()
+        if download.error:
+            raise download.error
         return True
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._schedule)
-            async for pull in self._started:
-                nursery.start_soon(self._run_pull, pull)
+            async for download in self._started:
+                nursery.start_soon(self._run_download, download)
 
-    async def _run_pull(self, pull: Pull) -> None:
-        download = None
+    async def _run_download(self, download: DownloadState) -> None:
+        file = None
         try:
-            with pull.scope:
-                pull.descriptor = await self._get_descriptor(pull)
-                download = await trio.to_thread.run_sync(self._artifacts.download, pull.descriptor)
+            with download.scope:
+                download.descriptor = await self._get_descriptor(download)
+                file = await trio.to_thread.run_sync(self._artifacts.download, download.descriptor)
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(_flush_meanwhile, pull, download)
-                    await self._fill(pull, download)
+                    nursery.start_soon(_flush_meanwhile, download, file)
+                    await self._fill(download, file)
                     nursery.cancel_scope.cancel()
-                pull.deliveries.close()
-                await trio.to_thread.run_sync(download.finish)
+                download.deliveries.close()
+                await trio.to_thread.run_sync(file.finish)
         except* (OSError, P2pdError) as errors:
-            pull.error = errors.exceptions[0]
+            download.error = errors.exceptions[0]
         finally:
-            pull.deliveries.close()
-            if download:
-                download.close()
-            del self._pulls[pull.ref.id]
+            download.deliveries.close()
+            if file:
+                file.close()
+            del self._downloads[download.ref.id]
             for link in self._donors:
-                link.post(Unwant(artifact=pull.ref.id))
-            pull.done.set()
+                link.post(UnwantArtifact(artifact=download.ref.id))
+            download.done.set()
             self.on_arrival()
 
-    async def _get_descriptor(self, pull: Pull) -> Descriptor:
+    async def _get_descriptor(self, download: DownloadState) -> Descriptor:
         while True:
-            donor, _, data = await pull.deliveries.receive()
+            donor, _, data = await download.deliveries.receive()
             try:
-                descriptor = await trio.to_thread.run_sync(_read_descriptor, pull.ref.id, data)
+                descriptor = await trio.to_thread.run_sync(_read_descriptor, download.ref.id, data)
             except Refusal as refusal:
-                self._distrust(pull, donor, None, refusal)
+                self._distrust(download, donor, None, refusal)
                 continue
-            if descriptor.length != pull.ref.length:
+            if descriptor.length != download.ref.length:
                 # The donor is right and the record that gave the length is not, so nobody can supply it.
-                pull.offers.clear()
-                pull.want_again_at = dict.fromkeys(self._donors.values(), math.inf)
-                pull.take_back(None)
+                download.offers.clear()
+                download.want_again_at = dict.fromkeys(self._donors.values(), math.inf)
+                download.take_back(None)
                 continue
-            pull.asked.clear()
-            pull.unasked.clear()
+            download.asked.clear()
+            download.unasked.clear()
             return descriptor
 
-    async def _fill(self, pull: Pull, download: Download) -> None:
-        missing = download.missing()
+    async def _fill(self, download: DownloadState, file: Download) -> None:
+        missing = file.missing()
         # Nodes that start at different chunks have something to give each other.
         first = random.randrange(len(missing) or 1)
-        pull.unasked = OrderedDict.fromkeys(missing[first:] + missing[:first])
-        pull.arrived = [
-            index for index in range(len(download.descriptor.chunks)) if index not in pull.unasked
+        download.unasked = OrderedDict.fromkeys(missing[first:] + missing[:first])
+        download.arrived = [
+            index for index in range(len(file.descriptor.chunks)) if index not in download.unasked
         ]
-        for offer in pull.offers.values():
+        for offer in download.offers.values():
             offer.chunks.intersection_update(missing)
-        pull.progress_at = trio.current_time()
-        while pull.unasked or pull.asked:
+        download.progress_at = trio.current_time()
+        while download.unasked or download.asked:
             self.on_arrival()
-            self._bell.set()
-            donor, part, data = await pull.deliveries.receive()
-            if part is None or not (part in pull.asked or part in pull.unasked):
+            self._wakeup.set()
+            donor, part, data = await download.deliveries.receive()
+            if part is None or not (part in download.asked or part in download.unasked):
                 continue  # another donor was faster
             try:
-                await trio.to_thread.run_sync(download.write, part, data)
+                await trio.to_thread.run_sync(file.write, part, data)
             except Refusal as refusal:
-                self._distrust(pull, donor, part, refusal)
+                self._distrust(download, donor, part, refusal)
                 continue
-            pull.asked.pop(part, None)
-            pull.unasked.pop(part, None)
-            pull.arrived.append(part)
-            pull.progress_at = trio.current_time()
-            for offer in pull.offers.values():
+            download.asked.pop(part, None)
+            download.unasked.pop(part, None)
+            download.arrived.append(part)
+            download.progress_at = trio.current_time()
+            for offer in download.offers.values():
                 offer.chunks.discard(part)
         self.on_arrival()
 
-    def _distrust(self, pull: Pull, donor: Donor, part: Part, refusal: Refusal) -> None:
-        if pull.want_again_at.get(donor) != math.inf:
+    def _distrust(self, download: DownloadState, donor: Donor, part: Part, refusal: Refusal) -> None:
+        if download.want_again_at.get(donor) != math.inf:
             donor.link.refuse(refusal)
-        pull.offers.pop(donor, None)
-        pull.want_again_at[donor] = math.inf
-        pull.take_back(part)
-        self._bell.set()
+        download.offers.pop(donor, None)
+        download.want_again_at[donor] = math.inf
+        download.take_back(part)
+        self._wakeup.set()
 
     def _on_have(self, donor: Donor, have: Have) -> None:
-        pull = self._pulls.get(have.artifact)
-        if pull is None or donor in pull.want_again_at:
+        download = self._downloads.get(have.artifact)
+        if download is None or donor in download.want_again_at:
             return
-        offer = pull.offers.setdefault(donor, Offer())
+        offer = download.offers.setdefault(donor, Offer())
         offer.whole |= have.whole
         offer.chunks.update(
             index
             for index in have.chunks
-            if pull.arrived is None or index in pull.unasked or index in pull.asked
+            if download.arrived is None or index in download.unasked or index in download.asked
         )
-        self._bell.set()
+        self._wakeup.set()
 
     def _on_coming(self, donor: Donor, coming: Coming) -> None:
-        if (pull := self._pulls.get(coming.artifact)) and donor not in pull.want_again_at:
-            pull.promised_at = trio.current_time()
+        if (download := self._downloads.get(coming.artifact)) and donor not in download.want_again_at:
+            download.promised_at = trio.current_time()
 
     async def _receive(self, donor: Donor, stream: Stream) -> None:
         await stream.widen(BULK_WINDOW_BYTES)
@@ -226,31 +226,31 @@ class Fetcher:
                 raise Refusal("too_large", "A chunk is longer than its descriptor says.")
             data = await stream.read(size_bytes)
             request = donor.answered(len(data))
-            pull = request.pull
-            self._bell.set()
+            download = request.download
+            self._wakeup.set()
             if not data:  # pruned or damaged since it was offered
-                pull.offers.pop(donor, None)
-                pull.want_again_at.setdefault(donor, trio.current_time() + _WANT_AGAIN_S)
-                pull.take_back(request.part)
+                download.offers.pop(donor, None)
+                download.want_again_at.setdefault(donor, trio.current_time() + _WANT_AGAIN_S)
+                download.take_back(request.part)
                 continue
             try:
-                with suppress(trio.BrokenResourceError):  # the pull is over
-                    await pull.deliver.send((donor, request.part, data))
+                with suppress(trio.BrokenResourceError):  # the download is over
+                    await download.deliver.send((donor, request.part, data))
             except trio.Cancelled:
-                pull.take_back(request.part)
+                download.take_back(request.part)
                 raise
 
     async def _schedule(self) -> None:
         while True:
-            busy = self._pulls or any(donor.requests for donor in self._donors.values())
-            await self._bell.wait(_TICK_S if busy else math.inf)
+            busy = self._downloads or any(donor.requests for donor in self._donors.values())
+            await self._wakeup.wait(_TICK_S if busy else math.inf)
             now = trio.current_time()
             for donor in self._donors.values():
                 self._note_progress(donor, now)
-            for pull in self._pulls.values():
-                for donor in [donor for donor, at in pull.want_again_at.items() if at <= now]:
-                    del pull.want_again_at[donor]
-                    donor.link.post(Want(artifact=pull.ref.id))
+            for download in self._downloads.values():
+                for donor in [donor for donor, at in download.want_again_at.items() if at <= now]:
+                    del download.want_again_at[donor]
+                    donor.link.post(WantArtifact(artifact=download.ref.id))
             while self._ask_once(now):
                 pass
 
@@ -262,36 +262,36 @@ class Fetcher:
             donor.link.close(LinkError("stalled", f"The peer sent no chunk for {STALL_S:g} s."))
 
     def _ask_once(self, now: float) -> bool:
-        """Make one request for the pull whose turn it is, of the donor with the shortest queue."""
+        """Make one request for the download whose turn it is, of the donor with the shortest queue."""
         if sum(donor.ahead_bytes for donor in self._donors.values()) >= MAX_AHEAD_BYTES:
             return False
-        for pull in self._pulls.values():
-            free = [donor for donor in pull.offers if donor.has_room]
-            for donor in sorted(free, key=partial(_rank, pull)):
-                for part in pull.next_parts(donor, now):
-                    request = Request(pull, part, pull.size_bytes(part), now)
+        for download in self._downloads.values():
+            free = [donor for donor in download.offers if donor.has_room]
+            for donor in sorted(free, key=partial(_rank, download)):
+                for part in download.next_parts(donor, now):
+                    request = PartRequest(download, part, download.size_bytes(part), now)
                     donor.requests.append(request)
                     donor.ahead_bytes += request.size_bytes
-                    donor.link.post(Get(artifact=pull.ref.id, chunk=part))
-                    pull.unasked.pop(part, None)
-                    pull.asked[part] = now
-                    self._pulls.move_to_end(pull.ref.id)
+                    donor.link.post(Get(artifact=download.ref.id, chunk=part))
+                    download.unasked.pop(part, None)
+                    download.asked[part] = now
+                    self._downloads.move_to_end(download.ref.id)
                     return True
         return False
 
 
-async def _flush_meanwhile(pull: Pull, download: Download) -> None:
+async def _flush_meanwhile(download: DownloadState, file: Download) -> None:
     """Let the disk work while chunks arrive, so that little is left for the sync at the end."""
     flushed = 0
     while True:
         await trio.sleep(_TICK_S)
-        if (arrived := len(pull.arrived or ())) >= flushed + _FLUSH_CHUNKS:
+        if (arrived := len(download.arrived or ())) >= flushed + _FLUSH_CHUNKS:
             flushed = arrived
-            await trio.to_thread.run_sync(download.flush)
+            await trio.to_thread.run_sync(file.flush)
 
 
-def _rank(pull: Pull, donor: Donor) -> tuple[int, bool]:
-    return donor.ahead_bytes, donor.link.peer_id != pull.prefer
+def _rank(download: DownloadState, donor: Donor) -> tuple[int, bool]:
+    return donor.ahead_bytes, donor.link.peer_id != download.prefer
 
 
 def _read_descriptor(artifact_id: str, data: bytes) -> Descriptor:

@@ -9,7 +9,17 @@ import trio
 
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.frames import CHUNKS, MAX_GETS, MAX_INDEXES_PER_NOTE, MAX_WANTS, Coming, Get, Have, Unwant, Want
+from p2pd.net.frames import (
+    CHUNKS,
+    MAX_GETS,
+    MAX_INDEXES_PER_NOTE,
+    MAX_WANTS,
+    Coming,
+    Get,
+    Have,
+    UnwantArtifact,
+    WantArtifact,
+)
 from p2pd.net.link import Link
 from p2pd.net.transfer.fetcher import Fetcher
 from p2pd.store.artifacts import Artifacts
@@ -20,7 +30,7 @@ COMING_INTERVAL_S = 1.0
 
 
 @dataclass
-class _Told:
+class _Announced:
     """How much of a download in progress a neighbour has heard of."""
 
     arrived: list[int] | None = None
@@ -29,10 +39,10 @@ class _Told:
 
 
 @dataclass
-class _Taker:
-    waiting: dict[str, _Told] = field(default_factory=dict)  # wanted, and not yet announced as whole
+class _Requester:
+    waiting: dict[str, _Announced] = field(default_factory=dict)  # wanted, and not yet announced as whole
     gets: deque[Get | None] = field(default_factory=deque)  # None was withdrawn, and is answered empty
-    bell: Wakeup = field(default_factory=Wakeup)
+    wakeup: Wakeup = field(default_factory=Wakeup)
 
 
 class Seeder:
@@ -40,64 +50,66 @@ class Seeder:
         self.changed = Wakeup()
         self._artifacts = artifacts
         self._fetcher = fetcher
-        self._takers: dict[Link, _Taker] = {}
+        self._requesters: dict[Link, _Requester] = {}
 
     def attach(self, link: Link) -> None:
-        taker = self._takers[link] = _Taker()
-        link.note_handlers[Want] = partial(self._on_want, taker)
-        link.note_handlers[Unwant] = partial(self._on_unwant, taker)
-        link.note_handlers[Get] = partial(self._on_get, taker)
-        link.tasks.append(partial(self._serve, link, taker))
+        requester = self._requesters[link] = _Requester()
+        link.note_handlers[WantArtifact] = partial(self._on_want, requester)
+        link.note_handlers[UnwantArtifact] = partial(self._on_unwant, requester)
+        link.note_handlers[Get] = partial(self._on_get, requester)
+        link.tasks.append(partial(self._serve, link, requester))
 
     def detach(self, link: Link) -> None:
-        self._takers.pop(link, None)
+        self._requesters.pop(link, None)
 
     async def run(self) -> None:
         while True:
-            wanted = {artifact for taker in self._takers.values() for artifact in taker.waiting}
+            wanted = {artifact for requester in self._requesters.values() for artifact in requester.waiting}
             whole = set(filter(self._artifacts.has, wanted))
-            for link, taker in self._takers.items():
-                for artifact, told in list(taker.waiting.items()):
+            for link, requester in self._requesters.items():
+                for artifact, announced in list(requester.waiting.items()):
                     if artifact in whole:
                         link.post(Have(artifact=artifact, whole=True))
-                        del taker.waiting[artifact]
+                        del requester.waiting[artifact]
                     else:
-                        self._tell(link, artifact, told)
+                        self._tell(link, artifact, announced)
             await self.changed.wait(STORE_POLL_S if wanted - whole else math.inf)
 
-    def _tell(self, link: Link, artifact: str, told: _Told) -> None:
+    def _tell(self, link: Link, artifact: str, announced: _Announced) -> None:
         arrived = self._fetcher.arrived(artifact)
-        if arrived is not None and (told.arrived is not arrived or told.count < len(arrived)):
-            start = told.count if told.arrived is arrived else 0
+        if arrived is not None and (announced.arrived is not arrived or announced.count < len(arrived)):
+            start = announced.count if announced.arrived is arrived else 0
             news = tuple(arrived[start : start + MAX_INDEXES_PER_NOTE])
-            told.arrived, told.count = arrived, start + len(news)
+            announced.arrived, announced.count = arrived, start + len(news)
             link.post(Have(artifact=artifact, whole=False, chunks=news))
-        elif (bytes_at := self._fetcher.bytes_at(artifact)) > told.at + COMING_INTERVAL_S:
-            told.at = bytes_at
+        elif (bytes_at := self._fetcher.bytes_at(artifact)) > announced.at + COMING_INTERVAL_S:
+            announced.at = bytes_at
             link.post(Coming(artifact=artifact))
 
-    def _on_want(self, taker: _Taker, want: Want) -> None:
-        taker.waiting[want.artifact] = _Told()
-        if len(taker.waiting) > MAX_WANTS:
+    def _on_want(self, requester: _Requester, want: WantArtifact) -> None:
+        requester.waiting[want.artifact] = _Announced()
+        if len(requester.waiting) > MAX_WANTS:
             raise Refusal("too_many_wants", f"More than {MAX_WANTS} artifacts are wanted at once.")
         self.changed.set()
 
-    def _on_unwant(self, taker: _Taker, unwant: Unwant) -> None:
-        taker.waiting.pop(unwant.artifact, None)
-        taker.gets = deque(get if get and get.artifact != unwant.artifact else None for get in taker.gets)
+    def _on_unwant(self, requester: _Requester, unwant: UnwantArtifact) -> None:
+        requester.waiting.pop(unwant.artifact, None)
+        requester.gets = deque(
+            get if get and get.artifact != unwant.artifact else None for get in requester.gets
+        )
 
-    def _on_get(self, taker: _Taker, get: Get) -> None:
-        if len(taker.gets) >= MAX_GETS:
+    def _on_get(self, requester: _Requester, get: Get) -> None:
+        if len(requester.gets) >= MAX_GETS:
             raise Refusal("too_many_requests", f"More than {MAX_GETS} chunks are asked for at once.")
-        taker.gets.append(get)
-        taker.bell.set()
+        requester.gets.append(get)
+        requester.wakeup.set()
 
-    async def _serve(self, link: Link, taker: _Taker) -> None:
+    async def _serve(self, link: Link, requester: _Requester) -> None:
         stream = await (await link.bulk()).open(CHUNKS)
         while True:
-            await taker.bell.wait()
-            while taker.gets and link.is_open:
-                get = taker.gets.popleft()
+            await requester.wakeup.wait()
+            while requester.gets and link.is_open:
+                get = requester.gets.popleft()
                 await stream.send(await trio.to_thread.run_sync(self._read, get) if get else b"")
 
     def _read(self, get: Get) -> bytes:

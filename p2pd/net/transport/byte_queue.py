@@ -6,7 +6,7 @@ from collections import deque
 _KEPT_BYTES = 16 << 10
 
 
-class Pieces:
+class ByteQueue:
     def __init__(self) -> None:
         self._pieces: deque[memoryview] = deque()
         self._tail = bytearray()

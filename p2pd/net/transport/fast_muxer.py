@@ -12,7 +12,7 @@ import trio
 
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.net.errors import LinkError
-from p2pd.net.transport.byte_queue import Pieces
+from p2pd.net.transport.byte_queue import ByteQueue
 from p2pd.net.transport.connection import (
     FIRST_WINDOW_BYTES,
     MAX_STREAMS,
@@ -23,7 +23,7 @@ from p2pd.net.transport.connection import (
     stream_closed,
     too_many_streams,
 )
-from p2pd.net.transport.noise_records import Records
+from p2pd.net.transport.noise_records import NoiseRecords
 from p2pd.net.transport.sockets import Pipe
 
 HEADER = struct.Struct("!BBHII")  # version, kind, flags, stream, length
@@ -40,7 +40,7 @@ class FastStream(Stream):
         self.finished = False  # the peer will write no more
         self.broken = False  # nor read
         self._connection = connection
-        self._unread = Pieces()
+        self._unread = ByteQueue()
         self._wanted_bytes = 0
         self._claimed_bytes = 0  # of `_unread`, which a waiting reader has taken out of the window
         self._unreturned_bytes = 0
@@ -107,7 +107,7 @@ class FastStream(Stream):
 
 
 class FastConnection(Connection):
-    def __init__(self, pipe: Pipe, peer_id: str, outbound: bool, records: Records) -> None:
+    def __init__(self, pipe: Pipe, peer_id: str, outbound: bool, records: NoiseRecords) -> None:
         super().__init__(pipe, peer_id, outbound)
         self._records = records
         self._streams: dict[int, FastStream] = {}

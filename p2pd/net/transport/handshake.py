@@ -16,7 +16,7 @@ from p2pd.core.network import Address
 from p2pd.net.errors import LinkError
 from p2pd.net.transport.connection import Connection, negotiate
 from p2pd.net.transport.fast_muxer import FastConnection
-from p2pd.net.transport.noise_records import Records
+from p2pd.net.transport.noise_records import NoiseRecords
 from p2pd.net.transport.sockets import Pipe, connect, resolve
 from p2pd.net.transport.stock_muxer import StockConnection
 
@@ -73,7 +73,7 @@ class Transport:
         if self._stock:
             await negotiate(session, [YAMUX], dialer)
             return StockConnection(pipe, session)
-        await negotiate(records := Records(pipe, session), [YAMUX], dialer)
+        await negotiate(records := NoiseRecords(pipe, session), [YAMUX], dialer)
         return FastConnection(pipe, session.get_remote_peer().to_base58(), dialer, records)
 
     async def dial(self, address: Address) -> Connection:

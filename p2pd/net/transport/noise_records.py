@@ -24,7 +24,7 @@ class _Direction:
         return _NONCE.pack(self._count - 1)
 
 
-class Records:
+class NoiseRecords:
     def __init__(self, pipe: Pipe, session: Any) -> None:
         """Takes over from libp2p's session, which must not have been read from."""
         noise = session.conn.noise_state.noise_protocol

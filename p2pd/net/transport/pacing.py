@@ -19,7 +19,7 @@ class Pacer:
         await trio.sleep_until(self._free_at)
 
 
-class Allowance:
+class TokenBucket:
     """A token bucket."""
 
     def __init__(self, per_s: float, burst: float) -> None:

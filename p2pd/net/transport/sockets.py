@@ -13,7 +13,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.network import Address
 from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
-from p2pd.net.transport.byte_queue import Pieces
+from p2pd.net.transport.byte_queue import ByteQueue
 from p2pd.net.transport.pacing import Pacer
 
 RESOLVE_TIMEOUT_S = 10.0
@@ -29,7 +29,7 @@ _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
 
 
 @dataclass
-class Caps:
+class BandwidthCaps:
     """Shared by every link, so that a change reaches them all."""
 
     upload: Pacer | None = None
@@ -51,7 +51,7 @@ class Pipe:
     def __init__(self, sock: trio.socket.SocketType, remote: Address) -> None:
         self.remote = remote
         self.local = _address_of(sock.getsockname())
-        self.caps = Caps()
+        self.caps = BandwidthCaps()
         self.inspect: Callable[[], None] = lambda: None  # runs before each read from the socket
         self.sent_bytes = self.received_bytes = 0
         self.heard_at = trio.current_time()
@@ -60,7 +60,7 @@ class Pipe:
         self._socket = sock
         self._buffer = self._unread = memoryview(bytearray())
         self._filled_bytes = 0
-        self._unsent = Pieces()
+        self._unsent = ByteQueue()
         self._written = Wakeup()
         self._room = trio.lowlevel.ParkingLot()
         with suppress(OSError):  # a socket that is already reset says so at the first read
