@@ -9,12 +9,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-import structlog
 import trio
 
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.core.text import short
 from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import (
@@ -50,8 +48,6 @@ _BATCH_BYTES = 64 << 10
 
 Handler = Callable[[Stream], Awaitable[None]]
 
-log = structlog.get_logger()
-
 
 class Outbox:
     """Frames waiting for a stream, bounded in number and size."""
@@ -83,7 +79,10 @@ class Outbox:
 
 
 class Link:
-    """Services add their tasks and handlers before `run`. Whatever those raise ends this link alone."""
+    """Owns the two connections to a peer, and the tasks that serve them.
+
+    Services add tasks and handlers before `run`. A `LinkError` or `Refusal` from one ends this link alone.
+    """
 
     def __init__(self, control: Connection, hello: Hello, refused: Callable[[str, Refusal], None]) -> None:
         self.control = control
@@ -205,9 +204,6 @@ class Link:
         except (LinkError, Refusal) as error:
             # A limit that the bulk pipe enforced reaches its tasks as a mere closed connection.
             self.close((self._bulk and self._bulk.pipe.failure) or error)
-        except Exception:
-            log.exception("link failed", peer=short(self.peer_id))
-            self.close(LinkError("internal", "This node hit an error; see its log."))
 
     async def _serve_control(self) -> None:
         await self._serve(self.control, self.control_handlers)

@@ -46,7 +46,7 @@ logging.getLogger("libp2p").setLevel(logging.CRITICAL)
 
 
 class Listener(Protocol):
-    """Called on the trio thread, so each method must be quick."""
+    """Called on the trio thread, so be quick. An `OSError` is logged, and any other error ends `run`."""
 
     def connected(self, peer_id: str) -> None:
         """Both sides are admitted, and the manifest is in the ledger."""
@@ -60,7 +60,7 @@ class Listener(Protocol):
         """Gossip, once, from the neighbour that passed it on. Raise `Refusal` to stop it here."""
 
     def refused(self, peer_id: str, refusal: Refusal) -> None:
-        """A member broke a rule of the wire, or `received` or `gossiped` raised."""
+        """A member broke a rule of the wire, or `received` or `gossiped` refused."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Network:
     async def run(
         self, listener: Listener, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """Started once it listens, which may raise `UsageError`. After that only cancellation ends it."""
+        """Started once it listens, which may raise `UsageError`. No peer's fault ends it after that."""
         self._listener = listener
         settings = self._settings
         with ExitStack() as stack:
@@ -287,16 +287,19 @@ class Network:
         return not self._book.is_revoked(author) and self._call(self._listener.gossiped, neighbour, payload)
 
     def _call(self, method: Callable[..., None], peer_id: str, *arguments: object) -> bool:
-        """Whatever a peer's bytes make the listener raise, the node stays up."""
+        """Call the listener, and return whether it raised nothing."""
         try:
             method(peer_id, *arguments)
-        except Exception as error:
+            return True
+        except OSError as error:
+            log.error("listener failed", peer=short(peer_id), why=str(error))
+        except Exception as error:  # noqa: BLE001
             if isinstance(error, Refusal) and method != self._listener.refused:
                 self._refused(peer_id, error)
             else:
-                log.exception("listener failed", peer=short(peer_id))
-            return False
-        return True
+                # In a task of its own, or the calling link or download could take it for a routine failure.
+                self._nursery.start_soon(_raise, error)
+        return False
 
     def _refused(self, peer_id: str, refusal: Refusal) -> None:
         self._call(self._listener.refused, peer_id, refusal)
@@ -317,3 +320,7 @@ class Network:
         places = ", ".join(Address.parse(text).host_port for text in record.addresses[:3]) or "no address"
         text = f"Another running node ({places}) has this node's identity: a home was copied."
         self._warnings.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")
+
+
+async def _raise(error: Exception) -> None:
+    raise error

@@ -66,6 +66,8 @@ class Node:
     messages: list[tuple[str, bytes]] = field(default_factory=list)
     gossip: list[bytes] = field(default_factory=list)
     refusals: list[tuple[str, str]] = field(default_factory=list)
+    may_crash: bool = False  # then what ends the network is kept in `crash`, and does not fail the test
+    crash: ExceptionGroup | None = None
 
     def connected(self, peer_id):
         assert self.store.ledger.manifest() is not None
@@ -88,8 +90,6 @@ class Node:
     def _judge(self, payload):
         if payload == b"refuse me":
             raise Refusal("unwelcome", "As asked.")
-        if payload == b"crash me":
-            raise ZeroDivisionError
 
     @property
     def id(self) -> str:
@@ -118,6 +118,10 @@ class Node:
         try:
             with self._scope:
                 await self.network.run(self, task_status)
+        except ExceptionGroup as errors:
+            if not self.may_crash:
+                raise
+            self.crash = errors
         finally:
             self._stopped.set()
 

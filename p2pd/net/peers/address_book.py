@@ -112,8 +112,10 @@ class AddressBook:
         peer_id, old = record.peer_id, self._known.get(record.peer_id)
         new = old.replace(record=record) if old else KnownPeer(record=record)
         if source and direct:
-            reached_at = str(source.control.pipe.remote) if source.control.outbound else new.reached_at
-            new = new.replace(met=True, reached_at=reached_at)
+            new = new.replace(met=True)
+            remote = source.control.pipe.remote
+            if source.control.outbound and remote.is_dialable:  # a name may resolve to a wildcard
+                new = new.replace(reached_at=str(remote))
         if new == old or not (old or self._make_room(direct)):
             return
         self._known.pop(peer_id, None)

@@ -78,17 +78,12 @@ class ConnectionManager:
             await self._admission.request(connection, "bulk")
             link.attach_bulk(connection, self._caps)
         except (LinkError, Refusal) as error:
-            failure: P2pdError = error
-            self._report(peer_id, addresses[0] if connection is None else connection.pipe.remote, error)
-        except Exception:
-            log.exception("dial failed", peer=short(peer_id))
-            failure = LinkError("internal", "This node hit an error; see its log.")
-        else:
-            return None
-        for made in (connection, link):
-            if made:
-                made.close(LinkError(failure.reason, failure.message))
-        return failure
+            self._report(peer_id, connection.pipe.remote if connection else addresses[0], error)
+            for made in (connection, link):
+                if made:
+                    made.close(LinkError(error.reason, error.message))
+            return error
+        return None
 
     async def _answer(self, pipe: Pipe) -> None:
         connection = None
@@ -99,7 +94,7 @@ class ConnectionManager:
         except (LinkError, Refusal) as error:
             if connection:
                 self._report(connection.peer_id, pipe.remote, error)
-        except Exception:
+        except Exception:  # anyone can get this far, and no stranger may stop the node, even through a bug
             log.exception("admission failed", address=pipe.remote.host_port)
         finally:
             self._pending.leave(pipe)

@@ -6,7 +6,6 @@ from typing import Any
 
 import trio
 from libp2p.custom_types import TProtocol
-from libp2p.exceptions import BaseLibp2pError
 from libp2p.protocol_muxer.multiselect import Multiselect
 from libp2p.protocol_muxer.multiselect_client import MultiselectClient
 from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
@@ -134,7 +133,7 @@ class Connection(ABC):
         stream = await self._new_stream()
         try:
             await negotiate(stream, [protocol], dialer=True)
-        except BaseLibp2pError:
+        except Exception:  # noqa: BLE001 (whatever the peer's bytes made libp2p raise)
             self.require_open()
             raise stream_closed() from None
         return stream
@@ -143,6 +142,6 @@ class Connection(ABC):
         """Which of these an accepted stream is for. If none, it is reset."""
         try:
             return await negotiate(stream, protocols, dialer=False)
-        except (BaseLibp2pError, LinkError):
+        except Exception:  # noqa: BLE001 (as in `open`)
             await stream.reset()
             return None

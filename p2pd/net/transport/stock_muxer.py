@@ -6,7 +6,6 @@ from typing import cast
 
 import trio
 from libp2p.abc import ISecureConn
-from libp2p.exceptions import BaseLibp2pError
 from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
 
 from p2pd.net.errors import LinkError
@@ -94,7 +93,7 @@ class StockConnection(Connection):
         try:
             with scope:
                 yield
-        except BaseLibp2pError:
+        except Exception:  # noqa: BLE001 (yamux does not keep to libp2p's own errors)
             if not self.pipe.failure:
                 raise stream_closed() from None
         else:
