@@ -96,7 +96,7 @@ class Network:
         self._admission = Admission(key, identity, store.ledger, self._book.has_met)
         self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
-        self._seeder = Seeder(store.artifacts, self._fetcher)
+        self._seeder = Seeder(store.artifacts, self._fetcher.downloads)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)
         self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial)
         self._caps = BandwidthCaps()
@@ -104,7 +104,7 @@ class Network:
         self._admission.suggested = self._book.learn
         self._book.on_news = self._dialer.heard_of
         self._book.on_copy = self._on_copy
-        self._fetcher.on_arrival = self._seeder.changed.set
+        self._fetcher.on_progress = self._seeder.changed.set
 
     def reconfigure(self, settings: NetworkSettings) -> None:
         """Take up the bootstrap list and the caps. The other settings need a restart."""
@@ -126,7 +126,7 @@ class Network:
                 raise failure
 
     def transfers(self) -> list[Transfer]:
-        return self._fetcher.transfers()
+        return [download.progress() for download in self._fetcher.downloads.values()]
 
     @property
     def addresses(self) -> list[str]:

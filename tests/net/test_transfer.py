@@ -2,12 +2,13 @@
 
 import errno
 import math
+import threading
 
 import pytest
 import trio
 
 from p2pd.net.frames import Coming
-from p2pd.net.transfer import download, fetcher
+from p2pd.net.transfer import download, fetcher, seeder
 from p2pd.store.artifacts import Download
 from tests.net.support import PATIENCE_S, describe, noise, until
 
@@ -19,6 +20,12 @@ SLOW = 32_000  # the lowest cap: a 1 MiB chunk takes half a minute
 
 async def fetch(node, descriptor, **options):
     return await node.network.fetch(descriptor.ref, **{"patience_s": PATIENCE_S} | options)
+
+
+def arrived(node, descriptor):
+    """The chunks of a download in progress, or None before its descriptor has come."""
+    state = node.network._fetcher.downloads.get(descriptor.id)
+    return state and state.arrived
 
 
 async def donors_and_taker(run, data, *donor_settings, chunk_bytes=MIB):
@@ -88,7 +95,7 @@ async def test_a_hub_serves_chunks_on_before_it_has_them_all(run, nursery):
     descriptor = author.hold(noise(8 * MIB), 8192)  # minutes at the author's rate
     nursery.start_soon(fetch, taker, descriptor)
     nursery.start_soon(fetch, hub, descriptor)
-    await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 3)
+    await until(lambda: len(arrived(taker, descriptor) or ()) >= 3)
     assert not hub.store.artifacts.has(descriptor.id)
 
 
@@ -106,7 +113,7 @@ async def test_a_dead_donor_is_replaced_without_starting_over(run, nursery):
         run, data, {"upload_limit": 2 * MIB}, chunk_bytes=MIB // 8
     )
     nursery.start_soon(fetch, taker, descriptor)
-    await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 16)
+    await until(lambda: len(arrived(taker, descriptor) or ()) >= 16)
     await first.stop()
     second = run.member()
     second.hold(data, MIB // 8)
@@ -210,7 +217,7 @@ async def test_a_download_resumes_after_a_restart_and_copies_chunks_it_has(run):
     )
     async with trio.open_nursery() as nursery:
         nursery.start_soon(fetch, taker, descriptor)
-        await until(lambda: len(taker.network._fetcher.arrived(descriptor.id) or ()) >= 8)
+        await until(lambda: len(arrived(taker, descriptor) or ()) >= 8)
         nursery.cancel_scope.cancel()
     await taker.stop()
     await donor.stop()
@@ -269,4 +276,73 @@ async def test_messages_and_gossip_overtake_a_chunk(run, nursery, capped):
     donor.network.send(taker.id, noise(MIB))
     donor.network.publish(b"news")
     await until(lambda: taker.messages and taker.gossip)
-    assert taker.network._fetcher.arrived(descriptor.id) == []
+    assert arrived(taker, descriptor) == []
+
+
+async def test_a_donor_does_not_poll_its_store_and_offers_what_another_thread_adds(run, monkeypatch, nursery):
+    a, b = await run.pair()
+    descriptor, lookups, has = describe(b"later", MIB), [], a.store.artifacts.has
+    monkeypatch.setattr(a.store.artifacts, "has", lambda id_: lookups.append(id_) or has(id_))
+    nursery.start_soon(fetch, b, descriptor)
+    await until(lambda: lookups)
+    assert not await fetch(b, descriptor, patience_s=0.5)
+    assert lookups == [descriptor.id]
+    await trio.to_thread.run_sync(a.hold, b"later")
+    await until(lambda: b.store.artifacts.has(descriptor.id))
+    await a.stop()
+    assert a.store.artifacts.on_added == []
+
+
+async def test_a_hub_names_more_chunks_than_fit_in_one_note(run, monkeypatch, nursery):
+    monkeypatch.setattr(seeder, "MAX_INDEXES_PER_NOTE", 2)
+    hub, taker = await run.pair()
+    data = noise(1000)
+    descriptor = describe(data, 100)
+    partial = hub.store.artifacts.download(descriptor)
+    for index in range(9):
+        partial.write(index, data[100 * index : 100 * (index + 1)])
+    partial.close()
+    author = await run.member().start(hub)
+    author.hold(data, 100)
+    monkeypatch.setattr(author.store.artifacts, "read_chunk", lambda *_: None)
+    nursery.start_soon(fetch, hub, descriptor)
+    await until(lambda: len(arrived(hub, descriptor) or ()) == 9)
+    await author.stop()
+    nursery.start_soon(fetch, taker, descriptor)
+    await until(lambda: len(arrived(taker, descriptor) or ()) == 9)
+
+
+@pytest.fixture
+def slow_rehash(monkeypatch):
+    """Opening a partial download blocks, as re-hashing a large one does, until `finish` is set."""
+    begun, finish, open_download = threading.Event(), threading.Event(), Download.__init__
+
+    def blocking(*arguments):
+        begun.set()
+        finish.wait(PATIENCE_S)
+        open_download(*arguments)
+
+    monkeypatch.setattr(Download, "__init__", blocking)
+    yield begun, finish
+    finish.set()
+
+
+@pytest.mark.parametrize("begun_for", ["this call", "a cancelled call"])
+async def test_rehashing_a_partial_download_uses_up_no_patience(run, nursery, slow_rehash, begun_for):
+    (a, b), (begun, finish) = await run.pair(), slow_rehash
+    descriptor, results = a.hold(noise(1000)), []
+
+    async def call():
+        results.append(await fetch(b, descriptor, patience_s=1))
+
+    if begun_for == "a cancelled call":
+        async with trio.open_nursery() as earlier:
+            earlier.start_soon(fetch, b, descriptor)
+            await until(begun.is_set)
+            earlier.cancel_scope.cancel()
+    nursery.start_soon(call)
+    await until(begun.is_set)
+    assert not await fetch(b, describe(b"nobody's", MIB), patience_s=2)  # a longer patience runs out
+    finish.set()
+    await until(lambda: results)
+    assert results == [True]

@@ -21,7 +21,7 @@ from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import CHUNKS, MAX_WANTS, Coming, Get, Have, UnwantArtifact, WantArtifact
 from p2pd.net.link import BULK_WINDOW_BYTES, Link
-from p2pd.net.transfer.download import Donor, DownloadState, Offer, Part, PartRequest, Transfer
+from p2pd.net.transfer.download import Donor, DownloadState, Offer, Part, PartRequest
 from p2pd.net.transport.connection import Stream
 from p2pd.store.artifacts import Artifacts, Download
 
@@ -36,36 +36,24 @@ _PROGRESS_BYTES = 2048  # more than keep-alives amount to
 
 class Fetcher:
     def __init__(self, artifacts: Artifacts) -> None:
-        self.on_arrival: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = lambda: None
         self._artifacts = artifacts
-        self._downloads: OrderedDict[str, DownloadState] = OrderedDict()
+        self.downloads: OrderedDict[str, DownloadState] = OrderedDict()
         self._donors: dict[Link, Donor] = {}
         self._start, self._started = trio.open_memory_channel[DownloadState](MAX_WANTS)
         self._wakeup = Wakeup()
-
-    def arrived(self, artifact_id: str) -> list[int] | None:
-        """The growing list of chunks in a download in progress."""
-        download = self._downloads.get(artifact_id)
-        return download.arrived if download else None
-
-    def transfers(self) -> list[Transfer]:
-        return [download.progress() for download in self._downloads.values()]
-
-    def bytes_at(self, artifact_id: str) -> float:
-        download = self._downloads.get(artifact_id)
-        return download.bytes_at() if download else -math.inf
 
     def attach(self, link: Link) -> None:
         donor = self._donors[link] = Donor(link)
         link.note_handlers[Have] = partial(self._on_have, donor)
         link.note_handlers[Coming] = partial(self._on_coming, donor)
         link.bulk_handlers[CHUNKS] = partial(self._receive, donor)
-        for artifact_id in self._downloads:
+        for artifact_id in self.downloads:
             link.post(WantArtifact(artifact=artifact_id))
 
     def detach(self, link: Link) -> None:
         if donor := self._donors.pop(link, None):
-            for download in self._downloads.values():
+            for download in self.downloads.values():
                 download.offers.pop(donor, None)
                 download.want_again_at.pop(donor, None)
             for request in donor.requests:
@@ -76,9 +64,11 @@ class Fetcher:
         asked_at = trio.current_time()
         await trio.lowlevel.checkpoint()
         while not self._artifacts.has(ref.id):
-            download = self._downloads.get(ref.id) or self._open_download(ref, prefer)
-            if download is None or download.ref != ref or download.scope.cancel_called:
-                # Too many downloads, or one for this id that is closing or was given another length.
+            download = self.downloads.get(ref.id) or self._open_download(ref, prefer)
+            if download and download.scope.cancel_called:
+                await download.done.wait()  # it may still be re-hashing, which is no donor's delay
+            elif download is None or download.ref != ref:
+                # Too many downloads, or one for this id that was given another length.
                 if trio.current_time() > asked_at + patience_s:
                     return False
                 await trio.sleep(_TICK_S / 10)
@@ -87,9 +77,9 @@ class Fetcher:
         return True
 
     def _open_download(self, ref: ArtifactRef, prefer: str | None) -> DownloadState | None:
-        if len(self._downloads) >= MAX_WANTS:
+        if len(self.downloads) >= MAX_WANTS:
             return None
-        download = self._downloads[ref.id] = DownloadState(ref, prefer)
+        download = self.downloads[ref.id] = DownloadState(ref, prefer)
         self._start.send_nowait(download)
         for link in self._donors:
             link.post(WantArtifact(artifact=ref.id))
@@ -137,11 +127,11 @@ class Fetcher:
             download.deliveries.close()
             if file:
                 file.close()
-            del self._downloads[download.ref.id]
+            del self.downloads[download.ref.id]
             for link in self._donors:
                 link.post(UnwantArtifact(artifact=download.ref.id))
             download.done.set()
-            self.on_arrival()
+            self.on_progress()
 
     async def _get_descriptor(self, download: DownloadState) -> Descriptor:
         while True:
@@ -173,7 +163,7 @@ class Fetcher:
             offer.chunks.intersection_update(missing)
         download.progress_at = trio.current_time()
         while download.unasked or download.asked:
-            self.on_arrival()
+            self.on_progress()
             self._wakeup.set()
             donor, part, data = await download.deliveries.receive()
             if part is None or not (part in download.asked or part in download.unasked):
@@ -189,7 +179,7 @@ class Fetcher:
             download.progress_at = trio.current_time()
             for offer in download.offers.values():
                 offer.chunks.discard(part)
-        self.on_arrival()
+        self.on_progress()
 
     def _distrust(self, download: DownloadState, donor: Donor, part: Part, refusal: Refusal) -> None:
         if download.want_again_at.get(donor) != math.inf:
@@ -200,7 +190,7 @@ class Fetcher:
         self._wakeup.set()
 
     def _on_have(self, donor: Donor, have: Have) -> None:
-        download = self._downloads.get(have.artifact)
+        download = self.downloads.get(have.artifact)
         if download is None or donor in download.want_again_at:
             return
         offer = download.offers.setdefault(donor, Offer())
@@ -213,7 +203,7 @@ class Fetcher:
         self._wakeup.set()
 
     def _on_coming(self, donor: Donor, coming: Coming) -> None:
-        if (download := self._downloads.get(coming.artifact)) and donor not in download.want_again_at:
+        if (download := self.downloads.get(coming.artifact)) and donor not in download.want_again_at:
             download.promised_at = trio.current_time()
 
     async def _receive(self, donor: Donor, stream: Stream) -> None:
@@ -242,12 +232,12 @@ class Fetcher:
 
     async def _schedule(self) -> None:
         while True:
-            busy = self._downloads or any(donor.requests for donor in self._donors.values())
+            busy = self.downloads or any(donor.requests for donor in self._donors.values())
             await self._wakeup.wait(_TICK_S if busy else math.inf)
             now = trio.current_time()
             for donor in self._donors.values():
                 self._note_progress(donor, now)
-            for download in self._downloads.values():
+            for download in self.downloads.values():
                 for donor in [donor for donor, at in download.want_again_at.items() if at <= now]:
                     del download.want_again_at[donor]
                     donor.link.post(WantArtifact(artifact=download.ref.id))
@@ -258,6 +248,7 @@ class Fetcher:
         received_bytes = donor.link.bulk_received_bytes
         if received_bytes >= donor.progress_bytes + _PROGRESS_BYTES:
             donor.progress_bytes, donor.progress_at = received_bytes, now
+            self.on_progress()
         if donor.requests and now - max(donor.progress_at, donor.requests[0].asked_at) > STALL_S:
             donor.link.close(LinkError("stalled", f"The peer sent no chunk for {STALL_S:g} s."))
 
@@ -265,7 +256,7 @@ class Fetcher:
         """Make one request for the download whose turn it is, of the donor with the shortest queue."""
         if sum(donor.ahead_bytes for donor in self._donors.values()) >= MAX_AHEAD_BYTES:
             return False
-        for download in self._downloads.values():
+        for download in self.downloads.values():
             free = [donor for donor in download.offers if donor.has_room]
             for donor in sorted(free, key=partial(_rank, download)):
                 for part in download.next_parts(donor, now):
@@ -275,7 +266,7 @@ class Fetcher:
                     donor.link.post(Get(artifact=download.ref.id, chunk=part))
                     download.unasked.pop(part, None)
                     download.asked[part] = now
-                    self._downloads.move_to_end(download.ref.id)
+                    self.downloads.move_to_end(download.ref.id)
                     return True
         return False
 

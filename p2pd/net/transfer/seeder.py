@@ -1,7 +1,8 @@
 """Serving artifacts: telling neighbours what is held of what they want, and sending what they ask for."""
 
-import math
 from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,11 +22,9 @@ from p2pd.net.frames import (
     WantArtifact,
 )
 from p2pd.net.link import Link
-from p2pd.net.transfer.fetcher import Fetcher
+from p2pd.net.transfer.download import DownloadState
 from p2pd.store.artifacts import Artifacts
 
-# A merge or a cut puts an artifact in the store without passing through here.
-STORE_POLL_S = 0.04
 COMING_INTERVAL_S = 1.0
 
 
@@ -46,11 +45,12 @@ class _Requester:
 
 
 class Seeder:
-    def __init__(self, artifacts: Artifacts, fetcher: Fetcher) -> None:
+    def __init__(self, artifacts: Artifacts, downloads: Mapping[str, DownloadState]) -> None:
         self.changed = Wakeup()
         self._artifacts = artifacts
-        self._fetcher = fetcher
+        self._downloads = downloads
         self._requesters: dict[Link, _Requester] = {}
+        self._lookup_due = False  # a want or an artifact has come since the store was last asked
 
     def attach(self, link: Link) -> None:
         requester = self._requesters[link] = _Requester()
@@ -63,34 +63,53 @@ class Seeder:
         self._requesters.pop(link, None)
 
     async def run(self) -> None:
-        while True:
-            wanted = {artifact for requester in self._requesters.values() for artifact in requester.waiting}
-            whole = set(filter(self._artifacts.has, wanted))
-            for link, requester in self._requesters.items():
-                for artifact, announced in list(requester.waiting.items()):
-                    if artifact in whole:
-                        link.post(Have(artifact=artifact, whole=True))
-                        del requester.waiting[artifact]
-                    else:
-                        self._tell(link, artifact, announced)
-            await self.changed.wait(STORE_POLL_S if wanted - whole else math.inf)
+        token = trio.lowlevel.current_trio_token()
 
-    def _tell(self, link: Link, artifact: str, announced: _Announced) -> None:
-        arrived = self._fetcher.arrived(artifact)
+        def on_added() -> None:
+            with suppress(trio.RunFinishedError):  # the adding thread may outlive the loop
+                token.run_sync_soon(self._look_up_soon)
+
+        self._artifacts.on_added.append(on_added)
+        try:
+            while True:
+                await self.changed.wait()
+                self._announce()
+        finally:
+            self._artifacts.on_added.remove(on_added)
+
+    def _look_up_soon(self) -> None:
+        self._lookup_due = True
+        self.changed.set()
+
+    def _announce(self) -> None:
+        wanted = {artifact for requester in self._requesters.values() for artifact in requester.waiting}
+        whole = set(filter(self._artifacts.has, wanted)) if self._lookup_due else set()
+        self._lookup_due = False
+        for link, requester in self._requesters.items():
+            for artifact, announced in list(requester.waiting.items()):
+                if artifact in whole:
+                    link.post(Have(artifact=artifact, whole=True))
+                    del requester.waiting[artifact]
+                elif download := self._downloads.get(artifact):
+                    self._announce_partial(link, download, announced)
+
+    def _announce_partial(self, link: Link, download: DownloadState, announced: _Announced) -> None:
+        arrived = download.arrived
         if arrived is not None and (announced.arrived is not arrived or announced.count < len(arrived)):
             start = announced.count if announced.arrived is arrived else 0
             news = tuple(arrived[start : start + MAX_INDEXES_PER_NOTE])
             announced.arrived, announced.count = arrived, start + len(news)
-            link.post(Have(artifact=artifact, whole=False, chunks=news))
-        elif (bytes_at := self._fetcher.bytes_at(artifact)) > announced.at + COMING_INTERVAL_S:
-            announced.at = bytes_at
-            link.post(Coming(artifact=artifact))
+            link.post(Have(artifact=download.ref.id, whole=False, chunks=news))
+            self.changed.set()  # there may be more than one note holds
+        elif download.bytes_at() > announced.at + COMING_INTERVAL_S:
+            announced.at = download.bytes_at()
+            link.post(Coming(artifact=download.ref.id))
 
     def _on_want(self, requester: _Requester, want: WantArtifact) -> None:
         requester.waiting[want.artifact] = _Announced()
         if len(requester.waiting) > MAX_WANTS:
             raise Refusal("too_many_wants", f"More than {MAX_WANTS} artifacts are wanted at once.")
-        self.changed.set()
+        self._look_up_soon()
 
     def _on_unwant(self, requester: _Requester, unwant: UnwantArtifact) -> None:
         requester.waiting.pop(unwant.artifact, None)
