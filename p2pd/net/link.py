@@ -7,6 +7,7 @@ nothing can overtake bytes that a connection has already queued or lost. If eith
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import trio
@@ -52,13 +53,14 @@ Handler = Callable[[Stream], Awaitable[None]]
 class Outbox:
     """Frames waiting for a stream, bounded in number and size."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_frames: int) -> None:
+        self._max_frames = max_frames
         self._frames: deque[bytes] = deque()
         self._size_bytes = 0
         self._wakeup = Wakeup()
 
     def put(self, frame: bytes) -> bool:
-        if len(self._frames) >= MAX_QUEUED_FRAMES or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
+        if len(self._frames) >= self._max_frames or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
             return False
         self._frames.append(frame)
         self._size_bytes += len(frame)
@@ -97,8 +99,8 @@ class Link:
         self._refused = refused
         self._bulk: Connection | None = None
         self._bulk_attached = trio.Event()
-        self._notes = Outbox()
-        self._messages = Outbox()
+        self._notes = self.open_outbox(NOTES)
+        self._messages = self.open_outbox(MESSAGES)
         self._message_rate = TokenBucket(MESSAGES_PER_S, MESSAGE_BURST)
         self._complaint_rate = TokenBucket(1, 1)
         self._pings: dict[int, trio.Event] = {}
@@ -133,6 +135,11 @@ class Link:
         await self._bulk_attached.wait()
         assert self._bulk
         return self._bulk
+
+    def open_outbox(self, protocol: str, max_frames: int = MAX_QUEUED_FRAMES) -> Outbox:
+        outbox = Outbox(max_frames)
+        self.tasks.append(partial(outbox.deliver, self.control, protocol))
+        return outbox
 
     def post(self, body: NoteBody) -> None:
         """Notes are never dropped, since both sides keep state by them. A peer that lags is cut off."""
@@ -187,11 +194,11 @@ class Link:
 
     async def run(self) -> P2pdError:
         """Serve the link until it ends, and return why it did."""
-        own = (self._serve_control, self._serve_bulk, self._send_notes, self._send_messages, self._watch)
+        serve_control = partial(self._serve, self.control, self.control_handlers)
         try:
             with self._scope:
                 async with trio.open_nursery() as self._nursery:
-                    for task in (*own, *self.tasks):
+                    for task in (serve_control, self._serve_bulk, *self.tasks, self._watch):
                         self._nursery.start_soon(self._run_task, task)
         finally:
             self.close(LinkError("closed", "The connection was closed."))
@@ -204,9 +211,6 @@ class Link:
         except (LinkError, Refusal) as error:
             # A limit that the bulk pipe enforced reaches its tasks as a mere closed connection.
             self.close((self._bulk and self._bulk.pipe.failure) or error)
-
-    async def _serve_control(self) -> None:
-        await self._serve(self.control, self.control_handlers)
 
     async def _serve_bulk(self) -> None:
         with trio.move_on_after(BULK_TIMEOUT_S):
@@ -233,12 +237,6 @@ class Link:
             accepted.add(stream := await connection.accept())
             self._nursery.start_soon(self._run_task, handle, stream)
         raise too_many_streams()
-
-    async def _send_notes(self) -> None:
-        await self._notes.deliver(self.control, NOTES)
-
-    async def _send_messages(self) -> None:
-        await self._messages.deliver(self.control, MESSAGES)
 
     async def _read_notes(self, stream: Stream) -> None:
         pacer = Pacer(NOTES_PER_S)

@@ -94,7 +94,7 @@ class Network:
         self._measuring = trio.Lock()
         self._book = AddressBook(key, identity, store.ledger)
         self._admission = Admission(key, identity, store.ledger, self._book.has_met)
-        self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
+        self._gossip = Gossip(key, identity.run, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
         self._seeder = Seeder(store.artifacts, self._fetcher.downloads)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)

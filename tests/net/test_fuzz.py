@@ -85,7 +85,7 @@ async def transfer(rng, rogue, held):
 
 async def rumour(rng, rogue, held):
     await rogue.join()
-    author = gossip.Gossip(rogue.node.key, rogue.node.identity.run, 8, lambda *_: True)
+    author = gossip.Gossip(rogue.node.key, rogue.node.identity.run, lambda *_: True)
     stream = await rogue.control.open(frames.GOSSIP)
     for _ in range(30):
         await stream.send(damaged(rng, RPC(publish=[author.signed(rng.randbytes(9))]).SerializeToString()))

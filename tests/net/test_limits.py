@@ -132,7 +132,7 @@ async def test_a_replayed_record_ends_the_link(rogue):
 
 
 async def test_gossip_that_is_unsigned_forged_or_off_topic_is_not_delivered(run, rogue):
-    honest = gossip.Gossip(rogue.node.key, run.manifest.id, 8, lambda *_: True)
+    honest = gossip.Gossip(rogue.node.key, run.manifest.id, lambda *_: True)
     unsigned, forged, off_topic, stunted, sound = (honest.signed(bytes([n])) for n in range(5))
     unsigned.ClearField("signature")
     forged.data = b"other"

@@ -104,6 +104,6 @@ def test_the_signatures_of_a_peer_record_and_a_voucher():
 async def test_gossip(monkeypatch):
     case = WIRE["gossip"]
     monkeypatch.setattr("secrets.randbits", lambda _: case["number"] - 1)
-    gossip = Gossip(Key(SEEDS["node"]), case["run"], 8, lambda *_: True)
+    gossip = Gossip(Key(SEEDS["node"]), case["run"], lambda *_: True)
     assert gossip.signed(bytes.fromhex(case["payload"])).SerializeToString().hex() == case["message"]
     assert signature_validator(Message.FromString(bytes.fromhex(case["message"])))

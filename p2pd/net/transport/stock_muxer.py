@@ -9,6 +9,7 @@ from libp2p.abc import ISecureConn
 from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
 
 from p2pd.net.errors import LinkError
+from p2pd.net.libp2p_internals import grant_window, read_buffered, unread_sizes, writable_bytes
 from p2pd.net.transport.connection import (
     MAX_STREAMS,
     PIECE_BYTES,
@@ -20,8 +21,6 @@ from p2pd.net.transport.connection import (
 )
 from p2pd.net.transport.sockets import Pipe
 
-_WINDOW_POLL_S = 0.005
-
 
 class StockStream(Stream):
     def __init__(self, connection: "StockConnection", stream: YamuxStream) -> None:
@@ -32,33 +31,29 @@ class StockStream(Stream):
 
     async def widen(self, window_bytes: int) -> None:
         with self._connection.using():
-            await self._stream.send_window_update(window_bytes - self.window_bytes)
+            await grant_window(self._stream, window_bytes - self.window_bytes)
         self.window_bytes = window_bytes
 
     async def read(self, n: int) -> bytes:
         while len(self._unread) < n:
-            # `YamuxStream.read` would answer every read, however small, with a packet.
             with self._connection.using():
-                data = await self._stream.conn.read_stream(self._stream.stream_id)
+                data = await read_buffered(self._stream)
                 self._unread += data
                 self._unreturned_bytes += len(data)
                 if self._unreturned_bytes >= self.window_bytes // 4:
                     returned, self._unreturned_bytes = self._unreturned_bytes, 0
-                    await self._stream.send_window_update(returned)
+                    await grant_window(self._stream, returned)
         data = bytes(memoryview(self._unread)[:n])
         del self._unread[:n]
         return data
 
     async def write(self, data: bytes) -> None:
-        rest, stream = memoryview(data), self._stream
+        rest = memoryview(data)
         with self._connection.using():
             while rest:
                 await self._connection.pipe.wait_for_room()
-                # `YamuxStream.write` gives up after 5 s without a window, which a slow link can take.
-                while stream.send_window <= 0 and not stream.closed:  # noqa: ASYNC110 (yamux has no event)
-                    await trio.sleep(_WINDOW_POLL_S)
-                size = min(PIECE_BYTES, max(1, stream.send_window))
-                await stream.write(bytes(rest[:size]))
+                size = min(PIECE_BYTES, await writable_bytes(self._stream))
+                await self._stream.write(bytes(rest[:size]))
                 rest = rest[size:]
 
     async def reset(self) -> None:
@@ -73,13 +68,11 @@ class StockConnection(Connection):
         self._users: set[trio.CancelScope] = set()
 
     def trust(self, window_bytes: int) -> None:
-        """libp2p's yamux enforces no limit itself."""
-
         def inspect() -> None:
-            buffers = self._muxer.stream_buffers
-            if len(buffers) > MAX_STREAMS:
+            sizes = unread_sizes(self._muxer)
+            if len(sizes) > MAX_STREAMS:
                 raise too_many_streams()
-            if any(len(buffer) > window_bytes for buffer in buffers.values()):
+            if any(size > window_bytes for size in sizes):
                 raise past_window()
 
         self.pipe.inspect = inspect
