@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -18,8 +19,8 @@ MAX_ADDRESS_CHARS = 400
 MAX_ADDRESSES = 16
 MIN_RATE_BYTES = 32_000
 
-_MULTIADDR = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([^/]*)")
-_HOST_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:/\[\]]+))(?::([^:/]*))?")
+_DEFAULT_LISTEN = f"/ip4/0.0.0.0/tcp/{DEFAULT_PORT}"
+_HOST_PORT = re.compile(r"(?:\[(?P<ip6>[^\]]+)\]|(?P<ip4>[0-9.]+)|(?P<dns>[^:/\[\]]+))(?::(?P<port>[^:/]*))?")
 _LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
 _BITS = {"bit": 1, "kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _RATES = (
@@ -46,13 +47,12 @@ class Address:
         place, marker, peer_id = text.strip().rstrip("/").partition("/p2p/")
         if marker and not PEER_ID.fullmatch(peer_id):
             raise ValueError("what follows /p2p/ is not a whole peer id")
-        if match := _MULTIADDR.fullmatch(place):
-            family, host, port = match.groups()
+        if place.startswith("/"):
+            family, host, port = _split_multiaddr(place)
         elif match := _HOST_PORT.fullmatch(place):
-            host, port = match[1] or match[2], str(DEFAULT_PORT) if match[3] is None else match[3]
-            family = "ip6" if match[1] else "ip4" if re.fullmatch(r"[0-9.]+", host) else "dns"
-        elif place.startswith("/"):
-            raise ValueError("p2pd speaks TCP over /ip4, /ip6 or /dns only")
+            family = next(name for name in ("ip6", "ip4", "dns") if match[name])
+            host = match[family]
+            port = str(DEFAULT_PORT) if match["port"] is None else match["port"]
         else:
             raise ValueError("it is neither host:port nor a multiaddr (an IPv6 host goes in brackets)")
         if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
@@ -60,9 +60,8 @@ class Address:
         return cls(family, _canonical_host(family, host), int(port), peer_id or None)
 
     def __str__(self) -> str:
-        return f"/{self.family}/{self.host}/tcp/{self.port}" + (
-            f"/p2p/{self.peer_id}" if self.peer_id else ""
-        )
+        place = f"/{self.family}/{self.host}/tcp/{self.port}"
+        return f"{place}/p2p/{self.peer_id}" if self.peer_id else place
 
     def of(self, peer_id: str | None) -> Self:
         return replace(self, peer_id=peer_id)
@@ -86,6 +85,20 @@ class Address:
     @property
     def is_dialable(self) -> bool:
         return self.port != 0 and not self.is_wildcard
+
+
+def _split_multiaddr(text: str) -> tuple[str, str, str]:
+    """The family, host and port. `Multiaddr` itself would refuse the host `my_pc`, and allow port `+1_0`."""
+    from multiaddr.transforms import string_iter  # slow to load, and most commands read no address
+
+    if text.endswith("/tcp/"):
+        raise ValueError("the port is missing")
+    with suppress(ValueError, ImportError):  # the library names protocols that it has no codec for
+        match [(protocol.name, value) for protocol, _, value in string_iter(text)]:
+            case [("ip4" | "ip6" | "dns" | "dns4" | "dns6" as family, str(host)), ("tcp", str(port))]:
+                if text == f"/{family}/{host}/tcp/{port}":  # it overlooks spare slashes
+                    return family, host, port
+    raise ValueError("p2pd speaks TCP over /ip4, /ip6 or /dns only")
 
 
 def _canonical_host(family: str, host: str) -> str:
@@ -133,10 +146,6 @@ def _setting(text: str, peer: bool) -> str:
         raise ValueError(str(error).removesuffix(".")) from None
 
 
-def _listen(text: str) -> str:
-    return _setting(text, peer=False)
-
-
 def _announce(text: str) -> str:
     address = _setting(text, peer=False)
     if not Address.parse(address).is_dialable:
@@ -144,10 +153,6 @@ def _announce(text: str) -> str:
             "peers cannot dial a wildcard host or port 0, so give this machine's outside address"
         )
     return address
-
-
-def _bootstrap(text: str) -> str:
-    return _setting(text, peer=True)
 
 
 def _rate(value: Any) -> Any:
@@ -159,15 +164,15 @@ def _rate(value: Any) -> Any:
 
 
 BytesPerSecond = Annotated[int, BeforeValidator(_rate)]
+_ListenAddress = Annotated[str, AfterValidator(lambda text: _setting(text, peer=False))]
+_PeerAddress = Annotated[str, AfterValidator(lambda text: _setting(text, peer=True))]
 DialableAddress = Annotated[str, AfterValidator(_announce)]
 
 
 class NetworkSettings(Record):
-    listen: Annotated[
-        tuple[Annotated[str, AfterValidator(_listen)], ...], Field(max_length=MAX_ADDRESSES)
-    ] = (f"/ip4/0.0.0.0/tcp/{DEFAULT_PORT}",)
+    listen: Annotated[tuple[_ListenAddress, ...], Field(max_length=MAX_ADDRESSES)] = (_DEFAULT_LISTEN,)
     announce: Annotated[tuple[DialableAddress, ...], Field(max_length=MAX_ADDRESSES)] = ()
-    bootstrap: Annotated[tuple[Annotated[str, AfterValidator(_bootstrap)], ...], Field(max_length=64)] = ()
+    bootstrap: Annotated[tuple[_PeerAddress, ...], Field(max_length=64)] = ()
     upload_limit: BytesPerSecond | None = None
     download_limit: BytesPerSecond | None = None
     max_peers: Annotated[int, Field(ge=2, le=1024)] = 128
