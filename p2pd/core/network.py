@@ -177,3 +177,7 @@ class NetworkSettings(Record):
     download_limit: BytesPerSecond | None = None
     max_peers: Annotated[int, Field(ge=2, le=1024)] = 128
     transport: Literal["fast", "stock"] = "fast"
+
+    def bootstrap_for(self, own_id: str) -> list[Address]:
+        """A fleet may share one node.toml, whose bootstrap list then names this node too."""
+        return [address for address in map(Address.parse, self.bootstrap) if address.peer_id != own_id]

@@ -21,6 +21,7 @@ CHUNKS = "/p2pd/chunks/1"
 SPEED = "/p2pd/speed/1"
 GOSSIP = "/meshsub/1.1.0"
 
+MAX_STREAMS = 32
 MAX_GREETING_BYTES = 96 << 10
 MAX_NOTE_BYTES = 256 << 10
 MAX_RECORDS_PER_NOTE = 16
@@ -28,15 +29,15 @@ MAX_INDEXES_PER_NOTE = 4096
 MAX_WANTS = 1024
 MAX_GETS = 64
 
+Purpose = Literal["control", "bulk", "probe"]
 Nonce = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 Index = Annotated[int, Field(ge=0, lt=MAX_CHUNKS)]
 Addresses = Annotated[tuple[DialableAddress, ...], Field(max_length=MAX_ADDRESSES)]
-Sentence = Annotated[str, StringConstraints(max_length=500)]
 
 
 class Problem(Record):
     reason: Annotated[str, StringConstraints(pattern=r"^[a-z_]{1,40}$")]
-    message: Sentence
+    message: Annotated[str, StringConstraints(max_length=500)]
 
     @classmethod
     def of(cls, error: P2pdError) -> Self:
@@ -86,7 +87,7 @@ PeerRecords = Annotated[tuple[PeerRecord, ...], Field(max_length=MAX_RECORDS_PER
 
 
 class Hello(Record):
-    purpose: Literal["control", "bulk", "probe"]
+    purpose: Purpose
     credential: Credential
     vouchers: Chains
     instance: Nonce  # drawn when the process starts, which tells a copy of a node from the node

@@ -4,9 +4,9 @@ A link is two TCP connections. Chunks travel on the bulk one and all else on the
 nothing can overtake bytes that a connection has already queued or lost. If either ends, the link ends.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,11 @@ import trio
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.errors import LinkError
-from p2pd.net.frames import (
-    MAX_NOTE_BYTES,
-    MESSAGES,
-    NOTES,
-    Hello,
-    Note,
-    NoteBody,
-    OperatorNotice,
-    Ping,
-    Pong,
-    Problem,
-)
+from p2pd.net import frames
+from p2pd.net.errors import LinkError, too_many_streams
+from p2pd.net.frames import Hello, Note, NoteBody, OperatorNotice, Ping, Pong, Problem
 from p2pd.net.peers.admission import LINGER_S
-from p2pd.net.transport.connection import MAX_STREAMS, Connection, Stream, too_many_streams
+from p2pd.net.transport.connection import Connection, Stream
 from p2pd.net.transport.pacing import Pacer, TokenBucket
 from p2pd.net.transport.sockets import BandwidthCaps
 
@@ -51,18 +41,18 @@ Handler = Callable[[Stream], Awaitable[None]]
 
 
 class Outbox:
-    """Frames waiting for a stream, bounded in number and size."""
+    """Owns the frames waiting for one stream, bounded in number and size."""
 
     def __init__(self, max_frames: int) -> None:
         self._max_frames = max_frames
-        self._frames: deque[bytes] = deque()
+        self._waiting: deque[bytes] = deque()
         self._size_bytes = 0
         self._wakeup = Wakeup()
 
     def put(self, frame: bytes) -> bool:
-        if len(self._frames) >= self._max_frames or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
+        if len(self._waiting) >= self._max_frames or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
             return False
-        self._frames.append(frame)
+        self._waiting.append(frame)
         self._size_bytes += len(frame)
         self._wakeup.set()
         return True
@@ -71,10 +61,10 @@ class Outbox:
         stream = await connection.open(protocol)
         while True:
             await self._wakeup.wait()
-            while self._frames:
+            while self._waiting:
                 batch, size_bytes = [], 0
-                while self._frames and size_bytes < _BATCH_BYTES:
-                    batch.append(self._frames.popleft())
+                while self._waiting and size_bytes < _BATCH_BYTES:
+                    batch.append(self._waiting.popleft())
                     size_bytes += len(batch[-1])
                 await stream.send(*batch)
                 self._size_bytes -= size_bytes
@@ -86,25 +76,25 @@ class Link:
     Services add tasks and handlers before `run`. A `LinkError` or `Refusal` from one ends this link alone.
     """
 
-    def __init__(self, control: Connection, hello: Hello, refused: Callable[[str, Refusal], None]) -> None:
+    def __init__(self, control: Connection, hello: Hello, refuse: Callable[[Refusal], None]) -> None:
         self.control = control
         self.hello = hello
         self.peer_id = control.peer_id
         self.rtt_s: float | None = None
         self.ended = trio.Event()
         self.tasks: list[Callable[[], Awaitable[None]]] = []
-        self.control_handlers: dict[str, Handler] = {NOTES: self._read_notes}
+        self.control_handlers: dict[str, Handler] = {frames.NOTES: self._read_notes}
         self.bulk_handlers: dict[str, Handler] = {}
         self.note_handlers: dict[type, Callable[[Any], None]] = {Ping: self._on_ping, Pong: self._on_pong}
-        self._refused = refused
+        self.refuse = refuse  # reports a fault that does not end the link
         self._bulk: Connection | None = None
         self._bulk_attached = trio.Event()
-        self._notes = self.open_outbox(NOTES)
-        self._messages = self.open_outbox(MESSAGES)
+        self._notes = self.open_outbox(frames.NOTES)
+        self._messages = self.open_outbox(frames.MESSAGES)
         self._message_rate = TokenBucket(MESSAGES_PER_S, MESSAGE_BURST)
         self._complaint_rate = TokenBucket(1, 1)
         self._pings: dict[int, trio.Event] = {}
-        self._pings_sent = 0
+        self._ping_numbers = itertools.count(1)
         self._leaving: P2pdError | None = None
         self._scope = trio.CancelScope()
         control.trust(CONTROL_WINDOW_BYTES)
@@ -150,10 +140,6 @@ class Link:
         if self.is_open and len(payload) <= MAX_MESSAGE_BYTES:
             self._messages.put(payload)
 
-    def refuse(self, refusal: Refusal) -> None:
-        """Report a fault that does not end the link."""
-        self._refused(self.peer_id, refusal)
-
     def may_deliver(self) -> bool:
         """Count one message or piece of gossip from the peer against its rate."""
         if not self.is_open:
@@ -166,8 +152,7 @@ class Link:
 
     async def ping(self, timeout_s: float) -> float | None:
         """The round trip, or None if there is no answer in time."""
-        self._pings_sent += 1
-        number, started_at = self._pings_sent, trio.current_time()
+        number, started_at = next(self._ping_numbers), trio.current_time()
         answered = self._pings[number] = trio.Event()
         self.post(Ping(number=number))
         try:
@@ -194,11 +179,11 @@ class Link:
 
     async def run(self) -> P2pdError:
         """Serve the link until it ends, and return why it did."""
-        serve_control = partial(self._serve, self.control, self.control_handlers)
+        self.tasks.append(partial(self._serve, self.control, self.control_handlers))
         try:
             with self._scope:
                 async with trio.open_nursery() as self._nursery:
-                    for task in (serve_control, self._serve_bulk, *self.tasks, self._watch):
+                    for task in (*self.tasks, self._serve_bulk, self._watch):
                         self._nursery.start_soon(self._run_task, task)
         finally:
             self.close(LinkError("closed", "The connection was closed."))
@@ -210,7 +195,8 @@ class Link:
             await task(*arguments)
         except (LinkError, Refusal) as error:
             # A limit that the bulk pipe enforced reaches its tasks as a mere closed connection.
-            self.close((self._bulk and self._bulk.pipe.failure) or error)
+            bulk_failure = self._bulk.pipe.failure if self._bulk else None
+            self.close(bulk_failure or error)
 
     async def _serve_bulk(self) -> None:
         with trio.move_on_after(BULK_TIMEOUT_S):
@@ -233,15 +219,16 @@ class Link:
             accepted.remove(stream)
 
         # Never stop accepting: libp2p's yamux would stop reading the whole connection.
-        while len(accepted) <= MAX_STREAMS:
-            accepted.add(stream := await connection.accept())
+        while len(accepted) <= frames.MAX_STREAMS:
+            stream = await connection.accept()
+            accepted.add(stream)
             self._nursery.start_soon(self._run_task, handle, stream)
         raise too_many_streams()
 
     async def _read_notes(self, stream: Stream) -> None:
         pacer = Pacer(NOTES_PER_S)
         while True:
-            body = Note.decode(await stream.receive(MAX_NOTE_BYTES)).body
+            body = Note.decode(await stream.receive(frames.MAX_NOTE_BYTES)).body
             if self.is_open:
                 self.note_handlers[type(body)](body)
             await pacer.spend(1)
@@ -250,7 +237,7 @@ class Link:
         self.post(Pong(number=ping.number))
 
     def _on_pong(self, pong: Pong) -> None:
-        with suppress(KeyError):
+        if pong.number in self._pings:
             self._pings[pong.number].set()
 
     async def _watch(self) -> None:

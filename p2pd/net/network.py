@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -82,6 +82,8 @@ class Measurement:
 
 
 class Network:
+    """Owns the links, and the services that run over each of them."""
+
     def __init__(self, key: Key, identity: Identity, settings: NetworkSettings, store: Store) -> None:
         self._key = key
         self._identity = identity
@@ -110,12 +112,9 @@ class Network:
         """Take up the bootstrap list and the caps. The other settings need a restart."""
         for peer_id in self._dialer.bootstrap:
             self._warnings.clear(peer_id)
-        # A fleet may share one node.toml, whose bootstrap list then names this node too.
-        listed = map(Address.parse, settings.bootstrap)
-        self._dialer.set_bootstrap(each for each in listed if each.peer_id != self._identity.peer_id)
-        self._caps.upload, self._caps.download = (
-            Pacer(rate) if rate else None for rate in (settings.upload_limit, settings.download_limit)
-        )
+        self._dialer.set_bootstrap(settings.bootstrap_for(self._identity.peer_id))
+        self._caps.upload = Pacer(settings.upload_limit) if settings.upload_limit else None
+        self._caps.download = Pacer(settings.download_limit) if settings.download_limit else None
 
     async def connect(self, address: Address) -> None:
         """Dial a member now. Raises why that failed."""
@@ -170,7 +169,7 @@ class Network:
 
     def set_revoked(self, revoked: Revocations) -> None:
         self._admission.revoked = revoked
-        self._book.set_revoked(revoked)
+        self._book.revoked = revoked
         for link in self._links.values():
             try:
                 self._admission.check_revoked(link.hello)
@@ -198,10 +197,8 @@ class Network:
         self._listener = listener
         settings = self._settings
         with ExitStack() as stack:
-            ports = []
-            for text in dict.fromkeys(settings.listen):
-                ports.append(await Port.open(text))
-                stack.callback(ports[-1].close)
+            places = dict.fromkeys(settings.listen)
+            ports = [stack.enter_context(closing(await Port.open(each))) for each in places]
             listening = Listening(setting=settings.listen, bound=tuple(str(port.address) for port in ports))
             with suppress(OSError):  # a node with a full disk can still serve
                 await trio.to_thread.run_sync(self._store.ledger.set_fact, LISTENING_FACT, listening)
@@ -238,18 +235,21 @@ class Network:
 
     async def _dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
         failure = await self._connections.dial(peer_id, addresses)
-        unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
-        if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
-            if peer_id in self._dialer.bootstrap and not self._links:
-                remedy = remedy_for(addresses[0], failure)
-                text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
-                self._warnings.report(peer_id, failure.reason, text, lasting=True)
-            else:
-                log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
+        if not isinstance(failure, LinkError) or isinstance(failure, Rejected):
+            return failure  # a refusal by either side is reported already
+        if failure.reason == "duplicate" or peer_id in self._links:
+            return failure
+        if peer_id in self._dialer.bootstrap and not self._links:
+            remedy = remedy_for(addresses[0], failure)
+            text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
+            self._warnings.report(peer_id, failure.reason, text, lasting=True)
+        else:
+            log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
         return failure
 
     def _open_link(self, connection: Connection, hello: Hello) -> Link:
-        link = self._links[connection.peer_id] = Link(connection, hello, self._refused)
+        link = Link(connection, hello, partial(self._refused, connection.peer_id))
+        self._links[link.peer_id] = link
         link.control_handlers[MESSAGES] = partial(self._read_messages, link)
         link.bulk_handlers[SPEED] = speed.serve
         link.note_handlers[OperatorNotice] = partial(self._on_notice, link)
@@ -307,10 +307,8 @@ class Network:
     def _on_notice(self, link: Link, notice: OperatorNotice) -> None:
         problem = notice.problem
         if problem.reason == "copied_identity":
-            text = (
-                f"Peer {short(link.peer_id)} reports: {printable(problem.message)} {REMEDIES[problem.reason]}"
-            )
-            self._warnings.report("copy", problem.reason, text)
+            text = f"Peer {short(link.peer_id)} reports: {printable(problem.message)}"
+            self._warnings.report("copy", problem.reason, f"{text} {REMEDIES[problem.reason]}")
         else:
             refused = rejection(link.peer_id, problem)
             self._warnings.report(link.peer_id, problem.reason, str(refused))

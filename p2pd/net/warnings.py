@@ -9,28 +9,29 @@ from p2pd.core.text import printable
 
 MAX_TRANSIENT = 8
 TRANSIENT_S = 300.0
+_FLOOD_QUIET_S = 10.0
 
 log = structlog.get_logger()
 
 
 class NetworkWarnings:
-    """One sentence a subject. Each is logged when it appears, and not again while its reason stays."""
+    """Owns one sentence a subject. Each is logged when it appears, and not again while its reason stays."""
 
     def __init__(self) -> None:
         self._current: dict[str, tuple[str, str, float]] = {}  # reason, text, until
         self._quiet_until = -math.inf
 
     def report(self, subject: str, reason: str, text: str, *, lasting: bool = False) -> None:
-        """A lasting trouble stays until it is cleared. The others are bounded: strangers cause them."""
+        """A lasting warning stays until it is cleared. The others are bounded: strangers cause them."""
         now, text = trio.current_time(), printable(text)
         is_new = subject not in self._current or self._current[subject][0] != reason
         self._current[subject] = reason, text, math.inf if lasting else now + TRANSIENT_S
         transient = [name for name, (_, _, until) in self._current.items() if until != math.inf]
         if len(transient) > MAX_TRANSIENT:
             del self._current[transient[0]]
-            is_new &= now > self._quiet_until
-            if is_new:
-                self._quiet_until = now + 10
+            if not is_new or now <= self._quiet_until:
+                return
+            self._quiet_until = now + _FLOOD_QUIET_S
         if is_new:
             log.warning("network trouble", reason=reason, detail=text)
 

@@ -9,8 +9,8 @@ from libp2p.utils.varint import encode_uvarint
 
 from p2pd.net import frames, gossip
 from p2pd.net.errors import LinkError
+from p2pd.net.frames import MAX_STREAMS
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, SILENCE_S
-from p2pd.net.transport.connection import MAX_STREAMS
 from p2pd.net.transport.fast_muxer import DATA, PING, RST, SYN, WINDOW
 from tests.net.rogue import Rogue
 from tests.net.support import noise, until

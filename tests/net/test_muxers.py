@@ -28,7 +28,7 @@ async def test_more_than_a_window_crosses_each_way_between_the_two(run, dialer):
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 100, 16383, 16384, 60000])), max_size=20))
-def test_pieces_come_out_as_they_went_in(steps):
+def test_bytes_come_out_of_a_queue_as_they_went_in(steps):
     queue, added, taken = ByteQueue(), b"", []
     for index, (adding, size) in enumerate(steps):
         if adding:

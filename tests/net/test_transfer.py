@@ -7,8 +7,9 @@ import threading
 import pytest
 import trio
 
+from p2pd.net import frames
 from p2pd.net.frames import Coming
-from p2pd.net.transfer import download, fetcher, seeder
+from p2pd.net.transfer import download, fetcher
 from p2pd.store.artifacts import Download
 from tests.net.support import PATIENCE_S, describe, noise, until
 
@@ -294,7 +295,7 @@ async def test_a_donor_does_not_poll_its_store_and_offers_what_another_thread_ad
 
 
 async def test_a_hub_names_more_chunks_than_fit_in_one_note(run, monkeypatch, nursery):
-    monkeypatch.setattr(seeder, "MAX_INDEXES_PER_NOTE", 2)
+    monkeypatch.setattr(frames, "MAX_INDEXES_PER_NOTE", 2)
     hub, taker = await run.pair()
     data = noise(1000)
     descriptor = describe(data, 100)

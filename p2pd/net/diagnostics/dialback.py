@@ -1,7 +1,6 @@
 """Dialling a member back at its request, so that it learns whether others can reach it."""
 
 import ipaddress
-from functools import partial
 
 import trio
 
@@ -32,9 +31,10 @@ async def serve(transport: Transport, connection: Connection, stream: Stream) ->
         problem = None
         try:
             hosts = await resolve(address.of(connection.peer_id))
-            if not (dials := [partial(transport.dial, h) for h in hosts if may_dial(h.host, seen.host)]):
+            allowed = [each for each in hosts if may_dial(each.host, seen.host)]
+            if not allowed:
                 raise LinkError("private_address", f"{address.host_port} is private to another network.")
-            (await first_connection(dials)).close()
+            (await first_connection(transport.dial, allowed)).close()
         except LinkError as error:
             problem = Problem.of(error)
         results[address] = DialBackResult(address=str(address), problem=problem)

@@ -1,7 +1,7 @@
 """Trying addresses step by step, as the daemon would, without becoming anyone's neighbour."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -72,19 +72,16 @@ async def probe(
             if daemon_up:
                 listening = ledger.fact(LISTENING_FACT, Listening)
                 bound = list(listening.bound if listening else settings.listen)
-            for text in () if daemon_up else dict.fromkeys(settings.listen):
-                try:
-                    port = await Port.open(text)
-                except UsageError as error:
-                    listen_error = error
-                else:
-                    stack.callback(port.close)
-                    bound.append(str(port.address))
-                    nursery.start_soon(_answer_handshakes, transport, port)
-            addresses = [a for a in map(Address.parse, settings.bootstrap) if a.peer_id != identity.peer_id]
-            findings = Findings(
-                await _try_all(transport, admission, addresses), dialable(settings, bound), listen_error
-            )
+            else:
+                for text in dict.fromkeys(settings.listen):
+                    try:
+                        port = stack.enter_context(closing(await Port.open(text)))
+                        bound.append(str(port.address))
+                        nursery.start_soon(_answer_handshakes, transport, port)
+                    except UsageError as error:
+                        listen_error = error
+            attempts = await _try_all(transport, admission, settings.bootstrap_for(identity.peer_id))
+            findings = Findings(attempts, dialable(settings, bound), listen_error)
             helpers = [attempt.address for attempt in findings.bootstrap if attempt.error is None]
             if bound and not helpers:
                 others = [each.addresses[0] for each in reversed(known) if each.reached_at][:MAX_EXTRA_PEERS]
@@ -92,7 +89,9 @@ async def probe(
             if bound and helpers:
                 # A peer on this machine can reach it whatever the firewall says, so prefer another.
                 helper = min(helpers, key=lambda address: address.is_loopback)
-                await _ask_to_dial_back(transport, admission, helper, bound, findings)
+                # It answered a moment ago. Without a result, the check says so.
+                with suppress(LinkError, Refusal):
+                    await _ask_to_dial_back(transport, admission, helper, bound, findings)
             nursery.cancel_scope.cancel()
     return findings
 
@@ -113,24 +112,18 @@ async def _try_all(transport: Transport, admission: Admission, addresses: Sequen
     attempts: dict[Address, Attempt] = {}
 
     async def attempt(address: Address) -> None:
-        connection = None
         try:
-            connection = await transport.dial(address)
-            await admission.request(connection, "probe")
+            with closing(await transport.dial(address)) as connection:
+                await admission.request(connection, "probe")
             attempts[address] = Attempt(address)
         except LinkError as error:
             attempts[address] = Attempt(address, _STEPS.get(error.reason, "admission"), error)
         except Refusal as refusal:
-            remedy = (
-                REMEDIES["other_version"]
-                if refusal.reason == "other_version"
-                else "Remove it from `bootstrap`."
-            )
+            remedy = "Remove it from `bootstrap`."
+            if refusal.reason == "other_version":
+                remedy = REMEDIES["other_version"]
             ours = Refusal(refusal.reason, f"This node refuses that peer: {refusal.message}", remedy)
             attempts[address] = Attempt(address, "admission", ours)
-        finally:
-            if connection:
-                connection.close()
 
     async with trio.open_nursery() as nursery:
         for address in dict.fromkeys(addresses):
@@ -141,16 +134,12 @@ async def _try_all(transport: Transport, admission: Admission, addresses: Sequen
 async def _ask_to_dial_back(
     transport: Transport, admission: Admission, helper: Address, bound: list[str], findings: Findings
 ) -> None:
-    with suppress(LinkError, Refusal):  # it answered a moment ago; without a result, the check says so
-        connection = await transport.dial(helper)
-        try:
-            _, stream = await admission.request(connection, "probe")
-            local = connection.pipe.remote.is_loopback
-            request = DialBack(
-                addresses=tuple(str(each) for each in findings.addresses if local or not each.is_loopback),
-                ports=tuple({Address.parse(text).port for text in bound} - {0}),
-            )
-            findings.dial_back = await dialback.ask(stream, request)
-            findings.dialled_back_by = helper.peer_id
-        finally:
-            connection.close()
+    with closing(await transport.dial(helper)) as connection:
+        _, stream = await admission.request(connection, "probe")
+        local = connection.pipe.remote.is_loopback
+        request = DialBack(
+            addresses=tuple(str(each) for each in findings.addresses if local or not each.is_loopback),
+            ports=tuple({Address.parse(text).port for text in bound} - {0}),
+        )
+        findings.dial_back = await dialback.ask(stream, request)
+        findings.dialled_back_by = helper.peer_id

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 
 import trio
 
@@ -23,6 +22,8 @@ _SAVE_INTERVAL_S = 1.0
 
 
 class AddressBook:
+    """Owns this node's own record, the newest of every other member, and who has yet to hear which."""
+
     def __init__(self, key: Key, identity: Identity, ledger: Ledger) -> None:
         self.on_news: Callable[[str], None] = lambda peer_id: None
         self.on_copy: Callable[[PeerRecord], None] = lambda record: None
@@ -33,19 +34,16 @@ class AddressBook:
         self._sequence = saved.sequence
         self._known = {known.record.peer_id: known for known in saved.known}
         self._own: PeerRecord | None = None
-        self._revoked = Revocations()
-        self._links: dict[str, Link] = {}
+        self.revoked = Revocations()
         self._unshared: dict[Link, set[str]] = {}
         self._overtaken = 0
         self._behind = False
-        self._reissue_rate: TokenBucket | None = None
+        self._reissue_rate = TokenBucket(per_s=1 / 60, burst=6)
         self._wake_sharer = Wakeup()
         self._wake_saver = Wakeup()
 
     def peer_ids(self) -> list[str]:
-        return [
-            peer for peer, known in self._known.items() if not self._revoked.cover(known.record.credential)
-        ]
+        return [peer for peer in self._known if not self.is_revoked(peer)]
 
     def has_met(self, peer_id: str) -> bool:
         return peer_id in self._known and self._known[peer_id].met
@@ -55,19 +53,15 @@ class AddressBook:
 
     def is_revoked(self, peer_id: str) -> bool:
         known = self._known.get(peer_id)
-        return self._revoked.cover(known.record.credential) if known else peer_id in self._revoked.peers
+        return self.revoked.cover(known.record.credential) if known else peer_id in self.revoked.peers
 
     def addresses(self, peer_id: str) -> list[Address]:
         return self._known[peer_id].addresses if peer_id in self._known else []
 
     def sample(self) -> tuple[PeerRecord, ...]:
-        dialable = [
-            self._known[peer].record for peer in self.peer_ids() if self._known[peer].record.addresses
-        ]
+        records = (self._known[peer].record for peer in self.peer_ids())
+        dialable = [record for record in records if record.addresses]
         return tuple(random.sample(dialable, min(len(dialable), MAX_RECORDS_PER_NOTE)))
-
-    def set_revoked(self, revoked: Revocations) -> None:
-        self._revoked = revoked
 
     def set_own(self, instance: str, addresses: Iterable[Address]) -> None:
         texts = tuple(map(str, addresses))
@@ -76,16 +70,14 @@ class AddressBook:
         self._outrank_others()
 
     def attach(self, link: Link) -> None:
-        self._links[link.peer_id] = link
         self._unshared[link] = set(self.peer_ids()) - {link.peer_id}
-        link.note_handlers[Peers] = partial(self._on_peers, link)
+        link.note_handlers[Peers] = lambda peers: self.learn(peers.records, link)
         if self._own:
             link.post(Peers(records=(self._own,)))
         self._wake_sharer.set()
 
     def detach(self, link: Link) -> None:
-        if self._unshared.pop(link, None) is not None:
-            del self._links[link.peer_id]
+        self._unshared.pop(link, None)
 
     def learn(self, records: Iterable[PeerRecord], source: Link | None = None) -> None:
         """Raises `Refusal` for a forged record."""
@@ -93,20 +85,16 @@ class AddressBook:
             peer_id, known = record.peer_id, self._known.get(record.peer_id)
             # A node's own word beats any sequence, which goes back if its home is restored from a backup.
             direct = source is not None and source.peer_id == peer_id
-            if self._revoked.cover(record.credential) or (
-                known and not direct and record.rank <= known.record.rank
-            ):
+            outranked = known is not None and record.rank <= known.record.rank
+            if self.revoked.cover(record.credential) or (outranked and not direct):
                 continue
             record.verify(self._identity.run, self._identity.owner)
             if peer_id == self._identity.peer_id:
                 self._heard_own_record(record)
                 continue
-            if source and direct and known and known.record != record and known.record.rank >= record.rank:
+            if source and known and outranked and known.record != record:
                 source.post(Peers(records=(known.record,)))  # so that it can go past the old one
             self._keep(record, source, direct)
-
-    def _on_peers(self, link: Link, peers: Peers) -> None:
-        self.learn(peers.records, link)
 
     def _keep(self, record: PeerRecord, source: Link | None, direct: bool) -> None:
         peer_id, old = record.peer_id, self._known.get(record.peer_id)
@@ -116,13 +104,18 @@ class AddressBook:
             remote = source.control.pipe.remote
             if source.control.outbound and remote.is_dialable:  # a name may resolve to a wildcard
                 new = new.replace(reached_at=str(remote))
-        if new == old or not (old or self._make_room(direct)):
+        if new == old:
+            return
+        if old is None and not self._make_room(direct):
             return
         self._known.pop(peer_id, None)
         self._known[peer_id] = new
         self._wake_saver.set()
         if old is None or old.record != record:
-            self._share(peer_id, but=source)
+            for link in self._unshared:
+                if link is not source:
+                    self._unshared[link].add(peer_id)
+            self._wake_sharer.set()
             self.on_news(peer_id)
 
     def _make_room(self, direct: bool) -> bool:
@@ -130,7 +123,8 @@ class AddressBook:
         if len(self._known) < MAX_KNOWN:
             return True
         unmet = (peer for peer, known in self._known.items() if not known.met)
-        unlinked = (peer for peer in self._known if direct and peer not in self._links)
+        linked = {link.peer_id for link in self._unshared}
+        unlinked = (peer for peer in self._known if direct and peer not in linked)
         oldest = next(unmet, None) or next(unlinked, None)
         if oldest:
             del self._known[oldest]
@@ -149,23 +143,15 @@ class AddressBook:
 
     def _outrank_others(self) -> None:
         """Two running copies do this in turn for as long as they both run, so it is rationed."""
-        if self._own and self._behind:
-            self._reissue_rate = self._reissue_rate or TokenBucket(per_s=1 / 60, burst=6)
-            if self._reissue_rate.take():
-                self._issue(self._own.instance, self._own.addresses)
+        if self._own and self._behind and self._reissue_rate.take():
+            self._issue(self._own.instance, self._own.addresses)
 
     def _issue(self, instance: str, addresses: tuple[str, ...]) -> None:
         self._sequence, self._behind = min(self._sequence + 1, (1 << 62) - 1), False
         self._own = PeerRecord.sign(self._key, self._identity.credential, instance, self._sequence, addresses)
-        for link in self._links.values():
+        for link in self._unshared:
             link.post(Peers(records=(self._own,)))
         self._wake_saver.set()
-
-    def _share(self, peer_id: str, but: Link | None) -> None:
-        for link, unshared in self._unshared.items():
-            if link is not but:
-                unshared.add(peer_id)
-        self._wake_sharer.set()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

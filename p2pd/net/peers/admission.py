@@ -17,32 +17,16 @@ from typing import Literal
 import trio
 
 import p2pd
+from p2pd.core import membership
 from p2pd.core.canonical import Record, unpack
 from p2pd.core.errors import Refusal
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
-from p2pd.core.membership import (
-    MAX_CHAIN,
-    MAX_CHAINS,
-    Chain,
-    Chains,
-    Revocations,
-    Voucher,
-    time_text,
-    vouches,
-)
+from p2pd.core.membership import Chain, Chains, Revocations, Voucher, time_text, vouches
 from p2pd.core.text import printable, short
+from p2pd.net import frames
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.frames import (
-    ADMISSION,
-    MAX_GREETING_BYTES,
-    VERSION,
-    Greeting,
-    Hello,
-    PeerRecord,
-    Problem,
-    Welcome,
-)
+from p2pd.net.frames import Greeting, Hello, PeerRecord, Problem, Purpose, Welcome
 from p2pd.net.transport.connection import Connection, Stream
 from p2pd.store.ledger import Ledger
 
@@ -62,8 +46,6 @@ REMEDIES = {
     "no_manifest": "Start a node that has it, such as the owner's.",
     "full": "Raise `max_peers` on that peer, or add another reachable node.",
 }
-
-Purpose = Literal["control", "bulk", "probe"]
 
 
 class Vouchers(Record):
@@ -87,18 +69,19 @@ def rejection(peer_id: str, problem: Problem) -> Rejected:
 def read_greeting(data: bytes) -> Greeting:
     """Check the version before the rest, whose form may differ between versions."""
     fields = unpack(data)
-    if isinstance(fields, dict) and isinstance(version := fields.get("version"), int) and version != VERSION:
-        release = printable(text, 40) if isinstance(text := fields.get("release"), str) else "(unknown)"
-        raise Refusal(
-            "other_version",
-            f"p2pd {release} speaks protocol {version}, "
-            f"and p2pd {p2pd.__version__} speaks protocol {VERSION}.",
-            REMEDIES["other_version"],
-        )
+    if isinstance(fields, dict):
+        version, release = fields.get("version"), fields.get("release")
+        if isinstance(version, int) and version != frames.VERSION:
+            release = printable(release, 40) if isinstance(release, str) else "(unknown)"
+            theirs = f"p2pd {release} speaks protocol {version}"
+            ours = f"p2pd {p2pd.__version__} speaks protocol {frames.VERSION}"
+            raise Refusal("other_version", f"{theirs}, and {ours}.", REMEDIES["other_version"])
     return Greeting.decode(data)
 
 
 class Admission:
+    """Owns what this node shows at admission (its instance, vouchers and manifest), and judges the peer's."""
+
     def __init__(self, key: Key, identity: Identity, ledger: Ledger, has_met: Callable[[str], bool]) -> None:
         self.instance = secrets.token_hex(8)
         self.revoked = Revocations()
@@ -113,7 +96,7 @@ class Admission:
     async def request(self, connection: Connection, purpose: Purpose) -> tuple[Hello, Stream]:
         """The dialer's side. Raises `Rejected` if the peer says no, and `Refusal` if this node does."""
         async with _deadline():
-            stream = await connection.open(ADMISSION)
+            stream = await connection.open(frames.ADMISSION)
             async with _sending_refusals(connection, stream):
                 await _send(stream, hello=self._hello(purpose))
                 answer = await self._receive(connection, stream)
@@ -126,11 +109,12 @@ class Admission:
     async def hear(self, connection: Connection) -> AsyncIterator[tuple[Hello, Stream]]:
         """The listener's side, up to a sound Hello. In the block, call `admit` or raise `Refusal`."""
         async with _deadline():
-            while not await connection.agree(stream := await connection.accept(), [ADMISSION]):
-                pass  # a stock libp2p host asks for `identify` first
+            stream = await connection.accept()
+            while not await connection.agree(stream, [frames.ADMISSION]):
+                stream = await connection.accept()  # a stock libp2p host asks for `identify` first
             async with _sending_refusals(connection, stream):
                 # Not `_receive`: a stranger's "refusal" would put its words before the operator.
-                greeting = read_greeting(await stream.receive(MAX_GREETING_BYTES))
+                greeting = read_greeting(await stream.receive(frames.MAX_GREETING_BYTES))
                 yield self._check(connection, greeting, None), stream
 
     async def admit(self, connection: Connection, stream: Stream, hello: Hello) -> None:
@@ -147,7 +131,7 @@ class Admission:
         )
 
     async def _receive(self, connection: Connection, stream: Stream) -> Greeting:
-        greeting = read_greeting(await stream.receive(MAX_GREETING_BYTES))
+        greeting = read_greeting(await stream.receive(frames.MAX_GREETING_BYTES))
         if greeting.refusal:
             self.suggested(greeting.peers or ())
             raise rejection(connection.peer_id, greeting.refusal)
@@ -184,10 +168,10 @@ class Admission:
             raise Refusal("revoked", f"The owner revoked node {who}.")
 
     def _enrolled(self, hello: Hello) -> bool:
-        return self._has_met(hello.credential.peer_id) or any(
-            vouches(chain, hello.credential, self._identity.owner, self.revoked, time.time())
-            for chain in hello.vouchers
-        )
+        if self._has_met(hello.credential.peer_id):
+            return True
+        owner, now = self._identity.owner, time.time()
+        return any(vouches(chain, hello.credential, owner, self.revoked, now) for chain in hello.vouchers)
 
     def _welcome(self, hello: Hello) -> Welcome:
         if hello.purpose != "control":
@@ -196,7 +180,7 @@ class Admission:
         if hello.credential.grant.expires_at is not None:
             own = self._identity.credential
             support = next(filter(self._lasts, self._chains), ())
-            voucher = (Voucher.sign(hello.credential, self._key, own), *support)[:MAX_CHAIN]
+            voucher = (Voucher.sign(hello.credential, self._key, own), *support)[: membership.MAX_CHAIN]
         return Welcome(manifest=None if hello.has_manifest else self._manifest, voucher=voucher)
 
     def _lasts(self, chain: Chain) -> bool:
@@ -210,19 +194,14 @@ class Admission:
             return
         if self._manifest is None:
             manifest = greeting.welcome.manifest
-            if (
-                manifest is None
-                or manifest.id != self._identity.run
-                or manifest.owner != self._identity.owner
-            ):
+            if not manifest or (manifest.id, manifest.owner) != (self._identity.run, self._identity.owner):
                 raise Refusal("wrong_manifest", "The peer did not send the manifest that the run id names.")
             await self._store("manifest", manifest)
             self._manifest = manifest
         if (chain := greeting.welcome.voucher) and self._lasts(chain):
-            by_witness = {
-                each[0].witness.peer_id: each for each in (*self._chains, chain) if self._lasts(each)
-            }
-            chains = tuple(sorted(by_witness.values(), key=len)[:MAX_CHAINS])
+            lasting = filter(self._lasts, (*self._chains, chain))
+            by_witness = {each[0].witness.peer_id: each for each in lasting}
+            chains = tuple(sorted(by_witness.values(), key=len)[: membership.MAX_CHAINS])
             if chains != self._chains:
                 self._chains = chains
                 with suppress(LinkError):  # every later admission brings another
@@ -238,7 +217,7 @@ class Admission:
 
 
 async def _send(stream: Stream, **fields: object) -> None:
-    greeting = Greeting.model_validate({"version": VERSION, "release": p2pd.__version__, **fields})
+    greeting = Greeting.model_validate({"version": frames.VERSION, "release": p2pd.__version__, **fields})
     await stream.send(greeting.encode())
 
 

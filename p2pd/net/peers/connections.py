@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
+from dataclasses import dataclass, field
 
 import structlog
 import trio
@@ -31,31 +31,22 @@ _ROUTINE = ("duplicate", "no_link")
 log = structlog.get_logger()
 
 
+@dataclass
 class ConnectionManager:
-    def __init__(
-        self,
-        peer_id: str,
-        transport: Transport,
-        admission: Admission,
-        book: AddressBook,
-        warnings: NetworkWarnings,
-        caps: BandwidthCaps,
-        max_peers: int,
-        links: Mapping[str, Link],
-        open_link: Callable[[Connection, Hello], Link],
-    ) -> None:
-        self._peer_id = peer_id
-        self._transport = transport
-        self._admission = admission
-        self._book = book
-        self._warnings = warnings
-        self._caps = caps
-        self._max_peers = max_peers
-        self._links = links
-        self._open_link = open_link
-        self._pending = PendingConnections()
-        self._probes = trio.Semaphore(MAX_PROBES)
-        self._admitting: dict[str, tuple[Connection, trio.Event]] = {}
+    """Owns each connection from its dial or accept until a link takes it over."""
+
+    peer_id: str
+    transport: Transport
+    admission: Admission
+    book: AddressBook
+    warnings: NetworkWarnings
+    caps: BandwidthCaps
+    max_peers: int
+    links: Mapping[str, Link]
+    open_link: Callable[[Connection, Hello], Link]
+    _pending: PendingConnections = field(default_factory=PendingConnections)
+    _probes: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(MAX_PROBES))
+    _admitting: dict[str, tuple[Connection, trio.Event]] = field(default_factory=dict)
 
     async def listen(self, port: Port) -> None:
         async with trio.open_nursery() as nursery:
@@ -68,15 +59,15 @@ class ConnectionManager:
         """Make a link, or return why not."""
         connection = link = None
         try:
-            connection = await first_connection([partial(self._transport.dial, each) for each in addresses])
-            if peer_id in self._links or peer_id in self._admitting:
+            connection = await first_connection(self.transport.dial, addresses)
+            if peer_id in self.links or peer_id in self._admitting:
                 raise LinkError("duplicate", "The peer dialled first.")
             async with self._turn(connection):
-                hello, _ = await self._admission.request(connection, "control")
+                hello, _ = await self.admission.request(connection, "control")
                 link = self._link(connection, hello)
-            connection = await self._transport.dial(connection.pipe.remote.of(peer_id))
-            await self._admission.request(connection, "bulk")
-            link.attach_bulk(connection, self._caps)
+            connection = await self.transport.dial(connection.pipe.remote.of(peer_id))
+            await self.admission.request(connection, "bulk")
+            link.attach_bulk(connection, self.caps)
         except (LinkError, Refusal) as error:
             self._report(peer_id, connection.pipe.remote if connection else addresses[0], error)
             for made in (connection, link):
@@ -88,7 +79,7 @@ class ConnectionManager:
     async def _answer(self, pipe: Pipe) -> None:
         connection = None
         try:
-            connection = await self._transport.upgrade(pipe, dialer=False)
+            connection = await self.transport.upgrade(pipe, dialer=False)
             if await self._admit(connection):
                 return
         except (LinkError, Refusal) as error:
@@ -102,26 +93,24 @@ class ConnectionManager:
 
     async def _admit(self, connection: Connection) -> bool:
         """Returns whether a link has taken the connection over."""
-        async with self._admission.hear(connection) as (hello, stream):
-            admit = partial(self._admission.admit, connection, stream, hello)
-            if hello.purpose == "probe":
-                await admit()
-            else:
+        async with self.admission.hear(connection) as (hello, stream):
+            if hello.purpose != "probe":
                 async with self._turn(connection):
                     self._pending.leave(connection.pipe)
                     if hello.purpose == "control":
                         await self._make_room(connection, hello)
-                        await admit()
+                        await self.admission.admit(connection, stream, hello)
                         self._link(connection, hello)
                     else:
-                        link = self._links.get(connection.peer_id)
+                        link = self.links.get(connection.peer_id)
                         if link is None or link.hello.instance != hello.instance:
                             raise Refusal("no_link", "There is no link for this bulk connection.")
-                        await admit()
-                        link.attach_bulk(connection, self._caps)
+                        await self.admission.admit(connection, stream, hello)
+                        link.attach_bulk(connection, self.caps)
                 return True
+            await self.admission.admit(connection, stream, hello)
         async with self._probes:
-            await dialback.serve(self._transport, connection, stream)
+            await dialback.serve(self.transport, connection, stream)
         return False
 
     @asynccontextmanager
@@ -130,19 +119,20 @@ class ConnectionManager:
         peer_id = connection.peer_id
         while peer_id in self._admitting:
             other, over = self._admitting[peer_id]
-            if other.outbound and self._peer_id < peer_id:
+            if other.outbound and self.peer_id < peer_id:
                 raise Refusal("duplicate", "Both nodes dialled at once.")
             await over.wait()
         self._admitting[peer_id] = connection, trio.Event()
         try:
             yield
         finally:
-            self._admitting.pop(peer_id)[1].set()
+            _, over = self._admitting.pop(peer_id)
+            over.set()
 
     async def _make_room(self, connection: Connection, hello: Hello) -> None:
         """A second connection from a member is a restart if the first one is dead, and else a copy."""
         peer_id = connection.peer_id
-        if old := self._links.get(peer_id):
+        if old := self.links.get(peer_id):
             if await old.ping(ALIVE_TIMEOUT_S) is None:
                 old.close(LinkError("replaced", "The peer connected again."))
                 await old.ended.wait()
@@ -156,19 +146,19 @@ class ConnectionManager:
                 )
                 old.post(OperatorNotice(problem=Problem.of(copied)))
                 raise copied
-        elif len(self._links) + len(self._admitting) > self._max_peers:
-            raise TooManyPeers(f"It has its {self._max_peers} peers already.", self._book.sample())
+        elif len(self.links) + len(self._admitting) > self.max_peers:
+            raise TooManyPeers(f"It has its {self.max_peers} peers already.", self.book.sample())
 
     def _link(self, connection: Connection, hello: Hello) -> Link:
-        self._admission.check_revoked(hello)  # an amendment may have come during admission
-        return self._open_link(connection, hello)
+        self.admission.check_revoked(hello)  # an amendment may have come during admission
+        return self.open_link(connection, hello)
 
     def _report(self, peer_id: str, address: Address, error: P2pdError) -> None:
         if error.reason in _ROUTINE:
             return
         if isinstance(error, Rejected):
-            self._warnings.report(peer_id, error.reason, str(error))
+            self.warnings.report(peer_id, error.reason, str(error))
         elif isinstance(error, Refusal):
             remedy = REMEDIES[error.reason] if error.reason in ("copied_identity", "other_version") else ""
             text = f"Refused node {short(peer_id)} at {address.host}: {error.message} {remedy}"
-            self._warnings.report(peer_id, error.reason, text.strip())
+            self.warnings.report(peer_id, error.reason, text.strip())

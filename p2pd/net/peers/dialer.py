@@ -30,7 +30,7 @@ class _Backoff:
 
 
 class Dialer:
-    """Keeps a link to every bootstrap peer, and to enough others that the mesh stays connected.
+    """Owns the retry times. Keeps a link to every bootstrap peer, and to enough others for a connected mesh.
 
     A peer whose link was lost is dialled again even when there are enough. Otherwise the two halves of a
     partition would each fill up with their own, and never meet again.
@@ -85,12 +85,9 @@ class Dialer:
         known = {*self.bootstrap, *self._book.peer_ids()}
         self._lost = {peer for peer in self._lost & known if peer not in self._linked}
         self._backoffs = {peer: backoff for peer, backoff in self._backoffs.items() if peer in known}
-        due = [
-            peer
-            for peer in known.difference(self._linked, self._dialling)
-            if not (peer in self._backoffs and self._backoffs[peer].due_at > now)
-            and not self._book.is_revoked(peer)
-        ]
+        waiting = {peer for peer, backoff in self._backoffs.items() if backoff.due_at > now}
+        idle = known.difference(self._linked, self._dialling, waiting)
+        due = [peer for peer in idle if not self._book.is_revoked(peer)]
         random.shuffle(due)
         due.sort(key=lambda peer: (peer not in self.bootstrap, not self._book.was_reached(peer)))
         # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
@@ -108,8 +105,10 @@ class Dialer:
                 continue
             if addresses := list(dict.fromkeys([*self.bootstrap.get(peer, ()), *self._book.addresses(peer)])):
                 chosen.append((peer, addresses))
-                links += peer not in self._backoffs
-                dials += peer not in self.bootstrap
+                if peer not in self._backoffs:
+                    links += 1
+                if peer not in self.bootstrap:
+                    dials += 1
         return chosen
 
     async def _attempt(self, peer_id: str, addresses: list[Address]) -> None:

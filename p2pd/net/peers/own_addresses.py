@@ -34,7 +34,8 @@ def dialable(settings: NetworkSettings, bound: Iterable[str]) -> list[Address]:
     for address in map(Address.parse, bound):
         hosts = _interface_hosts(address.family) if address.is_wildcard else [address.host]
         found += [Address(address.family, host, address.port) for host in hosts if address.port]
-    return sorted(dict.fromkeys(found), key=_narrowness)[:MAX_ADDRESSES]
+    found.sort(key=lambda address: (address.is_loopback, not is_public(address)))
+    return list(dict.fromkeys(found))[:MAX_ADDRESSES]
 
 
 def last_known(settings: NetworkSettings, listening: Listening | None) -> list[Address]:
@@ -60,10 +61,6 @@ def remedy_for(address: Address, error: P2pdError) -> str:
     )
 
 
-def _narrowness(address: Address) -> tuple[bool, bool]:
-    return address.is_loopback, not is_public(address)
-
-
 def own_hosts() -> list[str]:
     """Every IP address that this machine has now."""
     entries = (entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips)
@@ -73,4 +70,5 @@ def own_hosts() -> list[str]:
 def _interface_hosts(family: str) -> list[str]:
     every = map(ipaddress.ip_address, own_hosts())
     usable = [host for host in every if f"ip{host.version}" == family and not host.is_link_local]
-    return [str(host) for host in [host for host in usable if not host.is_loopback] or usable]
+    outward = [host for host in usable if not host.is_loopback]
+    return [str(host) for host in outward or usable]

@@ -7,10 +7,11 @@ from p2pd.net.errors import LinkError
 from p2pd.net.transport.sockets import Pipe
 
 MAX_WAITING = 128
+_NEGOTIATION_BYTES = 32
 
 
 class PendingConnections:
-    """When it is full a newcomer displaces someone, or idle connections could keep members out for good."""
+    """Owns the waiting list. When full, a newcomer displaces someone, or idlers would shut members out."""
 
     def __init__(self) -> None:
         self._sources: dict[Pipe, str] = {}  # oldest first
@@ -31,5 +32,7 @@ class PendingConnections:
 
 
 def _stage(pipe: Pipe) -> int:
-    """0 if it is silent, 1 if it has not reached the Noise handshake, else 2."""
-    return (pipe.received_bytes > 0) + (pipe.received_bytes > 32)
+    """How far it has come: silent, choosing a protocol, or in the Noise handshake."""
+    if pipe.received_bytes == 0:
+        return 0
+    return 1 if pipe.received_bytes <= _NEGOTIATION_BYTES else 2

@@ -32,6 +32,8 @@ class PartRequest:
 
 @dataclass(eq=False)
 class Donor:
+    """Owns the requests that one neighbour has yet to answer, and its measured rate."""
+
     link: Link
     requests: deque[PartRequest] = field(default_factory=deque)
     ahead_bytes: int = 0
@@ -48,7 +50,9 @@ class Donor:
 
     def patience_s(self, size_bytes: int) -> float:
         """How long a request may wait on another donor before this one, if idle, is asked as well."""
-        return _OVERDUE_S + 3 * size_bytes / self.bytes_per_s if self.bytes_per_s else _UNTRIED_OVERDUE_S
+        if not self.bytes_per_s:
+            return _UNTRIED_OVERDUE_S
+        return _OVERDUE_S + 3 * size_bytes / self.bytes_per_s
 
     def answered(self, size_bytes: int) -> PartRequest:
         request, now = self.requests.popleft(), trio.current_time()
@@ -57,9 +61,9 @@ class Donor:
             took_s = max(now - max(request.asked_at, self.answered_at), 1e-6)
             # Average the time and not the rate, or one answer that was already waiting would count for much.
             s_per_byte = took_s / size_bytes
-            self.bytes_per_s = 1 / (
-                0.7 / self.bytes_per_s + 0.3 * s_per_byte if self.bytes_per_s else s_per_byte
-            )
+            if self.bytes_per_s:
+                s_per_byte = 0.7 / self.bytes_per_s + 0.3 * s_per_byte
+            self.bytes_per_s = 1 / s_per_byte
         self.answered_at = now
         return request
 
@@ -82,6 +86,8 @@ class Transfer:
 
 
 class DownloadState:
+    """Owns one artifact's progress. Each part is unasked, asked or arrived."""
+
     def __init__(self, ref: ArtifactRef, prefer: str | None) -> None:
         self.ref = ref
         self.prefer = prefer
@@ -100,11 +106,9 @@ class DownloadState:
         self.error: Exception | None = None
 
     def size_bytes(self, part: Part) -> int:
-        return (
-            self.descriptor.chunks[part].length
-            if self.descriptor and part is not None
-            else _DESCRIPTOR_GUESS_BYTES
-        )
+        if self.descriptor is None or part is None:
+            return _DESCRIPTOR_GUESS_BYTES
+        return self.descriptor.chunks[part].length
 
     def progress(self) -> Transfer:
         received_bytes = sum(map(self.size_bytes, self.arrived or ()))
@@ -124,6 +128,9 @@ class DownloadState:
                 if offer.covers(part) and now - asked_at > donor.patience_s(self.size_bytes(part)):
                     return [part]
         return []
+
+    def lacks(self, part: Part) -> bool:
+        return part in self.unasked or part in self.asked
 
     def take_back(self, part: Part) -> None:
         if self.asked.pop(part, None) is not None:

@@ -35,6 +35,8 @@ _PROGRESS_BYTES = 2048  # more than keep-alives amount to
 
 
 class Fetcher:
+    """Owns the downloads in progress, and decides which part to ask of which donor."""
+
     def __init__(self, artifacts: Artifacts) -> None:
         self.on_progress: Callable[[], None] = lambda: None
         self._artifacts = artifacts
@@ -156,9 +158,7 @@ class Fetcher:
         # Nodes that start at different chunks have something to give each other.
         first = random.randrange(len(missing) or 1)
         download.unasked = OrderedDict.fromkeys(missing[first:] + missing[:first])
-        download.arrived = [
-            index for index in range(len(file.descriptor.chunks)) if index not in download.unasked
-        ]
+        download.arrived = sorted(set(range(len(file.descriptor.chunks))).difference(missing))
         for offer in download.offers.values():
             offer.chunks.intersection_update(missing)
         download.progress_at = trio.current_time()
@@ -166,7 +166,7 @@ class Fetcher:
             self.on_progress()
             self._wakeup.set()
             donor, part, data = await download.deliveries.receive()
-            if part is None or not (part in download.asked or part in download.unasked):
+            if part is None or not download.lacks(part):
                 continue  # another donor was faster
             try:
                 await trio.to_thread.run_sync(file.write, part, data)
@@ -194,12 +194,8 @@ class Fetcher:
         if download is None or donor in download.want_again_at:
             return
         offer = download.offers.setdefault(donor, Offer())
-        offer.whole |= have.whole
-        offer.chunks.update(
-            index
-            for index in have.chunks
-            if download.arrived is None or index in download.unasked or index in download.asked
-        )
+        offer.whole = offer.whole or have.whole
+        offer.chunks.update(have.chunks if download.arrived is None else filter(download.lacks, have.chunks))
         self._wakeup.set()
 
     def _on_coming(self, donor: Donor, coming: Coming) -> None:
@@ -258,7 +254,8 @@ class Fetcher:
             return False
         for download in self.downloads.values():
             free = [donor for donor in download.offers if donor.has_room]
-            for donor in sorted(free, key=partial(_rank, download)):
+            free.sort(key=lambda donor: (donor.ahead_bytes, donor.link.peer_id != download.prefer))
+            for donor in free:
                 for part in download.next_parts(donor, now):
                     request = PartRequest(download, part, download.size_bytes(part), now)
                     donor.requests.append(request)
@@ -279,10 +276,6 @@ async def _flush_meanwhile(download: DownloadState, file: Download) -> None:
         if (arrived := len(download.arrived or ())) >= flushed + _FLUSH_CHUNKS:
             flushed = arrived
             await trio.to_thread.run_sync(file.flush)
-
-
-def _rank(download: DownloadState, donor: Donor) -> tuple[int, bool]:
-    return donor.ahead_bytes, donor.link.peer_id != download.prefer
 
 
 def _read_descriptor(artifact_id: str, data: bytes) -> Descriptor:

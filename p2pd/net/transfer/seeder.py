@@ -10,17 +10,8 @@ import trio
 
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.frames import (
-    CHUNKS,
-    MAX_GETS,
-    MAX_INDEXES_PER_NOTE,
-    MAX_WANTS,
-    Coming,
-    Get,
-    Have,
-    UnwantArtifact,
-    WantArtifact,
-)
+from p2pd.net import frames
+from p2pd.net.frames import Coming, Get, Have, UnwantArtifact, WantArtifact
 from p2pd.net.link import Link
 from p2pd.net.transfer.download import DownloadState
 from p2pd.store.artifacts import Artifacts
@@ -45,6 +36,8 @@ class _Requester:
 
 
 class Seeder:
+    """Owns what each neighbour wants and has asked for, and what it has been told."""
+
     def __init__(self, artifacts: Artifacts, downloads: Mapping[str, DownloadState]) -> None:
         self.changed = Wakeup()
         self._artifacts = artifacts
@@ -97,7 +90,7 @@ class Seeder:
         arrived = download.arrived
         if arrived is not None and (announced.arrived is not arrived or announced.count < len(arrived)):
             start = announced.count if announced.arrived is arrived else 0
-            news = tuple(arrived[start : start + MAX_INDEXES_PER_NOTE])
+            news = tuple(arrived[start : start + frames.MAX_INDEXES_PER_NOTE])
             announced.arrived, announced.count = arrived, start + len(news)
             link.post(Have(artifact=download.ref.id, whole=False, chunks=news))
             self.changed.set()  # there may be more than one note holds
@@ -107,29 +100,30 @@ class Seeder:
 
     def _on_want(self, requester: _Requester, want: WantArtifact) -> None:
         requester.waiting[want.artifact] = _Announced()
-        if len(requester.waiting) > MAX_WANTS:
-            raise Refusal("too_many_wants", f"More than {MAX_WANTS} artifacts are wanted at once.")
+        if len(requester.waiting) > frames.MAX_WANTS:
+            raise Refusal("too_many_wants", f"More than {frames.MAX_WANTS} artifacts are wanted at once.")
         self._look_up_soon()
 
     def _on_unwant(self, requester: _Requester, unwant: UnwantArtifact) -> None:
         requester.waiting.pop(unwant.artifact, None)
-        requester.gets = deque(
-            get if get and get.artifact != unwant.artifact else None for get in requester.gets
-        )
+        for index, get in enumerate(requester.gets):
+            if get and get.artifact == unwant.artifact:
+                requester.gets[index] = None
 
     def _on_get(self, requester: _Requester, get: Get) -> None:
-        if len(requester.gets) >= MAX_GETS:
-            raise Refusal("too_many_requests", f"More than {MAX_GETS} chunks are asked for at once.")
+        if len(requester.gets) >= frames.MAX_GETS:
+            raise Refusal("too_many_requests", f"More than {frames.MAX_GETS} chunks are asked for at once.")
         requester.gets.append(get)
         requester.wakeup.set()
 
     async def _serve(self, link: Link, requester: _Requester) -> None:
-        stream = await (await link.bulk()).open(CHUNKS)
+        stream = await (await link.bulk()).open(frames.CHUNKS)
         while True:
             await requester.wakeup.wait()
             while requester.gets and link.is_open:
                 get = requester.gets.popleft()
-                await stream.send(await trio.to_thread.run_sync(self._read, get) if get else b"")
+                data = await trio.to_thread.run_sync(self._read, get) if get else b""
+                await stream.send(data)
 
     def _read(self, get: Get) -> bytes:
         try:

@@ -7,6 +7,8 @@ _KEPT_BYTES = 16 << 10
 
 
 class ByteQueue:
+    """Owns bytes that are written and not yet taken."""
+
     def __init__(self) -> None:
         self._pieces: deque[memoryview] = deque()
         self._tail = bytearray()

@@ -12,27 +12,14 @@ from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicat
 from libp2p.utils.varint import encode_uvarint, read_varint_prefixed_bytes_limited
 
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.net.errors import LinkError
+from p2pd.net.errors import LinkError, stream_closed
 from p2pd.net.transport.sockets import Pipe
 
-MAX_STREAMS = 32
 FIRST_WINDOW_BYTES = 256 << 10  # set by yamux
 MAX_PLAIN_BYTES = 65519  # in one Noise record
 PIECE_BYTES = MAX_PLAIN_BYTES - 12  # with its yamux header, a piece fills a record
 
 _MAX_PROTOCOL_BYTES = 1024
-
-
-def too_many_streams() -> Refusal:
-    return Refusal("too_many_streams", f"More than {MAX_STREAMS} streams are open.")
-
-
-def past_window() -> Refusal:
-    return Refusal("too_large", "A stream was written past its window.")
-
-
-def stream_closed() -> LinkError:
-    return LinkError("closed", "The peer closed a stream.")
 
 
 class _Negotiation(MultiselectCommunicator):
@@ -72,7 +59,9 @@ class Stream(ABC):
     async def send(self, *frames: bytes) -> None:
         parts = [part for frame in frames for part in (encode_uvarint(len(frame)), frame)]
         # Joining saves packets, and would cost a chunk one more copy.
-        for part in parts if len(frames) == 1 and len(frames[0]) > PIECE_BYTES else [b"".join(parts)]:
+        if len(frames) != 1 or len(frames[0]) <= PIECE_BYTES:
+            parts = [b"".join(parts)]
+        for part in parts:
             await self.write(part)
 
     async def receive(self, limit_bytes: int) -> bytes:

@@ -11,18 +11,10 @@ from contextlib import suppress
 import trio
 
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.net.errors import LinkError
+from p2pd.net.errors import LinkError, past_window, stream_closed, too_many_streams
+from p2pd.net.frames import MAX_STREAMS
 from p2pd.net.transport.byte_queue import ByteQueue
-from p2pd.net.transport.connection import (
-    FIRST_WINDOW_BYTES,
-    MAX_STREAMS,
-    PIECE_BYTES,
-    Connection,
-    Stream,
-    past_window,
-    stream_closed,
-    too_many_streams,
-)
+from p2pd.net.transport.connection import FIRST_WINDOW_BYTES, PIECE_BYTES, Connection, Stream
 from p2pd.net.transport.noise_records import NoiseRecords
 from p2pd.net.transport.sockets import Pipe
 
@@ -34,6 +26,8 @@ _RETURNS_PER_WINDOW = 16  # room that is not yet returned is lost to a long link
 
 
 class FastStream(Stream):
+    """Owns one stream's unread bytes, and its window each way."""
+
     def __init__(self, connection: "FastConnection", number: int) -> None:
         self.number = number
         self.credit_bytes = FIRST_WINDOW_BYTES  # what may still be sent
@@ -107,6 +101,8 @@ class FastStream(Stream):
 
 
 class FastConnection(Connection):
+    """Owns the open streams, and the one task that reads frames for them."""
+
     def __init__(self, pipe: Pipe, peer_id: str, outbound: bool, records: NoiseRecords) -> None:
         super().__init__(pipe, peer_id, outbound)
         self._records = records
@@ -170,8 +166,10 @@ class FastConnection(Connection):
         if kind == DATA:
             await self._read_data(number, length)
         if stream := self._streams.get(number):  # or it was reset while this frame was on its way
-            stream.credit_bytes += length if kind == WINDOW else 0
-            stream.finished |= bool(flags & FIN)
+            if kind == WINDOW:
+                stream.credit_bytes += length
+            if flags & FIN:
+                stream.finished = True
             if flags & RST:
                 self.forget(stream)
             elif kind == WINDOW or stream.finished:

@@ -2,11 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, cast
 
 import trio
-from libp2p.abc import ISecureConn
 from libp2p.crypto import ed25519, x25519
 from libp2p.peer.id import ID
 from libp2p.security.noise.patterns import PatternXX
@@ -27,9 +25,11 @@ STRANGER_BYTES = 128 << 10  # all that a connection may send before it is admitt
 
 _NEXT_ADDRESS_AFTER_S = 0.25
 
+Dial = Callable[[Address], Awaitable[Connection]]
+
 
 class Transport:
-    """Makes connections. Their background tasks live in `nursery`, and end when they are closed."""
+    """Owns the Noise identity, and makes connections. Their tasks live in `nursery` until they close."""
 
     def __init__(self, key: Key, nursery: trio.Nursery, *, stock: bool = False) -> None:
         self._stock = stock
@@ -46,22 +46,14 @@ class Transport:
 
         pipe.inspect = inspect
         self._nursery.start_soon(pipe.pump)
-        place = pipe.remote.host_port
         failure = LinkError(
             "no_handshake",
-            f"{place} took the connection, but no p2pd handshake followed.",
+            f"{pipe.remote.host_port} took the connection, but no p2pd handshake followed.",
             "Another program may hold that port, or the daemon there is frozen. Check the port.",
         )
         try:
             with trio.move_on_after(HANDSHAKE_TIMEOUT_S), suppress(Exception):  # a stranger's bytes
-                await negotiate(pipe, [NOISE], dialer)
-                raw = cast(Any, pipe)
-                session = await (
-                    self._noise.handshake_outbound(raw, None)
-                    if dialer
-                    else self._noise.handshake_inbound(raw)
-                )
-                connection = await self._multiplex(pipe, session, dialer)
+                connection = await self._shake_hands(pipe, dialer)
                 self._nursery.start_soon(connection.run)
                 return connection
             raise failure
@@ -69,16 +61,22 @@ class Transport:
             pipe.fail(failure)
             raise
 
-    async def _multiplex(self, pipe: Pipe, session: ISecureConn, dialer: bool) -> Connection:
+    async def _shake_hands(self, pipe: Pipe, dialer: bool) -> Connection:
+        await negotiate(pipe, [NOISE], dialer)
+        if dialer:
+            session = await self._noise.handshake_outbound(cast(Any, pipe), None)
+        else:
+            session = await self._noise.handshake_inbound(cast(Any, pipe))
         if self._stock:
             await negotiate(session, [YAMUX], dialer)
             return StockConnection(pipe, session)
-        await negotiate(records := NoiseRecords(pipe, session), [YAMUX], dialer)
+        records = NoiseRecords(pipe, session)
+        await negotiate(records, [YAMUX], dialer)
         return FastConnection(pipe, session.get_remote_peer().to_base58(), dialer, records)
 
     async def dial(self, address: Address) -> Connection:
         """Connect to the peer that the address names, at whichever of its hosts answers first."""
-        return await first_connection([partial(self._dial_host, host) for host in await resolve(address)])
+        return await first_connection(self._dial_host, await resolve(address))
 
     async def _dial_host(self, address: Address) -> Connection:
         connection = await self.upgrade(await connect(address), dialer=True)
@@ -92,14 +90,14 @@ class Transport:
         return connection
 
 
-async def first_connection(attempts: Sequence[Callable[[], Awaitable[Connection]]]) -> Connection:
-    """Start the attempts a moment apart, and keep the first to succeed. Else raise the first one's error."""
+async def first_connection(dial: Dial, addresses: Sequence[Address]) -> Connection:
+    """Dial the addresses a moment apart, and keep the first to answer. Else raise the first one's error."""
     made: list[Connection] = []
     errors: dict[int, LinkError] = {}
 
     async def attempt(index: int, failed: trio.Event) -> None:
         try:
-            made.append(await attempts[index]())
+            made.append(await dial(addresses[index]))
             nursery.cancel_scope.cancel()
         except LinkError as error:
             errors[index] = error
@@ -107,8 +105,9 @@ async def first_connection(attempts: Sequence[Callable[[], Awaitable[Connection]
 
     try:
         async with trio.open_nursery() as nursery:
-            for index in range(len(attempts)):
-                nursery.start_soon(attempt, index, failed := trio.Event())
+            for index in range(len(addresses)):
+                failed = trio.Event()
+                nursery.start_soon(attempt, index, failed)
                 with trio.move_on_after(_NEXT_ADDRESS_AFTER_S):
                     await failed.wait()
         if not made:

@@ -42,11 +42,13 @@ def _address_of(name: tuple[str, int]) -> Address:
 
 
 def _step_bytes(pacer: Pacer | None) -> int:
-    return min(_STEP_BYTES, max(2048, int(pacer.per_s / _PACED_STEPS_PER_S))) if pacer else _BULK_STEP_BYTES
+    if pacer is None:
+        return _BULK_STEP_BYTES
+    return min(_STEP_BYTES, max(2048, int(pacer.per_s / _PACED_STEPS_PER_S)))
 
 
 class Pipe:
-    """A socket with buffers. Once it has failed, every call raises `LinkError`."""
+    """Owns a socket and its buffers. Once it has failed, every call raises `LinkError`."""
 
     def __init__(self, sock: trio.socket.SocketType, remote: Address) -> None:
         self.remote = remote
@@ -212,7 +214,7 @@ async def connect(address: Address) -> Pipe:
 
 
 class Port:
-    """A listening socket. It is not shared: a second listener on the port is an error."""
+    """Owns a listening socket. It is not shared: a second listener on the port is an error."""
 
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self._socket = sock
@@ -222,21 +224,12 @@ class Port:
     async def open(cls, text: str) -> "Port":
         try:
             address = (await resolve(Address.parse(text)))[0]
+            (listener,) = await trio.open_tcp_listeners(address.port, host=address.host, backlog=_BACKLOG)
         except LinkError as error:
             raise UsageError("bad_listen", error.message, "Correct `listen` in node.toml.") from None
-        sock = None
-        try:
-            sock = trio.socket.socket(_FAMILIES[address.family[-1]], socket.SOCK_STREAM)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if address.family == "ip6":
-                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-            await sock.bind((address.host, address.port))
-            sock.listen(_BACKLOG)
         except OSError as error:
-            if sock:
-                sock.close()
             raise _cannot_listen(address, error) from None
-        return cls(sock)
+        return cls(listener.socket)
 
     async def accept(self) -> Pipe:
         while True:

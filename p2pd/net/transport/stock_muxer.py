@@ -8,21 +8,16 @@ import trio
 from libp2p.abc import ISecureConn
 from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
 
-from p2pd.net.errors import LinkError
+from p2pd.net.errors import LinkError, past_window, stream_closed, too_many_streams
+from p2pd.net.frames import MAX_STREAMS
 from p2pd.net.libp2p_internals import grant_window, read_buffered, unread_sizes, writable_bytes
-from p2pd.net.transport.connection import (
-    MAX_STREAMS,
-    PIECE_BYTES,
-    Connection,
-    Stream,
-    past_window,
-    stream_closed,
-    too_many_streams,
-)
+from p2pd.net.transport.connection import PIECE_BYTES, Connection, Stream
 from p2pd.net.transport.sockets import Pipe
 
 
 class StockStream(Stream):
+    """Owns what was read ahead from a libp2p stream, and the window not yet returned for it."""
+
     def __init__(self, connection: "StockConnection", stream: YamuxStream) -> None:
         self._connection = connection
         self._stream = stream
@@ -62,6 +57,8 @@ class StockStream(Stream):
 
 
 class StockConnection(Connection):
+    """Owns libp2p's muxer, and the waits on it that must end with the connection."""
+
     def __init__(self, pipe: Pipe, session: ISecureConn) -> None:
         super().__init__(pipe, session.get_remote_peer().to_base58(), session.is_initiator)
         self._muxer = Yamux(session, session.get_remote_peer())
@@ -84,18 +81,13 @@ class StockConnection(Connection):
         scope = trio.CancelScope()
         self._users.add(scope)
         try:
-            with scope:
+            with scope, suppress(Exception):  # yamux does not keep to libp2p's own errors
                 yield
-        except Exception:  # noqa: BLE001 (yamux does not keep to libp2p's own errors)
-            if not self.pipe.failure:
-                raise stream_closed() from None
-        else:
-            if not scope.cancelled_caught:
                 return
         finally:
             self._users.discard(scope)
-        assert self.pipe.failure
-        raise self.pipe.fail(self.pipe.failure)
+        self.require_open()
+        raise stream_closed()
 
     async def accept(self) -> Stream:
         with self.using():
