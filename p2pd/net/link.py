@@ -4,35 +4,24 @@ A link is two TCP connections. Chunks travel on the bulk one and all else on the
 nothing can overtake bytes that a connection has already queued or lost. If either ends, the link ends.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import structlog
 import trio
 
 from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.core.text import short
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.errors import LinkError
-from p2pd.net.frames import (
-    MAX_NOTE_BYTES,
-    MESSAGES,
-    NOTES,
-    Hello,
-    Note,
-    NoteBody,
-    Notice,
-    Ping,
-    Pong,
-    Problem,
-)
+from p2pd.net import frames
+from p2pd.net.errors import LinkError, too_many_streams
+from p2pd.net.frames import Hello, Note, NoteBody, OperatorNotice, Ping, Pong, Problem
 from p2pd.net.peers.admission import LINGER_S
-from p2pd.net.transport.connection import MAX_STREAMS, Connection, Stream, too_many_streams
-from p2pd.net.transport.pacing import Allowance, Pacer
-from p2pd.net.transport.sockets import Caps
+from p2pd.net.transport.connection import Connection, Stream
+from p2pd.net.transport.pacing import Pacer, TokenBucket
+from p2pd.net.transport.sockets import BandwidthCaps
 
 PING_INTERVAL_S = 5.0
 SILENCE_S = 30.0
@@ -50,60 +39,62 @@ _BATCH_BYTES = 64 << 10
 
 Handler = Callable[[Stream], Awaitable[None]]
 
-log = structlog.get_logger()
-
 
 class Outbox:
-    """Frames waiting for a stream, bounded in number and size."""
+    """Owns the frames waiting for one stream, bounded in number and size."""
 
-    def __init__(self) -> None:
-        self._frames: deque[bytes] = deque()
+    def __init__(self, max_frames: int) -> None:
+        self._max_frames = max_frames
+        self._waiting: deque[bytes] = deque()
         self._size_bytes = 0
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
 
     def put(self, frame: bytes) -> bool:
-        if len(self._frames) >= MAX_QUEUED_FRAMES or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
+        if len(self._waiting) >= self._max_frames or self._size_bytes + len(frame) > MAX_QUEUED_BYTES:
             return False
-        self._frames.append(frame)
+        self._waiting.append(frame)
         self._size_bytes += len(frame)
-        self._bell.set()
+        self._wakeup.set()
         return True
 
     async def deliver(self, connection: Connection, protocol: str) -> None:
         stream = await connection.open(protocol)
         while True:
-            await self._bell.wait()
-            while self._frames:
+            await self._wakeup.wait()
+            while self._waiting:
                 batch, size_bytes = [], 0
-                while self._frames and size_bytes < _BATCH_BYTES:
-                    batch.append(self._frames.popleft())
+                while self._waiting and size_bytes < _BATCH_BYTES:
+                    batch.append(self._waiting.popleft())
                     size_bytes += len(batch[-1])
                 await stream.send(*batch)
                 self._size_bytes -= size_bytes
 
 
 class Link:
-    """Services add their tasks and handlers before `run`. Whatever those raise ends this link alone."""
+    """Owns the two connections to a peer, and the tasks that serve them.
 
-    def __init__(self, control: Connection, hello: Hello, refused: Callable[[str, Refusal], None]) -> None:
+    Services add tasks and handlers before `run`. A `LinkError` or `Refusal` from one ends this link alone.
+    """
+
+    def __init__(self, control: Connection, hello: Hello, refuse: Callable[[Refusal], None]) -> None:
         self.control = control
         self.hello = hello
         self.peer_id = control.peer_id
         self.rtt_s: float | None = None
         self.ended = trio.Event()
         self.tasks: list[Callable[[], Awaitable[None]]] = []
-        self.control_handlers: dict[str, Handler] = {NOTES: self._read_notes}
+        self.control_handlers: dict[str, Handler] = {frames.NOTES: self._read_notes}
         self.bulk_handlers: dict[str, Handler] = {}
         self.note_handlers: dict[type, Callable[[Any], None]] = {Ping: self._on_ping, Pong: self._on_pong}
-        self._refused = refused
+        self.refuse = refuse  # reports a fault that does not end the link
         self._bulk: Connection | None = None
         self._bulk_attached = trio.Event()
-        self._notes = Outbox()
-        self._messages = Outbox()
-        self._allowance = Allowance(MESSAGES_PER_S, MESSAGE_BURST)
-        self._complaints = Allowance(1, 1)
+        self._notes = self.open_outbox(frames.NOTES)
+        self._messages = self.open_outbox(frames.MESSAGES)
+        self._message_rate = TokenBucket(MESSAGES_PER_S, MESSAGE_BURST)
+        self._complaint_rate = TokenBucket(1, 1)
         self._pings: dict[int, trio.Event] = {}
-        self._pings_sent = 0
+        self._ping_numbers = itertools.count(1)
         self._leaving: P2pdError | None = None
         self._scope = trio.CancelScope()
         control.trust(CONTROL_WINDOW_BYTES)
@@ -122,7 +113,7 @@ class Link:
     def is_open(self) -> bool:
         return not (self._leaving or self.control.pipe.failure)
 
-    def attach_bulk(self, connection: Connection, caps: Caps) -> None:
+    def attach_bulk(self, connection: Connection, caps: BandwidthCaps) -> None:
         if self._bulk or not self.is_open:
             raise LinkError("duplicate", "The link needs no bulk connection.")
         connection.trust(BULK_WINDOW_BYTES)
@@ -135,6 +126,11 @@ class Link:
         assert self._bulk
         return self._bulk
 
+    def open_outbox(self, protocol: str, max_frames: int = MAX_QUEUED_FRAMES) -> Outbox:
+        outbox = Outbox(max_frames)
+        self.tasks.append(partial(outbox.deliver, self.control, protocol))
+        return outbox
+
     def post(self, body: NoteBody) -> None:
         """Notes are never dropped, since both sides keep state by them. A peer that lags is cut off."""
         if not self._leaving and not self._notes.put(Note(body=body).encode()):
@@ -144,24 +140,19 @@ class Link:
         if self.is_open and len(payload) <= MAX_MESSAGE_BYTES:
             self._messages.put(payload)
 
-    def refuse(self, refusal: Refusal) -> None:
-        """Report a fault that does not end the link."""
-        self._refused(self.peer_id, refusal)
-
     def may_deliver(self) -> bool:
         """Count one message or piece of gossip from the peer against its rate."""
         if not self.is_open:
             return False
-        if self._allowance.take():
+        if self._message_rate.take():
             return True
-        if self._complaints.take():
+        if self._complaint_rate.take():
             self.refuse(Refusal("too_fast", f"More than {MESSAGES_PER_S} messages a second."))
         return False
 
     async def ping(self, timeout_s: float) -> float | None:
         """The round trip, or None if there is no answer in time."""
-        self._pings_sent += 1
-        number, started_at = self._pings_sent, trio.current_time()
+        number, started_at = next(self._ping_numbers), trio.current_time()
         answered = self._pings[number] = trio.Event()
         self.post(Ping(number=number))
         try:
@@ -174,7 +165,7 @@ class Link:
 
     def dismiss(self, why: P2pdError) -> None:
         """Stop serving the peer now, and close once it has had a moment to read why."""
-        self.post(Notice(problem=Problem.of(why)))
+        self.post(OperatorNotice(problem=Problem.of(why)))
         self._leaving = LinkError(why.reason, why.message)
         self._scope.deadline = min(self._scope.deadline, trio.current_time() + LINGER_S)
 
@@ -188,29 +179,24 @@ class Link:
 
     async def run(self) -> P2pdError:
         """Serve the link until it ends, and return why it did."""
-        own = (self._serve_control, self._serve_bulk, self._send_notes, self._send_messages, self._watch)
+        self.tasks.append(partial(self._serve, self.control, self.control_handlers))
         try:
             with self._scope:
                 async with trio.open_nursery() as self._nursery:
-                    for task in (*own, *self.tasks):
-                        self._nursery.start_soon(self._contained, task)
+                    for task in (*self.tasks, self._serve_bulk, self._watch):
+                        self._nursery.start_soon(self._run_task, task)
         finally:
             self.close(LinkError("closed", "The connection was closed."))
         assert self.control.pipe.failure
         return self.control.pipe.failure
 
-    async def _contained(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
+    async def _run_task(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
             await task(*arguments)
         except (LinkError, Refusal) as error:
             # A limit that the bulk pipe enforced reaches its tasks as a mere closed connection.
-            self.close((self._bulk and self._bulk.pipe.failure) or error)
-        except Exception:
-            log.exception("link failed", peer=short(self.peer_id))
-            self.close(LinkError("internal", "This node hit an error; see its log."))
-
-    async def _serve_control(self) -> None:
-        await self._serve(self.control, self.control_handlers)
+            bulk_failure = self._bulk.pipe.failure if self._bulk else None
+            self.close(bulk_failure or error)
 
     async def _serve_bulk(self) -> None:
         with trio.move_on_after(BULK_TIMEOUT_S):
@@ -233,21 +219,16 @@ class Link:
             accepted.remove(stream)
 
         # Never stop accepting: libp2p's yamux would stop reading the whole connection.
-        while len(accepted) <= MAX_STREAMS:
-            accepted.add(stream := await connection.accept())
-            self._nursery.start_soon(self._contained, handle, stream)
+        while len(accepted) <= frames.MAX_STREAMS:
+            stream = await connection.accept()
+            accepted.add(stream)
+            self._nursery.start_soon(self._run_task, handle, stream)
         raise too_many_streams()
-
-    async def _send_notes(self) -> None:
-        await self._notes.deliver(self.control, NOTES)
-
-    async def _send_messages(self) -> None:
-        await self._messages.deliver(self.control, MESSAGES)
 
     async def _read_notes(self, stream: Stream) -> None:
         pacer = Pacer(NOTES_PER_S)
         while True:
-            body = Note.decode(await stream.receive(MAX_NOTE_BYTES)).body
+            body = Note.decode(await stream.receive(frames.MAX_NOTE_BYTES)).body
             if self.is_open:
                 self.note_handlers[type(body)](body)
             await pacer.spend(1)
@@ -256,7 +237,7 @@ class Link:
         self.post(Pong(number=ping.number))
 
     def _on_pong(self, pong: Pong) -> None:
-        with suppress(KeyError):
+        if pong.number in self._pings:
             self._pings[pong.number].set()
 
     async def _watch(self) -> None:

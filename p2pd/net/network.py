@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -19,12 +19,12 @@ from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
 from p2pd.net.diagnostics import speed
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.frames import MESSAGES, SPEED, Hello, Notice, PeerRecord
+from p2pd.net.frames import MESSAGES, SPEED, Hello, OperatorNotice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
-from p2pd.net.peers.address_book import Book
+from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, rejection
-from p2pd.net.peers.connections import Switchboard
+from p2pd.net.peers.connections import ConnectionManager
 from p2pd.net.peers.dialer import Dialer
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
 from p2pd.net.transfer.download import Transfer
@@ -33,8 +33,8 @@ from p2pd.net.transfer.seeder import Seeder
 from p2pd.net.transport.connection import Connection, Stream
 from p2pd.net.transport.handshake import Transport
 from p2pd.net.transport.pacing import Pacer
-from p2pd.net.transport.sockets import Caps, Port
-from p2pd.net.warnings import Troubles
+from p2pd.net.transport.sockets import BandwidthCaps, Port
+from p2pd.net.warnings import NetworkWarnings
 from p2pd.store.store import Store
 
 INTERFACE_POLL_S = 5.0
@@ -46,7 +46,7 @@ logging.getLogger("libp2p").setLevel(logging.CRITICAL)
 
 
 class Listener(Protocol):
-    """Called on the trio thread, so each method must be quick."""
+    """Called on the trio thread, so be quick. An `OSError` is logged, and any other error ends `run`."""
 
     def connected(self, peer_id: str) -> None:
         """Both sides are admitted, and the manifest is in the ledger."""
@@ -60,7 +60,7 @@ class Listener(Protocol):
         """Gossip, once, from the neighbour that passed it on. Raise `Refusal` to stop it here."""
 
     def refused(self, peer_id: str, refusal: Refusal) -> None:
-        """A member broke a rule of the wire, or `received` or `gossiped` raised."""
+        """A member broke a rule of the wire, or `received` or `gossiped` refused."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Measurement:
 
 
 class Network:
+    """Owns the links, and the services that run over each of them."""
+
     def __init__(self, key: Key, identity: Identity, settings: NetworkSettings, store: Store) -> None:
         self._key = key
         self._identity = identity
@@ -90,43 +92,40 @@ class Network:
         self._addresses: list[Address] = []
         self._hosts: set[str] = set()
         self._links: dict[str, Link] = {}
-        self._troubles = Troubles()
+        self._warnings = NetworkWarnings()
         self._measuring = trio.Lock()
-        self._book = Book(key, identity, store.ledger)
+        self._book = AddressBook(key, identity, store.ledger)
         self._admission = Admission(key, identity, store.ledger, self._book.has_met)
-        self._gossip = Gossip(key, identity.run, settings.max_peers, self._validate_gossip)
+        self._gossip = Gossip(key, identity.run, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
-        self._seeder = Seeder(store.artifacts, self._fetcher)
+        self._seeder = Seeder(store.artifacts, self._fetcher.downloads)
         self._services = (self._book, self._gossip, self._fetcher, self._seeder)
         self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial)
-        self._caps = Caps()
+        self._caps = BandwidthCaps()
         self.reconfigure(settings)
         self._admission.suggested = self._book.learn
         self._book.on_news = self._dialer.heard_of
         self._book.on_copy = self._on_copy
-        self._fetcher.on_arrival = self._seeder.changed.set
+        self._fetcher.on_progress = self._seeder.changed.set
 
     def reconfigure(self, settings: NetworkSettings) -> None:
         """Take up the bootstrap list and the caps. The other settings need a restart."""
         for peer_id in self._dialer.bootstrap:
-            self._troubles.clear(peer_id)
-        # A fleet may share one node.toml, whose bootstrap list then names this node too.
-        listed = map(Address.parse, settings.bootstrap)
-        self._dialer.set_bootstrap(each for each in listed if each.peer_id != self._identity.peer_id)
-        self._caps.upload, self._caps.download = (
-            Pacer(rate) if rate else None for rate in (settings.upload_limit, settings.download_limit)
-        )
+            self._warnings.clear(peer_id)
+        self._dialer.set_bootstrap(settings.bootstrap_for(self._identity.peer_id))
+        self._caps.upload = Pacer(settings.upload_limit) if settings.upload_limit else None
+        self._caps.download = Pacer(settings.download_limit) if settings.download_limit else None
 
     async def connect(self, address: Address) -> None:
         """Dial a member now. Raises why that failed."""
         peer_id = str(address.peer_id)
         if peer_id not in self._links:
-            failure = await self._switchboard.dial(peer_id, [address])
+            failure = await self._connections.dial(peer_id, [address])
             if failure and peer_id not in self._links:
                 raise failure
 
     def transfers(self) -> list[Transfer]:
-        return self._fetcher.transfers()
+        return [download.progress() for download in self._fetcher.downloads.values()]
 
     @property
     def addresses(self) -> list[str]:
@@ -150,7 +149,7 @@ class Network:
         ]
 
     def warnings(self) -> list[str]:
-        return self._troubles.texts()
+        return self._warnings.texts()
 
     def send(self, peer_id: str, payload: bytes) -> None:
         """Dropped if the peer is no neighbour, its queue is full, or the payload is past 32 MiB."""
@@ -170,7 +169,7 @@ class Network:
 
     def set_revoked(self, revoked: Revocations) -> None:
         self._admission.revoked = revoked
-        self._book.set_revoked(revoked)
+        self._book.revoked = revoked
         for link in self._links.values():
             try:
                 self._admission.check_revoked(link.hello)
@@ -179,7 +178,7 @@ class Network:
                 for service in self._services:
                     service.detach(link)
         for peer_id in filter(self._book.is_revoked, self._dialer.bootstrap):
-            self._troubles.clear(peer_id)
+            self._warnings.clear(peer_id)
 
     async def measure(self, peer_id: str, pings: int) -> Measurement:
         """Time round trips to a neighbour, then fill the link each way for a moment."""
@@ -194,32 +193,30 @@ class Network:
     async def run(
         self, listener: Listener, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """Started once it listens, which may raise `UsageError`. After that only cancellation ends it."""
+        """Started once it listens, which may raise `UsageError`. No peer's fault ends it after that."""
         self._listener = listener
         settings = self._settings
         with ExitStack() as stack:
-            ports = []
-            for text in dict.fromkeys(settings.listen):
-                ports.append(await Port.open(text))
-                stack.callback(ports[-1].close)
+            places = dict.fromkeys(settings.listen)
+            ports = [stack.enter_context(closing(await Port.open(each))) for each in places]
             listening = Listening(setting=settings.listen, bound=tuple(str(port.address) for port in ports))
             with suppress(OSError):  # a node with a full disk can still serve
                 await trio.to_thread.run_sync(self._store.ledger.set_fact, LISTENING_FACT, listening)
             self._find_addresses(listening)
             async with trio.open_nursery() as self._nursery:
-                self._switchboard = Switchboard(
+                self._connections = ConnectionManager(
                     self._identity.peer_id,
                     Transport(self._key, self._nursery, stock=settings.transport == "stock"),
                     self._admission,
                     self._book,
-                    self._troubles,
+                    self._warnings,
                     self._caps,
                     settings.max_peers,
                     self._links,
                     self._open_link,
                 )
                 for port in ports:
-                    self._nursery.start_soon(self._switchboard.listen, port)
+                    self._nursery.start_soon(self._connections.listen, port)
                 for service in (*self._services, self._dialer):
                     self._nursery.start_soon(service.run)
                 task_status.started()
@@ -237,26 +234,29 @@ class Network:
         self._book.set_own(self._admission.instance, self._addresses)
 
     async def _dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
-        failure = await self._switchboard.dial(peer_id, addresses)
-        unreachable = isinstance(failure, LinkError) and not isinstance(failure, Rejected)
-        if failure and unreachable and failure.reason != "duplicate" and peer_id not in self._links:
-            if peer_id in self._dialer.bootstrap and not self._links:
-                remedy = remedy_for(addresses[0], failure)
-                text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
-                self._troubles.report(peer_id, failure.reason, text, lasting=True)
-            else:
-                log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
+        failure = await self._connections.dial(peer_id, addresses)
+        if not isinstance(failure, LinkError) or isinstance(failure, Rejected):
+            return failure  # a refusal by either side is reported already
+        if failure.reason == "duplicate" or peer_id in self._links:
+            return failure
+        if peer_id in self._dialer.bootstrap and not self._links:
+            remedy = remedy_for(addresses[0], failure)
+            text = f"Bootstrap peer {short(peer_id)} is unreachable; retrying. {failure.message} {remedy}"
+            self._warnings.report(peer_id, failure.reason, text, lasting=True)
+        else:
+            log.debug("dial failed", peer=short(peer_id), reason=failure.reason)
         return failure
 
     def _open_link(self, connection: Connection, hello: Hello) -> Link:
-        link = self._links[connection.peer_id] = Link(connection, hello, self._refused)
+        link = Link(connection, hello, partial(self._refused, connection.peer_id))
+        self._links[link.peer_id] = link
         link.control_handlers[MESSAGES] = partial(self._read_messages, link)
         link.bulk_handlers[SPEED] = speed.serve
-        link.note_handlers[Notice] = partial(self._on_notice, link)
+        link.note_handlers[OperatorNotice] = partial(self._on_notice, link)
         for service in self._services:
             service.attach(link)
-        self._troubles.clear(link.peer_id)
-        self._troubles.clear_lasting()  # bootstrap peers are only a way in
+        self._warnings.clear(link.peer_id)
+        self._warnings.clear_lasting()  # bootstrap peers are only a way in
         self._nursery.start_soon(self._run_link, link)
         return link
 
@@ -287,33 +287,38 @@ class Network:
         return not self._book.is_revoked(author) and self._call(self._listener.gossiped, neighbour, payload)
 
     def _call(self, method: Callable[..., None], peer_id: str, *arguments: object) -> bool:
-        """Whatever a peer's bytes make the listener raise, the node stays up."""
+        """Call the listener, and return whether it raised nothing."""
         try:
             method(peer_id, *arguments)
-        except Exception as error:
+            return True
+        except OSError as error:
+            log.error("listener failed", peer=short(peer_id), why=str(error))
+        except Exception as error:  # noqa: BLE001
             if isinstance(error, Refusal) and method != self._listener.refused:
                 self._refused(peer_id, error)
             else:
-                log.exception("listener failed", peer=short(peer_id))
-            return False
-        return True
+                # In a task of its own, or the calling link or download could take it for a routine failure.
+                self._nursery.start_soon(_raise, error)
+        return False
 
     def _refused(self, peer_id: str, refusal: Refusal) -> None:
         self._call(self._listener.refused, peer_id, refusal)
 
-    def _on_notice(self, link: Link, notice: Notice) -> None:
+    def _on_notice(self, link: Link, notice: OperatorNotice) -> None:
         problem = notice.problem
         if problem.reason == "copied_identity":
-            text = (
-                f"Peer {short(link.peer_id)} reports: {printable(problem.message)} {REMEDIES[problem.reason]}"
-            )
-            self._troubles.report("copy", problem.reason, text)
+            text = f"Peer {short(link.peer_id)} reports: {printable(problem.message)}"
+            self._warnings.report("copy", problem.reason, f"{text} {REMEDIES[problem.reason]}")
         else:
             refused = rejection(link.peer_id, problem)
-            self._troubles.report(link.peer_id, problem.reason, str(refused))
+            self._warnings.report(link.peer_id, problem.reason, str(refused))
             link.close(refused)
 
     def _on_copy(self, record: PeerRecord) -> None:
         places = ", ".join(Address.parse(text).host_port for text in record.addresses[:3]) or "no address"
         text = f"Another running node ({places}) has this node's identity: a home was copied."
-        self._troubles.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")
+        self._warnings.report("copy", "copied_identity", f"{text} {REMEDIES['copied_identity']}")
+
+
+async def _raise(error: Exception) -> None:
+    raise error

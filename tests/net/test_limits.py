@@ -9,8 +9,8 @@ from libp2p.utils.varint import encode_uvarint
 
 from p2pd.net import frames, gossip
 from p2pd.net.errors import LinkError
+from p2pd.net.frames import MAX_STREAMS
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, SILENCE_S
-from p2pd.net.transport.connection import MAX_STREAMS
 from p2pd.net.transport.fast_muxer import DATA, PING, RST, SYN, WINDOW
 from tests.net.rogue import Rogue
 from tests.net.support import noise, until
@@ -55,7 +55,7 @@ async def test_a_bad_frame_ends_the_link(rogue, protocol, data, reason):
 
 
 async def test_too_many_wants(rogue):
-    await rogue.post(*(frames.Want(artifact=f"{n:064x}") for n in range(frames.MAX_WANTS + 1)))
+    await rogue.post(*(frames.WantArtifact(artifact=f"{n:064x}") for n in range(frames.MAX_WANTS + 1)))
     assert await rogue.dropped_for() == "too_many_wants"
 
 
@@ -132,7 +132,7 @@ async def test_a_replayed_record_ends_the_link(rogue):
 
 
 async def test_gossip_that_is_unsigned_forged_or_off_topic_is_not_delivered(run, rogue):
-    honest = gossip.Gossip(rogue.node.key, run.manifest.id, 8, lambda *_: True)
+    honest = gossip.Gossip(rogue.node.key, run.manifest.id, lambda *_: True)
     unsigned, forged, off_topic, stunted, sound = (honest.signed(bytes([n])) for n in range(5))
     unsigned.ClearField("signature")
     forged.data = b"other"

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
+from dataclasses import dataclass, field
 
 import structlog
 import trio
@@ -12,15 +12,15 @@ from p2pd.core.network import Address
 from p2pd.core.text import short
 from p2pd.net.diagnostics import dialback
 from p2pd.net.errors import LinkError, Rejected
-from p2pd.net.frames import Hello, Notice, Problem
+from p2pd.net.frames import Hello, OperatorNotice, Problem
 from p2pd.net.link import Link
-from p2pd.net.peers.address_book import Book
-from p2pd.net.peers.admission import REMEDIES, Admission, Full
-from p2pd.net.peers.pending import Lobby
+from p2pd.net.peers.address_book import AddressBook
+from p2pd.net.peers.admission import REMEDIES, Admission, TooManyPeers
+from p2pd.net.peers.pending import PendingConnections
 from p2pd.net.transport.connection import Connection
 from p2pd.net.transport.handshake import Transport, first_connection
-from p2pd.net.transport.sockets import Caps, Pipe, Port
-from p2pd.net.warnings import Troubles
+from p2pd.net.transport.sockets import BandwidthCaps, Pipe, Port
+from p2pd.net.warnings import NetworkWarnings
 
 ALIVE_TIMEOUT_S = 8.0
 MAX_PROBES = 4
@@ -31,102 +31,86 @@ _ROUTINE = ("duplicate", "no_link")
 log = structlog.get_logger()
 
 
-class Switchboard:
-    def __init__(
-        self,
-        peer_id: str,
-        transport: Transport,
-        admission: Admission,
-        book: Book,
-        troubles: Troubles,
-        caps: Caps,
-        max_peers: int,
-        links: Mapping[str, Link],
-        open_link: Callable[[Connection, Hello], Link],
-    ) -> None:
-        self._peer_id = peer_id
-        self._transport = transport
-        self._admission = admission
-        self._book = book
-        self._troubles = troubles
-        self._caps = caps
-        self._max_peers = max_peers
-        self._links = links
-        self._open_link = open_link
-        self._lobby = Lobby()
-        self._probes = trio.Semaphore(MAX_PROBES)
-        self._admitting: dict[str, tuple[Connection, trio.Event]] = {}
+@dataclass
+class ConnectionManager:
+    """Owns each connection from its dial or accept until a link takes it over."""
+
+    peer_id: str
+    transport: Transport
+    admission: Admission
+    book: AddressBook
+    warnings: NetworkWarnings
+    caps: BandwidthCaps
+    max_peers: int
+    links: Mapping[str, Link]
+    open_link: Callable[[Connection, Hello], Link]
+    _pending: PendingConnections = field(default_factory=PendingConnections)
+    _probes: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(MAX_PROBES))
+    _admitting: dict[str, tuple[Connection, trio.Event]] = field(default_factory=dict)
 
     async def listen(self, port: Port) -> None:
         async with trio.open_nursery() as nursery:
             while True:
                 pipe = await port.accept()
-                self._lobby.enter(pipe)
+                self._pending.enter(pipe)
                 nursery.start_soon(self._answer, pipe)
 
     async def dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
         """Make a link, or return why not."""
         connection = link = None
         try:
-            connection = await first_connection([partial(self._transport.dial, each) for each in addresses])
-            if peer_id in self._links or peer_id in self._admitting:
+            connection = await first_connection(self.transport.dial, addresses)
+            if peer_id in self.links or peer_id in self._admitting:
                 raise LinkError("duplicate", "The peer dialled first.")
             async with self._turn(connection):
-                hello, _ = await self._admission.request(connection, "control")
+                hello, _ = await self.admission.request(connection, "control")
                 link = self._link(connection, hello)
-            connection = await self._transport.dial(connection.pipe.remote.of(peer_id))
-            await self._admission.request(connection, "bulk")
-            link.attach_bulk(connection, self._caps)
+            connection = await self.transport.dial(connection.pipe.remote.of(peer_id))
+            await self.admission.request(connection, "bulk")
+            link.attach_bulk(connection, self.caps)
         except (LinkError, Refusal) as error:
-            failure: P2pdError = error
-            self._report(peer_id, addresses[0] if connection is None else connection.pipe.remote, error)
-        except Exception:
-            log.exception("dial failed", peer=short(peer_id))
-            failure = LinkError("internal", "This node hit an error; see its log.")
-        else:
-            return None
-        for made in (connection, link):
-            if made:
-                made.close(LinkError(failure.reason, failure.message))
-        return failure
+            self._report(peer_id, connection.pipe.remote if connection else addresses[0], error)
+            for made in (connection, link):
+                if made:
+                    made.close(LinkError(error.reason, error.message))
+            return error
+        return None
 
     async def _answer(self, pipe: Pipe) -> None:
         connection = None
         try:
-            connection = await self._transport.upgrade(pipe, dialer=False)
+            connection = await self.transport.upgrade(pipe, dialer=False)
             if await self._admit(connection):
                 return
         except (LinkError, Refusal) as error:
             if connection:
                 self._report(connection.peer_id, pipe.remote, error)
-        except Exception:
+        except Exception:  # anyone can get this far, and no stranger may stop the node, even through a bug
             log.exception("admission failed", address=pipe.remote.host_port)
         finally:
-            self._lobby.leave(pipe)
+            self._pending.leave(pipe)
         await pipe.close()
 
     async def _admit(self, connection: Connection) -> bool:
         """Returns whether a link has taken the connection over."""
-        async with self._admission.hear(connection) as (hello, stream):
-            admit = partial(self._admission.admit, connection, stream, hello)
-            if hello.purpose == "probe":
-                await admit()
-            else:
+        async with self.admission.hear(connection) as (hello, stream):
+            if hello.purpose != "probe":
                 async with self._turn(connection):
-                    self._lobby.leave(connection.pipe)
+                    self._pending.leave(connection.pipe)
                     if hello.purpose == "control":
-                        await self._make_way(connection, hello)
-                        await admit()
+                        await self._make_room(connection, hello)
+                        await self.admission.admit(connection, stream, hello)
                         self._link(connection, hello)
                     else:
-                        link = self._links.get(connection.peer_id)
+                        link = self.links.get(connection.peer_id)
                         if link is None or link.hello.instance != hello.instance:
                             raise Refusal("no_link", "There is no link for this bulk connection.")
-                        await admit()
-                        link.attach_bulk(connection, self._caps)
+                        await self.admission.admit(connection, stream, hello)
+                        link.attach_bulk(connection, self.caps)
                 return True
+            await self.admission.admit(connection, stream, hello)
         async with self._probes:
-            await dialback.serve(self._transport, connection, stream)
+            await dialback.serve(self.transport, connection, stream)
         return False
 
     @asynccontextmanager
@@ -135,19 +119,20 @@ class Switchboard:
         peer_id = connection.peer_id
         while peer_id in self._admitting:
             other, over = self._admitting[peer_id]
-            if other.outbound and self._peer_id < peer_id:
+            if other.outbound and self.peer_id < peer_id:
                 raise Refusal("duplicate", "Both nodes dialled at once.")
             await over.wait()
         self._admitting[peer_id] = connection, trio.Event()
         try:
             yield
         finally:
-            self._admitting.pop(peer_id)[1].set()
+            _, over = self._admitting.pop(peer_id)
+            over.set()
 
-    async def _make_way(self, connection: Connection, hello: Hello) -> None:
+    async def _make_room(self, connection: Connection, hello: Hello) -> None:
         """A second connection from a member is a restart if the first one is dead, and else a copy."""
         peer_id = connection.peer_id
-        if old := self._links.get(peer_id):
+        if old := self.links.get(peer_id):
             if await old.ping(ALIVE_TIMEOUT_S) is None:
                 old.close(LinkError("replaced", "The peer connected again."))
                 await old.ended.wait()
@@ -159,21 +144,21 @@ class Switchboard:
                     "copied_identity",
                     f"Two running nodes, at {hosts}, share the identity {short(peer_id)}: a home was copied.",
                 )
-                old.post(Notice(problem=Problem.of(copied)))
+                old.post(OperatorNotice(problem=Problem.of(copied)))
                 raise copied
-        elif len(self._links) + len(self._admitting) > self._max_peers:
-            raise Full(f"It has its {self._max_peers} peers already.", self._book.sample())
+        elif len(self.links) + len(self._admitting) > self.max_peers:
+            raise TooManyPeers(f"It has its {self.max_peers} peers already.", self.book.sample())
 
     def _link(self, connection: Connection, hello: Hello) -> Link:
-        self._admission.check_revoked(hello)  # an amendment may have come during admission
-        return self._open_link(connection, hello)
+        self.admission.check_revoked(hello)  # an amendment may have come during admission
+        return self.open_link(connection, hello)
 
     def _report(self, peer_id: str, address: Address, error: P2pdError) -> None:
         if error.reason in _ROUTINE:
             return
         if isinstance(error, Rejected):
-            self._troubles.report(peer_id, error.reason, str(error))
+            self.warnings.report(peer_id, error.reason, str(error))
         elif isinstance(error, Refusal):
             remedy = REMEDIES[error.reason] if error.reason in ("copied_identity", "other_version") else ""
             text = f"Refused node {short(peer_id)} at {address.host}: {error.message} {remedy}"
-            self._troubles.report(peer_id, error.reason, text.strip())
+            self.warnings.report(peer_id, error.reason, text.strip())

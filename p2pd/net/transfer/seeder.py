@@ -1,7 +1,8 @@
 """Serving artifacts: telling neighbours what is held of what they want, and sending what they ask for."""
 
-import math
 from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,18 +10,17 @@ import trio
 
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.wakeup import Wakeup
-from p2pd.net.frames import CHUNKS, MAX_GETS, MAX_INDEXES_PER_NOTE, MAX_WANTS, Coming, Get, Have, Unwant, Want
+from p2pd.net import frames
+from p2pd.net.frames import Coming, Get, Have, UnwantArtifact, WantArtifact
 from p2pd.net.link import Link
-from p2pd.net.transfer.fetcher import Fetcher
+from p2pd.net.transfer.download import DownloadState
 from p2pd.store.artifacts import Artifacts
 
-# A merge or a cut puts an artifact in the store without passing through here.
-STORE_POLL_S = 0.04
 COMING_INTERVAL_S = 1.0
 
 
 @dataclass
-class _Told:
+class _Announced:
     """How much of a download in progress a neighbour has heard of."""
 
     arrived: list[int] | None = None
@@ -29,76 +29,101 @@ class _Told:
 
 
 @dataclass
-class _Taker:
-    waiting: dict[str, _Told] = field(default_factory=dict)  # wanted, and not yet announced as whole
+class _Requester:
+    waiting: dict[str, _Announced] = field(default_factory=dict)  # wanted, and not yet announced as whole
     gets: deque[Get | None] = field(default_factory=deque)  # None was withdrawn, and is answered empty
-    bell: Wakeup = field(default_factory=Wakeup)
+    wakeup: Wakeup = field(default_factory=Wakeup)
 
 
 class Seeder:
-    def __init__(self, artifacts: Artifacts, fetcher: Fetcher) -> None:
+    """Owns what each neighbour wants and has asked for, and what it has been told."""
+
+    def __init__(self, artifacts: Artifacts, downloads: Mapping[str, DownloadState]) -> None:
         self.changed = Wakeup()
         self._artifacts = artifacts
-        self._fetcher = fetcher
-        self._takers: dict[Link, _Taker] = {}
+        self._downloads = downloads
+        self._requesters: dict[Link, _Requester] = {}
+        self._lookup_due = False  # a want or an artifact has come since the store was last asked
 
     def attach(self, link: Link) -> None:
-        taker = self._takers[link] = _Taker()
-        link.note_handlers[Want] = partial(self._on_want, taker)
-        link.note_handlers[Unwant] = partial(self._on_unwant, taker)
-        link.note_handlers[Get] = partial(self._on_get, taker)
-        link.tasks.append(partial(self._serve, link, taker))
+        requester = self._requesters[link] = _Requester()
+        link.note_handlers[WantArtifact] = partial(self._on_want, requester)
+        link.note_handlers[UnwantArtifact] = partial(self._on_unwant, requester)
+        link.note_handlers[Get] = partial(self._on_get, requester)
+        link.tasks.append(partial(self._serve, link, requester))
 
     def detach(self, link: Link) -> None:
-        self._takers.pop(link, None)
+        self._requesters.pop(link, None)
 
     async def run(self) -> None:
-        while True:
-            wanted = {artifact for taker in self._takers.values() for artifact in taker.waiting}
-            whole = set(filter(self._artifacts.has, wanted))
-            for link, taker in self._takers.items():
-                for artifact, told in list(taker.waiting.items()):
-                    if artifact in whole:
-                        link.post(Have(artifact=artifact, whole=True))
-                        del taker.waiting[artifact]
-                    else:
-                        self._tell(link, artifact, told)
-            await self.changed.wait(STORE_POLL_S if wanted - whole else math.inf)
+        token = trio.lowlevel.current_trio_token()
 
-    def _tell(self, link: Link, artifact: str, told: _Told) -> None:
-        arrived = self._fetcher.arrived(artifact)
-        if arrived is not None and (told.arrived is not arrived or told.count < len(arrived)):
-            start = told.count if told.arrived is arrived else 0
-            news = tuple(arrived[start : start + MAX_INDEXES_PER_NOTE])
-            told.arrived, told.count = arrived, start + len(news)
-            link.post(Have(artifact=artifact, whole=False, chunks=news))
-        elif (bytes_at := self._fetcher.bytes_at(artifact)) > told.at + COMING_INTERVAL_S:
-            told.at = bytes_at
-            link.post(Coming(artifact=artifact))
+        def on_added() -> None:
+            with suppress(trio.RunFinishedError):  # the adding thread may outlive the loop
+                token.run_sync_soon(self._look_up_soon)
 
-    def _on_want(self, taker: _Taker, want: Want) -> None:
-        taker.waiting[want.artifact] = _Told()
-        if len(taker.waiting) > MAX_WANTS:
-            raise Refusal("too_many_wants", f"More than {MAX_WANTS} artifacts are wanted at once.")
+        self._artifacts.on_added.append(on_added)
+        try:
+            while True:
+                await self.changed.wait()
+                self._announce()
+        finally:
+            self._artifacts.on_added.remove(on_added)
+
+    def _look_up_soon(self) -> None:
+        self._lookup_due = True
         self.changed.set()
 
-    def _on_unwant(self, taker: _Taker, unwant: Unwant) -> None:
-        taker.waiting.pop(unwant.artifact, None)
-        taker.gets = deque(get if get and get.artifact != unwant.artifact else None for get in taker.gets)
+    def _announce(self) -> None:
+        wanted = {artifact for requester in self._requesters.values() for artifact in requester.waiting}
+        whole = set(filter(self._artifacts.has, wanted)) if self._lookup_due else set()
+        self._lookup_due = False
+        for link, requester in self._requesters.items():
+            for artifact, announced in list(requester.waiting.items()):
+                if artifact in whole:
+                    link.post(Have(artifact=artifact, whole=True))
+                    del requester.waiting[artifact]
+                elif download := self._downloads.get(artifact):
+                    self._announce_partial(link, download, announced)
 
-    def _on_get(self, taker: _Taker, get: Get) -> None:
-        if len(taker.gets) >= MAX_GETS:
-            raise Refusal("too_many_requests", f"More than {MAX_GETS} chunks are asked for at once.")
-        taker.gets.append(get)
-        taker.bell.set()
+    def _announce_partial(self, link: Link, download: DownloadState, announced: _Announced) -> None:
+        arrived = download.arrived
+        if arrived is not None and (announced.arrived is not arrived or announced.count < len(arrived)):
+            start = announced.count if announced.arrived is arrived else 0
+            news = tuple(arrived[start : start + frames.MAX_INDEXES_PER_NOTE])
+            announced.arrived, announced.count = arrived, start + len(news)
+            link.post(Have(artifact=download.ref.id, whole=False, chunks=news))
+            self.changed.set()  # there may be more than one note holds
+        elif download.bytes_at() > announced.at + COMING_INTERVAL_S:
+            announced.at = download.bytes_at()
+            link.post(Coming(artifact=download.ref.id))
 
-    async def _serve(self, link: Link, taker: _Taker) -> None:
-        stream = await (await link.bulk()).open(CHUNKS)
+    def _on_want(self, requester: _Requester, want: WantArtifact) -> None:
+        requester.waiting[want.artifact] = _Announced()
+        if len(requester.waiting) > frames.MAX_WANTS:
+            raise Refusal("too_many_wants", f"More than {frames.MAX_WANTS} artifacts are wanted at once.")
+        self._look_up_soon()
+
+    def _on_unwant(self, requester: _Requester, unwant: UnwantArtifact) -> None:
+        requester.waiting.pop(unwant.artifact, None)
+        for index, get in enumerate(requester.gets):
+            if get and get.artifact == unwant.artifact:
+                requester.gets[index] = None
+
+    def _on_get(self, requester: _Requester, get: Get) -> None:
+        if len(requester.gets) >= frames.MAX_GETS:
+            raise Refusal("too_many_requests", f"More than {frames.MAX_GETS} chunks are asked for at once.")
+        requester.gets.append(get)
+        requester.wakeup.set()
+
+    async def _serve(self, link: Link, requester: _Requester) -> None:
+        stream = await (await link.bulk()).open(frames.CHUNKS)
         while True:
-            await taker.bell.wait()
-            while taker.gets and link.is_open:
-                get = taker.gets.popleft()
-                await stream.send(await trio.to_thread.run_sync(self._read, get) if get else b"")
+            await requester.wakeup.wait()
+            while requester.gets and link.is_open:
+                get = requester.gets.popleft()
+                data = await trio.to_thread.run_sync(self._read, get) if get else b""
+                await stream.send(data)
 
     def _read(self, get: Get) -> bytes:
         try:

@@ -6,34 +6,20 @@ from typing import Any
 
 import trio
 from libp2p.custom_types import TProtocol
-from libp2p.exceptions import BaseLibp2pError
 from libp2p.protocol_muxer.multiselect import Multiselect
 from libp2p.protocol_muxer.multiselect_client import MultiselectClient
 from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
 from libp2p.utils.varint import encode_uvarint, read_varint_prefixed_bytes_limited
 
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.net.errors import LinkError
+from p2pd.net.errors import LinkError, stream_closed
 from p2pd.net.transport.sockets import Pipe
 
-MAX_STREAMS = 32
 FIRST_WINDOW_BYTES = 256 << 10  # set by yamux
 MAX_PLAIN_BYTES = 65519  # in one Noise record
 PIECE_BYTES = MAX_PLAIN_BYTES - 12  # with its yamux header, a piece fills a record
 
 _MAX_PROTOCOL_BYTES = 1024
-
-
-def too_many_streams() -> Refusal:
-    return Refusal("too_many_streams", f"More than {MAX_STREAMS} streams are open.")
-
-
-def past_window() -> Refusal:
-    return Refusal("too_large", "A stream was written past its window.")
-
-
-def stream_closed() -> LinkError:
-    return LinkError("closed", "The peer closed a stream.")
 
 
 class _Negotiation(MultiselectCommunicator):
@@ -73,7 +59,9 @@ class Stream(ABC):
     async def send(self, *frames: bytes) -> None:
         parts = [part for frame in frames for part in (encode_uvarint(len(frame)), frame)]
         # Joining saves packets, and would cost a chunk one more copy.
-        for part in parts if len(frames) == 1 and len(frames[0]) > PIECE_BYTES else [b"".join(parts)]:
+        if len(frames) != 1 or len(frames[0]) <= PIECE_BYTES:
+            parts = [b"".join(parts)]
+        for part in parts:
             await self.write(part)
 
     async def receive(self, limit_bytes: int) -> bytes:
@@ -134,7 +122,7 @@ class Connection(ABC):
         stream = await self._new_stream()
         try:
             await negotiate(stream, [protocol], dialer=True)
-        except BaseLibp2pError:
+        except Exception:  # noqa: BLE001 (whatever the peer's bytes made libp2p raise)
             self.require_open()
             raise stream_closed() from None
         return stream
@@ -143,6 +131,6 @@ class Connection(ABC):
         """Which of these an accepted stream is for. If none, it is reset."""
         try:
             return await negotiate(stream, protocols, dialer=False)
-        except (BaseLibp2pError, LinkError):
+        except Exception:  # noqa: BLE001 (as in `open`)
             await stream.reset()
             return None
