@@ -18,8 +18,7 @@ from p2pd.core.wakeup import Wakeup
 from p2pd.net import frames
 from p2pd.net.errors import LinkError, too_many_streams
 from p2pd.net.frames import Hello, Note, NoteBody, OperatorNotice, Ping, Pong, Problem
-from p2pd.net.peers.admission import LINGER_S
-from p2pd.net.transport.connection import Connection, Stream
+from p2pd.net.transport.connection import LINGER_S, Connection, Stream
 from p2pd.net.transport.pacing import Pacer, TokenBucket
 from p2pd.net.transport.sockets import BandwidthCaps
 

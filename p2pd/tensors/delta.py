@@ -13,7 +13,7 @@ from p2pd.tensors.container import Header, mapped, read_entry
 from p2pd.tensors.inventory import differences, layout_hash, summary
 from p2pd.tensors.metadata import compact_json, json_object
 from p2pd.tensors.state import Entry
-from p2pd.tensors.storage import Contract, Piece, Role
+from p2pd.tensors.storage import ComponentSpec, Contract, Role
 
 _CODEC_KEY = "p2pd.codec"
 _SHAPES_KEY = "p2pd.shapes"  # packed components are flat, so the logical shapes stand here
@@ -65,7 +65,9 @@ def require_storage(header: Header, specs: Sequence[TensorSpec], codec: CodecNam
     for spec in specs:
         components = codec_for(spec, codec).components(spec.path, spec.shape)
         if codec_for(spec, codec).composite and 0 not in spec.shape:
-            pieces = tuple(Piece.of(id_, entry.dtype, entry.size) for id_, entry in components.items())
+            pieces = tuple(
+                ComponentSpec.of(id_, entry.dtype, entry.size) for id_, entry in components.items()
+            )
             contract = Contract(shape=spec.shape, dtype="F32", pieces=pieces)
             header.bind(spec.path, role, contract, {id_: entry.path for id_, entry in components.items()})
         for entry in components.values():

@@ -8,7 +8,7 @@ from p2pd.tensors.container import Header
 from p2pd.tensors.dtypes import ceil_div, kind_of, numpy_dtype, raw
 from p2pd.tensors.metadata import json_object
 from p2pd.tensors.state import NF4_PARTS, Tensors
-from p2pd.tensors.storage import Binding, Contract, Piece, checking
+from p2pd.tensors.storage import Binding, ComponentSpec, Contract, checking
 
 AWQ_PARTS = ("qweight", "qzeros", "scales")
 _BITSANDBYTES_STATE = ".quant_state.bitsandbytes__"
@@ -33,9 +33,9 @@ def _awq(header: Header, layer: str) -> Binding:
         raise _invalid(path, f"has scales of {scales.dtype} {list(scales.shape)} for {inputs} inputs")
     with checking(path):
         pieces = (
-            Piece.of("qweight", "I32", inputs * outputs // 8),
-            Piece.of("qzeros", "I32", groups * outputs // 8),
-            Piece.of("scales", scales.dtype, groups * outputs),
+            ComponentSpec.of("qweight", "I32", inputs * outputs // 8),
+            ComponentSpec.of("qzeros", "I32", groups * outputs // 8),
+            ComponentSpec.of("scales", scales.dtype, groups * outputs),
         )
         contract = Contract(shape=(outputs, inputs), dtype=scales.dtype, pieces=pieces)
     binding = header.bind(path, "base", contract, parts)
@@ -62,14 +62,14 @@ def _nf4(header: Header, tensors: Tensors, path: str) -> Binding:
     blocks = ceil_div(size, state["blocksize"])
     with checking(path):
         pieces = [
-            Piece.of("values", packed, ceil_div(size, 2 * numpy_dtype(packed).itemsize)),
-            Piece.of("absmax", "U8" if nested else "F32", blocks),
-            Piece.of("quant_map", "F32", 16),
+            ComponentSpec.of("values", packed, ceil_div(size, 2 * numpy_dtype(packed).itemsize)),
+            ComponentSpec.of("absmax", "U8" if nested else "F32", blocks),
+            ComponentSpec.of("quant_map", "F32", 16),
         ]
         if nested:
             pieces += [
-                Piece.of("nested_absmax", "F32", ceil_div(blocks, nested)),
-                Piece.of("nested_quant_map", "F32", 256),
+                ComponentSpec.of("nested_absmax", "F32", ceil_div(blocks, nested)),
+                ComponentSpec.of("nested_quant_map", "F32", 256),
             ]
         contract = Contract(
             shape=tuple(state["shape"]), dtype=_NF4_DTYPES[state["dtype"]], pieces=tuple(pieces)

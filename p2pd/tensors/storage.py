@@ -111,7 +111,7 @@ class Storage(Record):
         return sum(component.length for component in self.components)
 
 
-class Piece(Record):
+class ComponentSpec(Record):
     """What a contract demands of one component."""
 
     id: Name
@@ -128,11 +128,11 @@ class Contract(Record):
 
     shape: Shape
     dtype: Dtype
-    pieces: Annotated[tuple[Piece, ...], Field(min_length=1)]
+    pieces: Annotated[tuple[ComponentSpec, ...], Field(min_length=1)]
 
     @field_validator("pieces")
     @classmethod
-    def _distinct_and_ordered(cls, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    def _distinct_and_ordered(cls, pieces: tuple[ComponentSpec, ...]) -> tuple[ComponentSpec, ...]:
         if len({piece.id for piece in pieces}) < len(pieces):
             raise ValueError("component ids must be unique")
         if any(piece.length % numpy_dtype(piece.dtype).itemsize for piece in pieces):

@@ -3,9 +3,9 @@
 import pytest
 
 from p2pd.net.diagnostics import speed
-from p2pd.net.diagnostics.dialback import may_dial
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import MAX_STREAMS
+from p2pd.net.peers.dialback import may_dial
 
 pytestmark = pytest.mark.slow
 

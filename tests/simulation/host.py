@@ -215,6 +215,7 @@ class Host:
     async def _maintain(self, pruner):
         while True:
             await self.health.wake_maintenance.wait()
+            self.fill_disk(self.disk.full)  # a write may have failed just before there was room again
             await pruner.prune()
             assert not self.tip or self.artifacts.has_all(self.tip.artifacts), f"{self} pruned its tip"
             for candidate in self.machine._pool.held_of(self.peer_id):

@@ -1,6 +1,7 @@
 """The round machine's jobs: pulling, screening and merging artifacts."""
 
 from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -32,32 +33,24 @@ from p2pd.store.store import Store
 T = TypeVar("T")
 
 
+@dataclass
 class Jobs:
     """Owns the jobs under way. Each holds its artifacts until the driver has committed its result."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        events: EventQueue,
-        store: Store,
-        disk: DiskHealth,
-        network: Network,
-        screener: Screener,
-        merges: Merges,
-    ) -> None:
-        self._runtime = runtime
-        self._events = events
-        self._artifacts = store.artifacts
-        self._ledger = store.ledger
-        self._disk = disk
-        self._network = network
-        self._screener = screener
-        self._merges = merges
-        self._screening = runtime.semaphore(2)
+    _runtime: Runtime
+    _events: EventQueue
+    _store: Store
+    _disk: DiskHealth
+    _network: Network
+    _screener: Screener
+    _merges: Merges
+
+    def __post_init__(self) -> None:
+        self._screening = self._runtime.semaphore(2)
         self._pulls: dict[str, Flag] = {}
 
     async def run(self, job: Job) -> None:
-        with Hold(self._artifacts.holds) as hold:
+        with Hold(self._store.artifacts.holds) as hold:
             match job:
                 case FetchJob(signed, patience_s):
                     hold.add(signed.candidate.delta)
@@ -107,7 +100,7 @@ class Jobs:
 
     def _screen_and_record(self, signed: SignedCandidate) -> None:
         self._screener.candidate(signed.candidate)
-        self._ledger.add_candidate(signed)
+        self._store.ledger.add_candidate(signed)
 
     async def _pull_all(self, candidates: Iterable[SignedCandidate], patience_s: float) -> bool:
         async def pull(signed: SignedCandidate) -> Outcome:
@@ -157,7 +150,7 @@ class Jobs:
         return JobResult.OK
 
     def _is_screened(self, signed: SignedCandidate) -> bool:
-        return self._ledger.has_candidate(signed.candidate.id) and self._has([signed.candidate.delta])
+        return self._store.ledger.has_candidate(signed.candidate.id) and self._has([signed.candidate.delta])
 
     def _has(self, refs: Iterable[ArtifactRef]) -> bool:
-        return all(self._artifacts.has(ref.id) for ref in refs)
+        return all(self._store.artifacts.has(ref.id) for ref in refs)

@@ -1,6 +1,7 @@
 """The loop that steps the round machine, commits what it decides, and carries out the rest."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from p2pd.core.holds import Hold
 from p2pd.core.records import SignedAmendment, SignedHead
@@ -22,35 +23,27 @@ from p2pd.store import amendments
 from p2pd.store.store import Store
 
 
+@dataclass
 class Driver:
     """Owns the round machine, and every commit of a genesis, a tip or an amendment.
 
     Others post to `events`, and read `view()`. Between two turns the machine and the ledger agree.
     """
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        events: EventQueue,
-        store: Store,
-        disk: DiskHealth,
-        network: Network,
-        sender: MessageSender,
-        signer: Signer,
-        jobs: Jobs,
-    ) -> None:
-        self.events = events
-        self.has_genesis = runtime.flag()
+    _runtime: Runtime
+    events: EventQueue
+    _store: Store
+    _disk: DiskHealth
+    _network: Network
+    _sender: MessageSender
+    _signer: Signer
+    _jobs: Jobs
+
+    def __post_init__(self) -> None:
+        self.has_genesis = self._runtime.flag()
         self.orders: actions.LearnerOrders | None = None  # the latest
-        self.wake_learner = runtime.wakeup()
-        self._runtime = runtime
-        self._store = store
-        self._disk = disk
-        self._network = network
-        self._sender = sender
-        self._signer = signer
-        self._jobs = jobs
-        self._turn = runtime.semaphore(1)
+        self.wake_learner = self._runtime.wakeup()
+        self._turn = self._runtime.semaphore(1)
         self._machine = self._restore()
 
     def view(self) -> View | None:

@@ -1,5 +1,7 @@
 """The node's one seat for a learner: describing the run to it, and letting it attach."""
 
+from dataclasses import dataclass
+
 import structlog
 import trio
 
@@ -25,29 +27,22 @@ _SEAT_WAIT_S = 5.0
 _UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
 
 
+@dataclass
 class LearnerSeat:
     """Owns the attached learner's session, and the last error of any learner."""
 
-    def __init__(
-        self,
-        store: Store,
-        disk: DiskHealth,
-        driver: Driver,
-        signer: Signer,
-        handover: Handover,
-        founder: Founder,
-        repairer: Repairer,
-    ) -> None:
+    _store: Store
+    _disk: DiskHealth
+    _driver: Driver
+    _signer: Signer
+    _handover: Handover
+    _founder: Founder
+    _repairer: Repairer
+
+    def __post_init__(self) -> None:
         self.session: Session | None = None
         self.was_taken = False
         self.last_error: str | None = None
-        self._store = store
-        self._disk = disk
-        self._driver = driver
-        self._signer = signer
-        self._handover = handover
-        self._founder = founder
-        self._repairer = repairer
         self._seat = trio.Lock()
 
     @property

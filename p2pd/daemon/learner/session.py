@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import structlog
 import trio
@@ -24,29 +25,23 @@ _REPORT: TypeAdapter[Report] = TypeAdapter(Report)
 _RECENT = 300  # progress reports, which come once a second at most
 
 
+@dataclass
 class Session:
     """Owns what one learner was last told, and what it has reported."""
 
-    def __init__(
-        self,
-        store: Store,
-        disk: DiskHealth,
-        driver: Driver,
-        handover: Handover,
-        publisher: Publisher,
-        on_error: Callable[[str], None],
-    ) -> None:
+    _store: Store
+    _disk: DiskHealth
+    _driver: Driver
+    _handover: Handover
+    _publisher: Publisher
+    _on_error: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self.heard_at = trio.current_time()
         self.progress = deque([Progress(steps=0, work=0)], _RECENT)
         self.reading: Reading | None = None
-        self._store = store
-        self._disk = disk
-        self._driver = driver
-        self._handover = handover
-        self._publisher = publisher
-        self._on_error = on_error
         self._cuts_told = 0
-        self._committed = publisher.committed()
+        self._committed = self._publisher.committed()
         self._publishing = False
 
     async def run(self, connection: ControlConnection) -> P2pdError | None:

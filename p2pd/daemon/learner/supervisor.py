@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
+from dataclasses import dataclass
 
 import structlog
 import trio
@@ -32,27 +33,19 @@ _WATCHDOG = "p2pd.daemon.learner.parent_watchdog"
 _MAX_LINE_BYTES = 1 << 16
 
 
+@dataclass
 class Supervisor:
     """Owns the learner's process."""
 
-    def __init__(
-        self,
-        home: Home,
-        settings: LiveSettings,
-        disk: DiskHealth,
-        driver: Driver,
-        founder: Founder,
-        seat: LearnerSeat,
-    ) -> None:
-        self.pid: int | None = None
-        self.restarts = 0
-        self.backing_off = False
-        self._home = home
-        self._settings = settings
-        self._disk = disk
-        self._driver = driver
-        self._founder = founder
-        self._seat = seat
+    _home: Home
+    _settings: LiveSettings
+    _disk: DiskHealth
+    _driver: Driver
+    _founder: Founder
+    _seat: LearnerSeat
+    pid: int | None = None
+    restarts: int = 0
+    backing_off: bool = False
 
     async def run(self) -> None:
         """Raises `UsageError` if the learner's first start fails in a way that only the operator can mend."""

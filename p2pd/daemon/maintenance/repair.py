@@ -1,6 +1,7 @@
 """Getting the artifacts that the store should have and lacks: the base, and whatever is damaged."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 import structlog
 import trio
@@ -25,29 +26,22 @@ log = structlog.get_logger()
 _PATIENCE_S = 30.0
 
 
+@dataclass
 class Repairer:
     """Owns the repairs under way, and knows whether the files that a learner starts from were checked."""
 
-    def __init__(
-        self,
-        store: Store,
-        disk: DiskHealth,
-        network: Network,
-        events: EventQueue,
-        merges: Merges,
-        pruner: Pruner,
-        handover: Handover,
-    ) -> None:
+    _store: Store
+    _disk: DiskHealth
+    _network: Network
+    _events: EventQueue
+    _merges: Merges
+    _pruner: Pruner
+    _handover: Handover
+
+    def __post_init__(self) -> None:
         self.missing: set[str] = set()  # being fetched again
         self.files_checked = False
-        self._artifacts = store.artifacts
-        self._ledger = store.ledger
-        self._disk = disk
-        self._network = network
-        self._events = events
-        self._merges = merges
-        self._pruner = pruner
-        self._handover = handover
+        self._artifacts, self._ledger = self._store.artifacts, self._store.ledger
 
     async def check_files(self) -> None:
         """Once after each start: re-hash the tip, and get or re-hash the base."""

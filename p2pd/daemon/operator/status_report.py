@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from p2pd import __version__
@@ -21,32 +22,20 @@ from p2pd.store.ledger import Ledger
 _MAX_TRANSFERS = 64
 
 
+@dataclass
 class StatusReporter:
     """Reads every other part, and changes none."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        settings: LiveSettings,
-        ledger: Ledger,
-        disk: DiskHealth,
-        space: DiskSpace,
-        network: Network,
-        driver: Driver,
-        seat: LearnerSeat,
-        supervisor: Supervisor,
-        home_warnings: Callable[[], list[str]],
-    ) -> None:
-        self._identity = identity
-        self._settings = settings
-        self._ledger = ledger
-        self._disk = disk
-        self._space = space
-        self._network = network
-        self._driver = driver
-        self._seat = seat
-        self._supervisor = supervisor
-        self._home_warnings = home_warnings
+    _identity: Identity
+    _settings: LiveSettings
+    _ledger: Ledger
+    _disk: DiskHealth
+    _space: DiskSpace
+    _network: Network
+    _driver: Driver
+    _seat: LearnerSeat
+    _supervisor: Supervisor
+    _home_warnings: Callable[[], list[str]]
 
     @property
     def disk_trouble(self) -> bool:

@@ -12,9 +12,9 @@ from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
 from p2pd.core.network import Address, NetworkSettings
-from p2pd.net.diagnostics import dialback
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import DialBack, DialBackResult
+from p2pd.net.peers import dialback
 from p2pd.net.peers.admission import REMEDIES, Admission
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable
 from p2pd.net.peers.saved_addresses import saved_book

@@ -27,11 +27,10 @@ from p2pd.core.text import printable, short
 from p2pd.net import frames
 from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import Greeting, Hello, PeerRecord, Problem, Purpose, Welcome
-from p2pd.net.transport.connection import Connection, Stream
+from p2pd.net.transport.connection import LINGER_S, Connection, Stream
 from p2pd.store.ledger import Ledger
 
 ADMISSION_TIMEOUT_S = 30.0
-LINGER_S = 2.0
 VOUCHERS_FACT = "net.vouchers"
 
 _JOIN_AGAIN = "Ask the owner for a new token, and join with it in a new home."

@@ -10,10 +10,10 @@ import trio
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.network import Address
 from p2pd.core.text import short
-from p2pd.net.diagnostics import dialback
 from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import Hello, OperatorNotice, Problem
 from p2pd.net.link import Link
+from p2pd.net.peers import dialback
 from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, TooManyPeers
 from p2pd.net.peers.pending import PendingConnections

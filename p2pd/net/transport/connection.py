@@ -17,6 +17,7 @@ from p2pd.net.transport.sockets import Pipe
 
 FIRST_WINDOW_BYTES = 256 << 10  # set by yamux
 MAX_PLAIN_BYTES = 65519  # in one Noise record
+LINGER_S = 2.0
 PIECE_BYTES = MAX_PLAIN_BYTES - 12  # with its yamux header, a piece fills a record
 
 _MAX_PROTOCOL_BYTES = 1024
