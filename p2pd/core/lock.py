@@ -18,17 +18,15 @@ def locked(home: Home) -> Iterator[None]:
         raise UsageError(
             "home_unreadable", f"You may not write to {home.path}.", "Run as its user."
         ) from None
-    try:
+    with os.fdopen(descriptor, "r+b", buffering=0) as file:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            holder = os.read(descriptor, 10).decode(errors="replace").strip()
+            holder = file.read(10).decode(errors="replace").strip()
             raise P2pdError(
                 "already_running",
                 f"A daemon is already running on {home.path} (process {holder}).",
                 "Stop it first, or give this one its own --home.",
             ) from None
-        os.pwrite(descriptor, f"{os.getpid():<10}".encode(), 0)
+        file.write(f"{os.getpid():<10}".encode())
         yield
-    finally:
-        os.close(descriptor)

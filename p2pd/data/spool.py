@@ -13,9 +13,8 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import Self
 
 from blake3 import blake3
 
@@ -57,16 +56,13 @@ def block_characters(sequence_length: int) -> int:
     return max(1024, 8 * sequence_length)
 
 
-class Spool:
+class Spool(AbstractContextManager["Spool"]):
     """The reading end. Each rank has its own."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
         self._db = sqlite3.connect(file, timeout=60)
         self.state = self._look()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._db.close()

@@ -4,6 +4,7 @@ import ctypes
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 from p2pd.control import messages
 from p2pd.control.client import Client
@@ -40,18 +41,14 @@ class DemoNode:
             kind = UsageError if code == UsageError.exit_code else P2pdError
             message = f"Node {self.name}: {said.removeprefix('error: ')}"
             raise kind("demo_failed", message, "Check --model and --data.")
-        try:
-            with Client(self.home) as client:
-                return client.status()
-        except DaemonDownError:
-            return None
+        with suppress(DaemonDownError), Client(self.home) as client:
+            return client.status()
+        return None
 
     def heads(self) -> list[messages.HeadReport]:
-        try:
-            with Client(self.home) as client:
-                return client.heads(messages.MAX_HEADS)
-        except DaemonDownError:
-            return []
+        with suppress(DaemonDownError), Client(self.home) as client:
+            return client.heads(messages.MAX_HEADS)
+        return []
 
     def kill(self) -> None:
         self._process.kill()
