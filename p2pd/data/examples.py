@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from p2pd.core.text import printable
@@ -90,8 +90,7 @@ def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[FieldLayout
     return found
 
 
-def layout_of(names: Iterable[str], chosen: Mapping[str, str]) -> FieldLayout:
-    names = list(names)
+def layout_of(names: Sequence[str], chosen: Mapping[str, str]) -> FieldLayout:
     found = layouts(names, chosen)
     if len(found) == 1:
         return found[0]

@@ -33,9 +33,8 @@ def doctor(json: JsonOption = False, home: HomeOption = None) -> None:
                 say(f"{'':<5} {'':<14} fix: {check.remedy}")
     healthy = all(check.outcome != "fail" for check in done)
     if json:
-        print_json(
-            {"ok": healthy, "checks": [asdict(check) | {"remedy": check.remedy or None} for check in done]}
-        )
+        checks = [asdict(check) | {"remedy": check.remedy or None} for check in done]
+        print_json({"ok": healthy, "checks": checks})
     if not healthy:
         raise typer.Exit(1)
 

@@ -25,7 +25,7 @@ _HEADS_IN_DEPTH = 12
 
 def status(json: JsonOption = False, home: HomeOption = None) -> None:
     """Show what this node is doing, and anything that needs attention."""
-    with Client(Home.locate(home)) as client:
+    with Client(home) as client:
         report = client.status()
         if json:
             print_json(report.model_dump())

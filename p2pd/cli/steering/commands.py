@@ -10,7 +10,6 @@ from p2pd.cli.common import HomeOption, say
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
-from p2pd.core.home import Home
 from p2pd.core.units import seconds
 
 _POLL_S = 0.2
@@ -19,14 +18,14 @@ _DAEMON_START_S = 15.0
 
 def pause(home: HomeOption = None) -> None:
     """Publish the work in hand and stop training, until `resume` or a restart. The node keeps serving."""
-    with Client(Home.locate(home)) as client:
+    with Client(home) as client:
         client.pause()
     say("Paused. `p2pd resume` starts training again.")
 
 
 def resume(home: HomeOption = None) -> None:
     """Train again after `pause`."""
-    with Client(Home.locate(home)) as client:
+    with Client(home) as client:
         client.resume()
     say("Resumed.")
 
@@ -38,7 +37,7 @@ def connect(
     home: HomeOption = None,
 ) -> None:
     """Dial a member now, and say why if that fails."""
-    with Client(Home.locate(home)) as client:
+    with Client(home) as client:
         client.connect(address)
     say("Connected.")
 
@@ -57,11 +56,10 @@ def wait(
         limit_s = seconds(timeout) if timeout else math.inf
     except ValueError as error:
         raise UsageError("bad_time", f"Cannot read --timeout: {error}.") from None
-    place = Home.locate(home)
     started = seen_at = time.monotonic()
     while True:
         try:
-            with Client(place) as client:
+            with Client(home) as client:
                 status = client.status()
         except DaemonDownError:
             # It may be starting, or be restarted by its service.
