@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +33,10 @@ OwnerKeyOption = Annotated[
     Path | None,
     typer.Option("--owner-key", metavar="FILE", help="The owner's key, if it is not in the home."),
 ]
+# Kinds of option that differ only in their help.
+address_option = partial(typer.Option, metavar="ADDRESS")
+path_option = partial(typer.Option, metavar="PATH")
+time_option = partial(typer.Option, metavar="TIME")
 
 
 def read_token(argument: str) -> Token:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import say
+from p2pd.cli.common import path_option, say, time_option
 from p2pd.cli.demo.nodes import DemoNode
 from p2pd.cli.demo.texts import share_out
 from p2pd.cli.home.create import create, data_path, source_path
@@ -32,15 +32,11 @@ _MAX_RESTARTS = 2
 def demo(
     model: Annotated[str, typer.Option(metavar="SOURCE", help='A hub id, a folder or "tiny".')] = "tiny",
     lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter, not every weight.")] = False,
-    data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Text to share out. Default: Python's own manual.")
-    ] = None,
+    data: Annotated[Path | None, path_option(help="Text to share out. Default: Python's own manual.")] = None,
     rounds: Annotated[
         int | None, typer.Option(min=3, metavar="N", help="Default: 15, or 8 for a real model.")
     ] = None,
-    window: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Default: 2.5s, or 30s for a real model.")
-    ] = None,
+    window: Annotated[str | None, time_option(help="Default: 2.5s, or 30s for a real model.")] = None,
     home: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the nodes' homes and logs in this new folder.")
     ] = None,

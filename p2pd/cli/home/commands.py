@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import HomeOption, read_token, say
+from p2pd.cli.common import HomeOption, address_option, path_option, read_token, say
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
 from p2pd.cli.home.create import create, data_path, model_paths, script_words
 from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
@@ -24,12 +24,9 @@ from p2pd.core.tokens import Token
 
 def _node_table(
     data: Annotated[
-        Path | None,
-        typer.Option(metavar="PATH", help="A file, folder or pattern to train on; `p2pd data` previews it."),
+        Path | None, path_option(help="A file, folder or pattern to train on; `p2pd data` previews it.")
     ] = None,
-    eval_data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Held-out data, for each head's loss.")
-    ] = None,
+    eval_data: Annotated[Path | None, path_option(help="Held-out data, for each head's loss.")] = None,
     field: FieldOption = None,
     skip_bad: SkipBadOption = False,
     encoding: EncodingOption = None,
@@ -42,15 +39,12 @@ def _node_table(
             metavar="LIST", help="One rank each, as in cuda:0,cuda:1. Default: every GPU, else cpu."
         ),
     ] = None,
-    listen: Annotated[
-        list[str] | None, typer.Option(metavar="ADDRESS", help="Where to listen. Repeatable.")
-    ] = None,
+    listen: Annotated[list[str] | None, address_option(help="Where to listen. Repeatable.")] = None,
     announce: Annotated[
-        list[str] | None, typer.Option(metavar="ADDRESS", help="Where peers can reach this node. Repeatable.")
+        list[str] | None, address_option(help="Where peers can reach this node. Repeatable.")
     ] = None,
     bootstrap: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ADDRESS", help="A peer to dial, ending in /p2p/ID. Repeatable."),
+        list[str] | None, address_option(help="A peer to dial, ending in /p2p/ID. Repeatable.")
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")] = None,
 ) -> dict[str, Any]:

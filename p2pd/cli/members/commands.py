@@ -9,6 +9,7 @@ from p2pd.cli.common import (
     HomeOption,
     JsonOption,
     OwnerKeyOption,
+    address_option,
     print_json,
     print_table,
     read_token,
@@ -42,9 +43,7 @@ def invite(
     ] = None,
     bootstrap: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="ADDRESS", help="A peer for the token to name, instead of this node and its own."
-        ),
+        address_option(help="A peer for the token to name, instead of this node and its own."),
     ] = None,
     owner_key: OwnerKeyOption = None,
     home: HomeOption = None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import HomeOption, OwnerKeyOption, say
+from p2pd.cli.common import HomeOption, OwnerKeyOption, say, time_option
 from p2pd.control.client import Client
 from p2pd.control.messages import Done, SubmitAmendment
 from p2pd.core.config import check_settings
@@ -58,9 +58,7 @@ def amend(
     count: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The round at which the run ends.")
     ] = None,
-    window: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Training time per round, as in 90s.")
-    ] = None,
+    window: Annotated[str | None, time_option(help="Training time per round, as in 90s.")] = None,
     min_peers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Authors that a head needs.")
     ] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from p2pd.cli.common import HomeOption, say
+from p2pd.cli.common import HomeOption, say, time_option
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
@@ -46,9 +46,7 @@ def wait(
     round_: Annotated[
         int | None, typer.Option("--round", min=0, metavar="N", help="Default: until the run has finished.")
     ] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Fail after this long, as in 2h.")
-    ] = None,
+    timeout: Annotated[str | None, time_option(help="Fail after this long, as in 2h.")] = None,
     home: HomeOption = None,
 ) -> None:
     """Wait until this node holds a round, or the run has finished."""
