@@ -40,11 +40,10 @@ class Holds:
             self._seen = set(self._counts)
 
     def condemn(self, artifact_ids: set[str]) -> set[str]:
-        """Returns those that may be removed: the ones that nobody has held since `begin_pruning`."""
+        """Condemn those that nobody has held since `begin_pruning`. Returns all that await removal."""
         with self._lock:
-            free = artifact_ids - self._seen
-            self.condemned |= free
-            return free
+            self.condemned |= artifact_ids - self._seen
+            return set(self.condemned)
 
 
 class Hold:

@@ -1,7 +1,7 @@
 """What the round machine asks of its driver. Actions take effect in order; jobs run on and report back."""
 
-from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from p2pd.core.errors import Refusal
 from p2pd.core.recipe import Recipe
@@ -19,80 +19,69 @@ class JobResult(Enum):
 Outcome = JobResult | Refusal
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(NamedTuple):
     peer_id: str
     message: Status | Want
 
 
-@dataclass(frozen=True, slots=True)
-class Announce:
+class Announce(NamedTuple):
     records: Records
 
 
-@dataclass(frozen=True, slots=True)
-class Adopt:
+class Adopt(NamedTuple):
     """Commit the new tip. Nothing after this action may happen before it is durable."""
 
     signed: SignedHead
     ancestors: tuple[SignedHead, ...]  # verified, and perhaps not yet in the ledger
 
 
-@dataclass(frozen=True, slots=True)
-class Amend:
+class Amend(NamedTuple):
     """Commit an amendment."""
 
     signed: SignedAmendment
 
 
-@dataclass(frozen=True, slots=True)
-class LearnerOrders:
+class LearnerOrders(NamedTuple):
     """Tell the learner: cut if `cuts` has grown, then adopt `tip`."""
 
     cuts: int
     tip: Head
     paused: bool
     finished: bool
-    count: int | None
+    last_round: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Refused:
+class Refused(NamedTuple):
     peer_id: str
     refusal: Refusal
 
 
-@dataclass(frozen=True, slots=True)
-class WorkLost:
+class WorkLost(NamedTuple):
     """One of this node's candidates can no longer be merged."""
 
     candidate: Candidate
 
 
-@dataclass(frozen=True, slots=True)
-class FetchJob:
+class FetchJob(NamedTuple):
     """Pull a candidate's delta, screen it and record it. Ends in `Fetched`."""
 
     signed: SignedCandidate
     patience_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class MergeJob:
+class MergeJob(NamedTuple):
     """Merge held candidates into the artifacts of this node's proposal. Ends in `Merged`."""
 
     recipe: Recipe
 
 
-@dataclass(frozen=True, slots=True)
-class ForecastJob:
+class ForecastJob(NamedTuple):
     """Merge the likely next head beside its proposer, to have a `RecomputeJob`'s answer ready."""
 
     recipe: Recipe
 
 
-@dataclass(frozen=True, slots=True)
-class RecomputeJob:
+class RecomputeJob(NamedTuple):
     """Pull a head's candidates, merge them and compare the ids. Ends in `Followed`."""
 
     signed: SignedHead
@@ -100,8 +89,7 @@ class RecomputeJob:
     patience_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class DownloadJob:
+class DownloadJob(NamedTuple):
     """Pull a head's artifacts and screen them. Ends in `Followed`."""
 
     signed: SignedHead

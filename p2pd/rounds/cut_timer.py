@@ -1,6 +1,7 @@
 """When a cut is ordered."""
 
 NEVER = float("inf")
+LAST_CUT_S = 60.0  # a learner with no work in hand never answers
 
 
 class CutTimer:
@@ -13,11 +14,8 @@ class CutTimer:
         self.next_at = NEVER
         self._round_at = -NEVER
         self._unanswered_at: float | None = None
-        self._last_order: int | None = None  # the one before a pause, until it is answered
-
-    @property
-    def owes_last_cut(self) -> bool:
-        return self._last_order is not None
+        self.last_cut_owed_until = -NEVER  # the cut before a pause
+        self._last_order = 0
 
     def attach(self, now: float, window_s: float) -> None:
         """A newcomer joins the round in progress, unless that leaves it under half a window."""
@@ -25,7 +23,7 @@ class CutTimer:
         self.first_at = self.next_at = max(self._round_at + window_s, now + window_s / 2)
 
     def detach(self) -> None:
-        self.attached, self._last_order = False, None
+        self.attached, self.last_cut_owed_until = False, -NEVER
 
     def start_round(self, now: float, window_s: float, cut_first: bool) -> None:
         if cut_first and self.attached and self.next_at == self.first_at:
@@ -47,14 +45,14 @@ class CutTimer:
             if self._unanswered_at is None:
                 self._unanswered_at = now
 
-    def order_last_cut(self) -> None:
+    def order_last_cut(self, now: float) -> None:
         self.cuts += 1
-        self._last_order = self.cuts
+        self._last_order, self.last_cut_owed_until = self.cuts, now + LAST_CUT_S
 
     def answered(self, now: float, order: int) -> float | None:
         """How long the learner took, if a cut was outstanding."""
-        if self._last_order is not None and order >= self._last_order:
-            self._last_order = None
+        if order >= self._last_order:
+            self.last_cut_owed_until = -NEVER
         ordered_at, self._unanswered_at = self._unanswered_at, None
         return None if ordered_at is None else now - ordered_at
 

@@ -109,7 +109,7 @@ class Machine:
                 self._amend(now, signed, rollback)
             case events.OperatorPaused(paused):
                 if paused and not self._paused and self._orders and not self._orders.paused:
-                    self._cut_timer.order_last_cut()
+                    self._cut_timer.order_last_cut(now)
                 self._paused = paused
             case events.LearnerAttached(True):
                 self._cut_timer.attach(now, self._rules.window_s)
@@ -175,7 +175,7 @@ class Machine:
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
             open_work=sum(candidate.work for candidate in mine),
             lost_cuts=self._lost_cuts,
-            handing_over=self._cut_timer.owes_last_cut or bool(fresh and unshared),
+            handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
         )
 
     @property

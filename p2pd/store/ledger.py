@@ -1,5 +1,6 @@
 """A run's history as this node knows it. Records are verified before they come here."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,15 +13,7 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Revocations
-from p2pd.core.records import (
-    MAX_TOTAL,
-    Candidate,
-    Head,
-    SignedAmendment,
-    SignedCandidate,
-    SignedGenesis,
-    SignedHead,
-)
+from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 from p2pd.store.database import Database
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -128,7 +121,7 @@ class Ledger:
 
     def chain(self, limit: int | None = None, before_round: int | None = None) -> Iterator[ChainEntry]:
         """The last `limit` heads, or all, oldest first, read a page at a time."""
-        end = MAX_TOTAL if before_round is None else before_round
+        end = math.inf if before_round is None else before_round
         rounds = "SELECT round FROM chain WHERE round < ? ORDER BY round DESC LIMIT ?"
         ((start, last),) = self._db.rows(f"SELECT min(round), max(round) FROM ({rounds})", end, limit or -1)
         clause = "WHERE chain.round BETWEEN ? AND ? ORDER BY chain.round LIMIT ?"

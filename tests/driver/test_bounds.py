@@ -1,4 +1,4 @@
-"""What a round, and a stuck commit, may cost. Work is counted, and never timed."""
+"""What a round, a stuck commit and a wait may cost. Work is counted, and never timed."""
 
 import errno
 import sys
@@ -8,6 +8,7 @@ from p2pd.core.holds import Holds
 from p2pd.core.records import Head
 from p2pd.daemon.driver.event_queue import MAX_WAITING
 from p2pd.rounds import actions, events
+from p2pd.rounds.cut_timer import LAST_CUT_S
 from p2pd.rounds.machine import Machine
 from p2pd.rounds.messages import Records
 from tests.simulation import records
@@ -68,3 +69,33 @@ def test_peers_cannot_pile_up_events_behind_a_commit_that_keeps_failing():
     failing = False
     stuck.fill_disk(False)
     world.until_round(others[0].tip.round + 5)
+
+
+def test_a_full_disk_frees_the_forecast_that_it_may_be_full_of():
+    world = World(3).start()
+    world.until_round(3)
+    before = {host: len(host.forecasts) for host in world.hosts}
+    for host in world.hosts:
+        host.merge_s = world.window_s / 2
+    world.until(lambda: any(len(host.forecasts) > count for host, count in before.items()), "forecast")
+    host = next(host for host, count in before.items() if len(host.forecasts) > count)
+    recipe = host.forecasts[-1]
+    weights, _ = records.merge(recipe.parent, recipe.contributions)
+    assert weights.id in host.artifacts.holds.held()
+
+    host.fill_disk(True)
+    world.run(world.window_s)
+    assert host.tip.id == recipe.parent.id
+    assert weights.id not in host.artifacts.holds.held()
+
+
+def test_a_last_cut_that_never_comes_is_not_awaited_for_ever():
+    world = World(1).start()
+    world.until_round(2)
+    (host,) = world.hosts
+    host.learner.hung = True
+    host.pause()
+    world.run(1)
+    assert host.view.handing_over
+    world.run(LAST_CUT_S)
+    assert not host.view.handing_over

@@ -1,5 +1,6 @@
 """Work whose cost grows with the model or the run stays off the event loop. And holds, on a real store."""
 
+import errno
 import os
 import shutil
 import threading
@@ -103,3 +104,21 @@ def test_a_condemned_artifact_is_gone_at_once_unless_it_is_added_again(store):
         put(store, b"bytes")
         artifacts.remove(doomed)
         assert artifacts.has(ref.id) and artifacts.intact(ref.id)
+
+
+async def test_a_removal_that_fails_is_finished_by_the_next_pruning(store, pruner, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def keeps_all():
+        return {ref.id}, set()
+
+    ref = put(store, b"bytes").ref
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="space"):
+        patch.setattr(store.artifacts, "_forget", fail)
+        await pruner.prune()
+    assert not store.artifacts.has(ref.id)
+
+    monkeypatch.setattr(pruner, "plan", keeps_all)
+    await pruner.prune()
+    assert store.artifacts.lengths() == {}

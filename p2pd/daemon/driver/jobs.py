@@ -16,16 +16,8 @@ from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.merges import Merges
 from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.net.network import Network
-from p2pd.rounds.actions import (
-    DownloadJob,
-    FetchJob,
-    ForecastJob,
-    Job,
-    JobResult,
-    MergeJob,
-    Outcome,
-    RecomputeJob,
-)
+from p2pd.rounds import actions
+from p2pd.rounds.actions import JobResult, Outcome
 from p2pd.rounds.events import Fetched, Followed, Merged
 from p2pd.store.screening import Screener
 from p2pd.store.store import Store
@@ -43,34 +35,31 @@ class Jobs:
     _disk: DiskHealth
     _network: Network
     _screener: Screener
-    _merges: Merges
+    merges: Merges
 
     def __post_init__(self) -> None:
         self._screening = self._runtime.semaphore(2)
         self._pulls: dict[str, Flag] = {}
 
-    async def run(self, job: Job) -> None:
+    async def run(self, job: actions.Job) -> None:
         with Hold(self._store.artifacts.holds) as hold:
             match job:
-                case FetchJob(signed, patience_s):
+                case actions.FetchJob(signed, patience_s):
                     hold.add(signed.candidate.delta)
                     outcome = await self._outcome(self._pull(signed, patience_s))
                     await self._events.send(Fetched(signed.candidate.id, outcome))
-                case MergeJob(recipe):
+                case actions.MergeJob(recipe):
                     # Nobody checks a proposer before it adopts its own head, so it checks its files.
-                    result = await self._outcome(self._merges.run(recipe, hold, check_inputs=True))
+                    result = await self._outcome(self.merges.run(recipe, hold, check_inputs=True))
                     await self._events.send(Merged(result))
-                case ForecastJob(recipe):
-                    await self._merges.forecast(recipe, hold)
-                case RecomputeJob(signed):
+                case actions.ForecastJob(recipe):
+                    await self.merges.forecast(recipe, hold)
+                case actions.RecomputeJob(signed):
                     outcome = await self._outcome(self._recompute(job, hold))
                     await self._events.send(Followed(signed.head.id, outcome))
-                case DownloadJob(signed):
+                case actions.DownloadJob(signed):
                     outcome = await self._outcome(self._download(job, hold))
                     await self._events.send(Followed(signed.head.id, outcome))
-
-    def tip_moved(self) -> None:
-        self._merges.drop_forecast()
 
     async def _outcome(self, work: Awaitable[T]) -> T | Outcome:
         try:
@@ -114,7 +103,7 @@ class Jobs:
                 raise Refusal("bad_candidate", message)
         return JobResult.UNAVAILABLE not in outcomes
 
-    async def _recompute(self, job: RecomputeJob, hold: Hold) -> Outcome:
+    async def _recompute(self, job: actions.RecomputeJob, hold: Hold) -> Outcome:
         recipe, expected = Recipe.of(job.signed, job.parent), job.signed.head.artifacts
         hold.add(*recipe.inputs, *expected)
         for last_try in (False, True):
@@ -122,10 +111,10 @@ class Jobs:
                 break
             if not await self._pull_all(recipe.candidates, job.patience_s):
                 break
-            if await self._merges.forecast_of(recipe) == expected and self._has(expected):
+            if await self.merges.forecast_of(recipe) == expected and self._has(expected):
                 return JobResult.OK
             try:
-                found = await self._merges.run(recipe, hold, expected=expected)
+                found = await self.merges.run(recipe, hold, expected=expected)
                 if found == expected:
                     return JobResult.OK
                 refusal = Refusal(
@@ -135,11 +124,11 @@ class Jobs:
                 )
             except Refusal as error:
                 refusal = error
-            if await self._merges.inputs_sound(recipe) and last_try:
+            if await self.merges.inputs_sound(recipe) and last_try:
                 return refusal
         return JobResult.UNAVAILABLE
 
-    async def _download(self, job: DownloadJob, hold: Hold) -> JobResult:
+    async def _download(self, job: actions.DownloadJob, hold: Hold) -> JobResult:
         head = job.signed.head
         hold.add(*head.artifacts, *(each.candidate.delta for each in job.signed.candidates))
         for ref in head.artifacts:

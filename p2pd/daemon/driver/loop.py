@@ -99,6 +99,8 @@ class Driver:
         for at, event in events:
             machine.handle(at, event)
         now, disk_failed = self._runtime.now(), self._disk.trouble is not None
+        if disk_failed:  # its files may be the room that the node is waiting for
+            self._jobs.merges.drop_forecast()
         for action in machine.poll(now, disk_failed=disk_failed, dials_only=self._network.dials_only):
             await self._carry_out(action)
         for done in waiting:
@@ -113,7 +115,7 @@ class Driver:
                 self._sender.announce(records)
             case actions.Adopt(signed, ancestors):
                 await self._disk.retry_write(ledger.adopt, signed, ancestors)
-                self._jobs.tip_moved()
+                self._jobs.merges.drop_forecast()
                 self._disk.wake_maintenance.set()
                 log.info(
                     "adopted",

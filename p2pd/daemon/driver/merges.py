@@ -47,7 +47,7 @@ class Merges:
         return await self._runtime.in_thread(self._merger.inputs_sound, recipe)
 
     async def forecast(self, recipe: Recipe, hold: Hold) -> None:
-        """Returns when the tip moves, so the result is held for as long as it can be of use."""
+        """Returns only after `drop_forecast`, so the result is held for as long as it can be of use."""
         forecast = self._forecast = _Forecast(recipe, self._runtime.flag(), self._runtime.flag())
         with suppress(Refusal, OSError):  # the real merge meets it again, and knows what to do
             forecast.refs = await self.run(recipe, hold)

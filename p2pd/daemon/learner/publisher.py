@@ -21,14 +21,9 @@ class Publisher:
         self._store = store
         self._driver = driver
         self._signer = signer
-        self._attach_id = attach_id
+        self.attach_id = attach_id
         self._residual = residual
         self._residual_of: tuple[int, int] | None = None
-
-    def committed(self) -> int:
-        """How many of this learner's cuts reached the ledger before this session."""
-        last = self._store.ledger.last_cut()
-        return last.sequence + 1 if last and last.attach_id == self._attach_id else 0
 
     async def publish(self, cut: Cut, source: Path, order: int) -> None:
         """The candidate is in the ledger, and announced, when this returns."""
@@ -59,7 +54,7 @@ class Publisher:
         candidate = Candidate(
             run=genesis.run,
             author=self._signer.peer_id,
-            attach_id=self._attach_id,
+            attach_id=self.attach_id,
             sequence=cut.sequence,
             start=cut.start,
             work=cut.work,

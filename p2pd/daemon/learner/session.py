@@ -41,7 +41,8 @@ class Session:
         self.progress = deque([Progress(steps=0, work=0)], _RECENT)
         self.reading: Reading | None = None
         self._cuts_told = 0
-        self._committed = self._publisher.committed()
+        last = self._store.ledger.last_cut()
+        self._last_sequence = last.sequence if last and last.attach_id == self._publisher.attach_id else -1
         self._publishing = False
 
     async def run(self, connection: ControlConnection) -> P2pdError | None:
@@ -80,9 +81,9 @@ class Session:
                     weights_file=str(weights),
                     paused=orders.paused,
                     finished=orders.finished,
-                    count=orders.count,
+                    count=orders.last_round,
                     claims=self._claims(),
-                    committed=self._committed,
+                    committed=min(self._last_sequence + 1, MAX_TOTAL),
                 )
             )
 
@@ -99,7 +100,7 @@ class Session:
                     case Cut() as cut:
                         self._publishing = True
                         await self._publish(cut, self._cuts_told if cut.order is None else cut.order)
-                        self._publishing, self._committed = False, min(cut.sequence + 1, MAX_TOTAL)
+                        self._publishing, self._last_sequence = False, cut.sequence
                         self._driver.wake_learner.set()
                     case Progress() as progress:
                         loss = self.progress[-1].loss if progress.loss is None else progress.loss

@@ -16,6 +16,7 @@ log = structlog.get_logger()
 
 LEAVE_S = 30.0
 _POLL_S = 0.05
+_TAKEN_S = 10.0
 
 
 class Steering:
@@ -46,8 +47,11 @@ class Steering:
     async def leave(self) -> None:
         """Publish the work in hand, and stay until a peer holds it, or for `LEAVE_S` at most."""
         with trio.move_on_after(LEAVE_S) as waited:
-            await self._set_paused(True)
-            while (view := self._driver.view()) and view.handing_over and not self._disk.trouble:  # noqa: ASYNC110
+            while not self._disk.trouble:
+                view = self._driver.view()
+                if view is None or (view.paused and not view.handing_over):
+                    break
+                self._driver.events.post(OperatorPaused(True))
                 await trio.sleep(_POLL_S)
         if waited.cancelled_caught:
             log.warning("leaving without handing over the last work", waited_s=LEAVE_S)
@@ -56,10 +60,6 @@ class Steering:
         """Returns whether that is a change."""
         if (view := self._driver.view()) is None:
             return False
-        self._driver.events.post(OperatorPaused(paused))
-        changes = view.paused != paused
-        # With a failing disk the driver may be retrying a commit, and takes the event only after it.
-        while view and view.paused != paused and not self._disk.trouble:
-            await trio.sleep(_POLL_S)
-            view = self._driver.view()
-        return changes
+        with trio.move_on_after(_TAKEN_S):  # a driver that is retrying a commit takes it only afterwards
+            await self._driver.events.send(OperatorPaused(paused))
+        return view.paused != paused
