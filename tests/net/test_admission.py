@@ -279,5 +279,5 @@ async def test_copies_that_share_no_neighbour_are_detected(run):
     key = Key.generate()
     copies = [await run.member(key=key).start(hub, listen=(), max_peers=2) for hub in (left, right)]
     for copy in copies:
-        copy.network._dialer._max_peers = 1
+        copy.network._dialer.max_peers = 1
     await until(lambda: all(copy.warns("has this node's identity") for copy in copies))

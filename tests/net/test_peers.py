@@ -176,7 +176,7 @@ async def test_a_restarted_peer_replaces_its_dead_link_and_is_no_copy(run, monke
     monkeypatch.setattr(connections, "ALIVE_TIMEOUT_S", 0.2)
     hub, node = await run.pair()
     node.network._links[hub.id].note_handlers[Ping] = lambda ping: None  # as after a power cut
-    node.network._dialer._max_peers = 0
+    node.network._dialer.max_peers = 0
     again = await run.member(key=node.key).start(hub)
     await until(lambda: len(hub.events) == 3 and again.peers)
     assert [kind for kind, _ in hub.events] == ["connected", "disconnected", "connected"]

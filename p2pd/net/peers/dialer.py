@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
@@ -29,6 +29,7 @@ class _Backoff:
     due_at: float
 
 
+@dataclass
 class Dialer:
     """Owns the retry times. Keeps a link to every bootstrap peer, and to enough others for a connected mesh.
 
@@ -36,23 +37,15 @@ class Dialer:
     partition would each fill up with their own, and never meet again.
     """
 
-    def __init__(
-        self,
-        book: AddressBook,
-        max_peers: int,
-        linked: Collection[str],
-        dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]],
-    ) -> None:
-        """`dial` returns once the link is made, or with why it was not."""
-        self.bootstrap: dict[str, list[Address]] = {}
-        self._book = book
-        self._max_peers = max_peers
-        self._linked = linked
-        self._dial = dial
-        self._dialling: set[str] = set()
-        self._lost: set[str] = set()
-        self._backoffs: dict[str, _Backoff] = {}
-        self._wakeup = Wakeup()
+    book: AddressBook
+    max_peers: int
+    linked: Collection[str]
+    dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]]  # makes the link, or returns why not
+    bootstrap: dict[str, list[Address]] = field(default_factory=dict)
+    _dialling: set[str] = field(default_factory=set)
+    _lost: set[str] = field(default_factory=set)
+    _backoffs: dict[str, _Backoff] = field(default_factory=dict)
+    _wakeup: Wakeup = field(default_factory=Wakeup)
 
     def set_bootstrap(self, addresses: Iterable[Address]) -> None:
         self.bootstrap = {}
@@ -82,28 +75,28 @@ class Dialer:
                 await self._wakeup.wait(min(waits, default=_IDLE_S))
 
     def _choose(self, now: float) -> list[tuple[str, list[Address]]]:
-        known = {*self.bootstrap, *self._book.peer_ids()}
-        self._lost = {peer for peer in self._lost & known if peer not in self._linked}
+        known = {*self.bootstrap, *self.book.peer_ids()}
+        self._lost = {peer for peer in self._lost & known if peer not in self.linked}
         self._backoffs = {peer: backoff for peer, backoff in self._backoffs.items() if peer in known}
         waiting = {peer for peer, backoff in self._backoffs.items() if backoff.due_at > now}
-        idle = known.difference(self._linked, self._dialling, waiting)
-        due = [peer for peer in idle if not self._book.is_revoked(peer)]
+        idle = known.difference(self.linked, self._dialling, waiting)
+        due = [peer for peer in idle if not self.book.is_revoked(peer)]
         random.shuffle(due)
-        due.sort(key=lambda peer: (peer not in self.bootstrap, not self._book.was_reached(peer)))
+        due.sort(key=lambda peer: (peer not in self.bootstrap, not self.book.was_reached(peer)))
         # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
-        links = len(self._linked) + len(self._dialling.difference(self._backoffs))
+        links = len(self.linked) + len(self._dialling.difference(self._backoffs))
         dials = len(self._dialling.difference(self.bootstrap))
         chosen = []
         for peer in due:
             if peer in self.bootstrap:
-                limit = self._max_peers
+                limit = self.max_peers
             elif dials >= MAX_DIALS:
                 break
             else:
-                limit = min(self._max_peers, 2 * TARGET_LINKS if peer in self._lost else TARGET_LINKS)
+                limit = min(self.max_peers, 2 * TARGET_LINKS if peer in self._lost else TARGET_LINKS)
             if links >= limit:
                 continue
-            if addresses := list(dict.fromkeys([*self.bootstrap.get(peer, ()), *self._book.addresses(peer)])):
+            if addresses := list(dict.fromkeys([*self.bootstrap.get(peer, ()), *self.book.addresses(peer)])):
                 chosen.append((peer, addresses))
                 if peer not in self._backoffs:
                     links += 1
@@ -112,7 +105,7 @@ class Dialer:
         return chosen
 
     async def _attempt(self, peer_id: str, addresses: list[Address]) -> None:
-        failure = await self._dial(peer_id, addresses)
+        failure = await self.dial(peer_id, addresses)
         self._dialling.remove(peer_id)
         if failure:
             lasting = failure.reason in ("revoked", "invite_expired", "wrong_run", "other_version", "full")
@@ -123,7 +116,7 @@ class Dialer:
         now = trio.current_time()
         backoff = self._backoffs.setdefault(peer_id, _Backoff(now, now))
         # A peer that was never reached is probably behind NAT, and will do the dialling.
-        reachable = peer_id in self.bootstrap or self._book.was_reached(peer_id)
+        reachable = peer_id in self.bootstrap or self.book.was_reached(peer_id)
         share = _RETRY_SHARE if reachable or peer_id in self._lost else 1.0
         most_s = _MAX_RETRY_S if reachable else _MAX_UNREACHED_RETRY_S
         wait_s = min(most_s, max(least_s, share * (now - backoff.failing_since)))
