@@ -67,9 +67,8 @@ class Revocations:
         return credential.peer_id in self.peers or credential.grant.id in self.grants
 
     def plus(self, grant: str | None, peer: str | None) -> "Revocations":
-        return Revocations(
-            self.grants | {grant} if grant else self.grants, self.peers | {peer} if peer else self.peers
-        )
+        grants = self.grants.union([grant] if grant else [])
+        return Revocations(grants, self.peers.union([peer] if peer else []))
 
 
 class Voucher(Record):

@@ -26,7 +26,7 @@ class Place(Record):
     block: Count | None = None  # the next one of the lot in hand
 
 
-class Reader:
+class ShareReader:
     """An endless stream of blocks, for one rank of one node."""
 
     def __init__(self, spool: Spool, run: str, peer_id: str, rank: int = 0, ranks: int = 1) -> None:

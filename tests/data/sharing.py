@@ -1,13 +1,13 @@
 """Nodes reading one dataset on a virtual clock, and hearing of each other once a round."""
 
 from p2pd.core.records import Claim
-from p2pd.data.sharing import Reader
+from p2pd.data.sharing import ShareReader
 
 
 def distinct_share(spool, speeds, rounds, seed=0, starts=None):
     """The share of distinct blocks among the first epoch's worth, when an epoch takes about `rounds`."""
     total = spool.state.blocks
-    readers = {f"{seed}/{node}": Reader(spool, "run", f"{seed}/{node}") for node in range(len(speeds))}
+    readers = {f"{seed}/{node}": ShareReader(spool, "run", f"{seed}/{node}") for node in range(len(speeds))}
     streams = [iter(reader) for reader in readers.values()]
     starts, seen, credit = starts or [0] * len(speeds), [], [0.0] * len(speeds)
     ticks_a_round = max(1, round(total / rounds / sum(speeds)))

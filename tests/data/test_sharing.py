@@ -10,7 +10,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.records import LOTS, MAX_PASSES, Claim
 from p2pd.data import spool as spool_module
 from p2pd.data.dataset import Dataset
-from p2pd.data.sharing import Reader
+from p2pd.data.sharing import ShareReader
 from p2pd.data.spool import Spool, spooling
 from tests.data.sharing import distinct_share
 
@@ -52,35 +52,35 @@ def test_nodes_that_never_hear_of_each_other_overlap(large):
 
 def test_each_pass_holds_every_block_once_in_a_new_order(large):
     count = large.state.blocks
-    read = numbers(Reader(large, "run", "a"), 2 * count)
+    read = numbers(ShareReader(large, "run", "a"), 2 * count)
     assert Counter(read[:count]) == Counter(read[count:]) == Counter(range(count))
     assert read[:count] != read[count:]
 
 
 def test_a_node_takes_over_the_share_of_one_that_left_and_ranks_keep_apart(large):
-    stays, leaves = Reader(large, "run", "a"), Reader(large, "run", "b")
+    stays, leaves = ShareReader(large, "run", "a"), ShareReader(large, "run", "b")
     theirs = {number % LOTS for number in numbers(leaves, 100)}
     stays.hear({"b": Claim(coverage=leaves.coverage, work=1)})
     rest = [number for number in range(large.state.blocks) if number % LOTS not in theirs]
     assert sorted(numbers(stays, len(rest))) == rest
-    first, second = (numbers(Reader(large, "run", "a", rank, 2), 1000) for rank in range(2))
+    first, second = (numbers(ShareReader(large, "run", "a", rank, 2), 1000) for rank in range(2))
     assert set(first).isdisjoint(second)
 
 
 def test_a_place_resumes_exactly_and_only_in_its_dataset(large, tmp_path):
-    first, second = Reader(large, "run", "a"), Reader(large, "run", "a")
+    first, second = ShareReader(large, "run", "a"), ShareReader(large, "run", "a")
     numbers(first, 50)
     assert second.seek(first.place)
     assert numbers(second, 50) == numbers(first, 50)
     with filled(write(tmp_path / "a.jsonl", 30)) as other:
-        stranger = Reader(other, "run", "b")
+        stranger = ShareReader(other, "run", "b")
         stranger.hear({"a": Claim(coverage=first.coverage, work=1)})
         assert (stranger.seek(first.place), stranger.holders, stranger.coverage.taken) == (False, set(), "0")
-    assert Reader(large, "another run", "a").coverage.dataset != first.coverage.dataset
+    assert ShareReader(large, "another run", "a").coverage.dataset != first.coverage.dataset
 
 
 def test_an_absurd_claim_stops_nobody(large):
-    reader = Reader(large, "run", "a")
+    reader = ShareReader(large, "run", "a")
     reader.hear(
         {"b": Claim(coverage=reader.coverage.replace(passes=MAX_PASSES, taken="f" * 256), work=1 << 40)}
     )

@@ -44,7 +44,7 @@ def lines_run_in_a_round(peers):
 
 
 def test_a_round_is_linear_in_peers():
-    lines_run_in_a_round(2)  # pydantic builds its validators on first use
+    lines_run_in_a_round(200)  # fills the caches, of pydantic's validators and of the credentials' ids
     assert lines_run_in_a_round(200) < 4.4 * lines_run_in_a_round(50)
 
 

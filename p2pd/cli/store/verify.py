@@ -46,10 +46,7 @@ def audit(store: Store, identity: Identity) -> Audit:
 
 
 def _check_chain(store: Store, manifest: Manifest, genesis: Genesis, sound: set[str], result: Audit) -> None:
-    validator, merger = (
-        Validator(manifest, genesis),
-        Merger(store.artifacts, store.ledger),
-    )
+    validator, merger = Validator(manifest, genesis), Merger(store.artifacts, store.ledger)
     tip, oldest = store.ledger.tip(), store.ledger.oldest()
     for amendment in store.ledger.amendments():
         amendment.verify(manifest)

@@ -15,7 +15,7 @@ from p2pd.core.records import Claim, Coverage
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import Encoder, Piece
 from p2pd.data.packing import Packer
-from p2pd.data.sharing import Place, Reader
+from p2pd.data.sharing import Place, ShareReader
 from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.ranks import Ranks, topology
 from p2pd.learner.swarm import DataClaim, Swarm
@@ -46,7 +46,7 @@ class Batches:
     ) -> None:
         self.resumed = False
         self._spool = spool
-        self._reader = Reader(spool, run, peer_id, *topology())
+        self._reader = ShareReader(spool, run, peer_id, *topology())
         self._encoder = Encoder(tokenizer, length, skip_bad)
         self._packer = Packer(self._reader, self._encoder, length)
 
