@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
+from p2pd.core.invite_tokens import MAX_TOKEN_CHARS, Token
 from p2pd.core.text import as_text, printable
-from p2pd.core.tokens import MAX_TOKEN_CHARS, Token
 
 _LABEL_WIDTH = 15
 _MAX_LINE = 1 << 16

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from p2pd.core.canonical import pack, unpack
 from p2pd.core.errors import Refusal
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.records import Head, SignedCandidate, SignedHead
 from p2pd.core.text import printable
-from p2pd.core.tokens import Token
 from p2pd.rounds.messages import Message, Records
 from p2pd.rounds.weighing import Context, weigh
 from tests.simulation import records

@@ -7,8 +7,8 @@ import pytest
 from p2pd.cli.common import read_token
 from p2pd.core.config import RunFile, load_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
-from p2pd.core.tokens import Token
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 

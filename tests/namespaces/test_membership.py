@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from p2pd.core.home import Home
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
-from p2pd.core.tokens import Token
 from p2pd.net.peers.pending import MAX_WAITING
 from p2pd.store.store import Store
 from tests.harness import finish

@@ -12,11 +12,11 @@ from blake3 import blake3
 from p2pd.core.descriptor import Chunk, Descriptor
 from p2pd.core.errors import Refusal
 from p2pd.core.home import Home, Identity
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.membership import Credential
 from p2pd.core.network import NetworkSettings
-from p2pd.core.tokens import Token
 from p2pd.net.network import Network
 from p2pd.store.store import Store
 

@@ -7,10 +7,10 @@ import pytest
 import trio
 
 from p2pd.core.home import Identity
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.membership import Revocations
 from p2pd.core.network import Address
-from p2pd.core.tokens import Token
 from p2pd.net import frames
 from p2pd.net.errors import LinkError
 from p2pd.net.peers import admission, pending

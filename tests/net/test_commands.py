@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from p2pd.core.home import Home
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
-from p2pd.core.tokens import Token
 from tests.harness import until
 
 pytestmark = pytest.mark.slow

@@ -13,11 +13,11 @@ from p2pd.core import tokens
 from p2pd.core.canonical import pack, unpack
 from p2pd.core.config import check_settings
 from p2pd.core.errors import Refusal, UsageError
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.membership import Voucher
 from p2pd.core.network import NetworkSettings, parse_address
-from p2pd.core.tokens import Token
 from p2pd.net import frames
 from p2pd.net.peers.admission import read_greeting
 

@@ -13,9 +13,9 @@ from libp2p.utils.varint import encode_varint_prefixed
 from nacl.signing import SigningKey
 
 from p2pd.core.errors import UsageError
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.membership import Voucher
-from p2pd.core.tokens import Token
 from p2pd.net import frames
 from p2pd.net.gossip import Gossip
 

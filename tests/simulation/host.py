@@ -13,7 +13,7 @@ from p2pd.daemon.driver.jobs import Jobs
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.driver.merges import Merges
 from p2pd.daemon.maintenance.pruner import Pruner
-from p2pd.daemon.peers.answers import wanted_records
+from p2pd.daemon.peers.record_requests import wanted_records
 from p2pd.rounds import actions, events
 from p2pd.rounds.messages import Status, Want
 from tests.simulation import records

@@ -11,7 +11,7 @@ from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Home
 from p2pd.core.records import SignedHead
 from p2pd.store.ledger import Run
-from p2pd.store.pruning import milestones, retention
+from p2pd.store.pruning_policy import milestones, retention
 from p2pd.store.store import Store
 from tests.simulation import records
 from tests.store.support import FIRST, ME, OTHER, branch, described, put

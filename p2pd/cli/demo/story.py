@@ -19,10 +19,10 @@ from p2pd.control.messages import HeadReport, StatusReport
 from p2pd.core.config import DataSettings, RunFile, check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
-from p2pd.core.tokens import Token
 
 NAMES = ["a", "b", "c", "d"]
 _POLL_S = 0.25

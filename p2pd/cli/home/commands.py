@@ -14,12 +14,12 @@ from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
 from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
-from p2pd.core.tokens import Token
 
 
 def _node_table(

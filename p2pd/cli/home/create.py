@@ -13,10 +13,10 @@ from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home, Identity
+from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
-from p2pd.core.tokens import Token
 from p2pd.data.dataset import Dataset
 from p2pd.data.files import find
 from p2pd.store.store import Store

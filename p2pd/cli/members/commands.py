@@ -21,10 +21,10 @@ from p2pd.cli.members.roster import Invite
 from p2pd.cli.steering.amend import submit
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home, Identity
+from p2pd.core.invite_tokens import Token
 from p2pd.core.membership import Revocations, time_text
 from p2pd.core.network import Address, looks_like_token
 from p2pd.core.text import short
-from p2pd.core.tokens import Token
 from p2pd.core.units import seconds
 from p2pd.store.store import Store
 

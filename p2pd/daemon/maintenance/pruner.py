@@ -1,4 +1,4 @@
-"""Removing the artifacts that nobody holds, and that `store/pruning.py` does not keep."""
+"""Removing the artifacts that nobody holds, and that `store/pruning_policy.py` does not keep."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.runtime import Runtime
 from p2pd.rounds.events import ArtifactsLost
 from p2pd.rounds.tree import SUFFIX
-from p2pd.store.pruning import retention
+from p2pd.store.pruning_policy import retention
 from p2pd.store.store import Store
 
 

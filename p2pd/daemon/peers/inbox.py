@@ -8,8 +8,8 @@ from p2pd.core.errors import Refusal
 from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
 from p2pd.daemon.driver.loop import Driver
-from p2pd.daemon.peers.answers import page_of_heads, wanted_records
 from p2pd.daemon.peers.backfill import Backfill
+from p2pd.daemon.peers.record_requests import page_of_heads, wanted_records
 from p2pd.net.network import Network
 from p2pd.rounds import events
 from p2pd.rounds.messages import MAX_PAGE, Message, Records
