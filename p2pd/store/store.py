@@ -84,7 +84,9 @@ class Store:
         )
 
     def head_files(self, name: str = "tip") -> HeadFiles:
-        signed, genesis = self.find_head(name), self.ledger.run.genesis
+        signed, signed_genesis = self.find_head(name), self.ledger.genesis()
+        assert signed_genesis is not None, "no head is adopted before the genesis"
+        genesis = signed_genesis.genesis
         weights = self._sound_file(signed.head.weights.id, f"the weights of round {signed.head.round}")
         base = {
             str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files

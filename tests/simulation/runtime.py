@@ -57,9 +57,7 @@ class Runtime:
         return self._boot_s + self._clock_rate * self._world.now
 
     def spawn(self, function, *arguments):
-        task = function(*arguments)
-        self._tasks[task] = None
-        self.after(0, self.resume, task)
+        self.after(0, self._start, function, arguments)
 
     async def sleep(self, seconds):
         self.after(seconds, self.resume, self.task)
@@ -98,6 +96,11 @@ class Runtime:
 
     def wakeup(self):
         return Wakeup(self, self._clock_rate)
+
+    def _start(self, function, arguments):
+        task = function(*arguments)
+        self._tasks[task] = None
+        self.resume(task)
 
     def _happen(self, call, arguments):
         if self._ended:

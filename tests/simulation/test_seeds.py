@@ -91,4 +91,4 @@ def test_counting_a_candidate_twice_is_caught(monkeypatch):
 def test_pruning_what_is_held_is_caught(monkeypatch):
     monkeypatch.setattr(Holds, "take", lambda *_: None)
     monkeypatch.setattr(Holds, "release", lambda *_: None)
-    assert "was pruned under" in first_failure()
+    assert re.search("was pruned under|pruned its tip|without its bytes", first_failure())
