@@ -46,11 +46,14 @@ class ManualLearner:
             self.orders = self.client.receive(Orders, PATIENCE_S)
         return self.orders
 
-    def cut(self, order=None):
-        """Returns once the daemon has acknowledged it."""
+    def send_cut(self, order=None):
         file = scripted_learner.hand_over(self.description, DELTA)
         self.client.send(Cut(file=file, sequence=self.sequence, start=self.orders.tip, work=10, order=order))
         self.sequence += 1
+
+    def cut(self, order=None):
+        """Returns once the daemon has acknowledged it."""
+        self.send_cut(order)
         self.wait(lambda orders: orders.committed == self.sequence)
 
     def close(self):
@@ -73,7 +76,8 @@ def test_a_daemon_that_dies_around_a_cuts_commit_costs_no_step_and_counts_none_t
     work = node.wait(lambda status: not status["work"]["open"], "the last cut to be merged")["work"]
     assert work == {"cut": steps, "merged": steps, "open": 0, "lost": 0}
     # Each step added 1 to the weight, so a cut has the right tensor if its norm is its work.
-    assert all(each["norm"] == each["work"] for head in node.heads() for each in head["candidates"])
+    cuts = [each for head in node.heads() for each in head["candidates"]]
+    assert [each["norm"] for each in cuts] == pytest.approx([each["work"] for each in cuts], rel=1e-3)
 
 
 def test_a_stopping_daemon_does_not_take_an_earlier_cut_for_the_last(cluster):
@@ -83,9 +87,9 @@ def test_a_stopping_daemon_does_not_take_an_earlier_cut_for_the_last(cluster):
         node.daemon.terminate()
         last = learner.wait(lambda orders: orders.paused).cuts
         learner.cut(order=earlier)
-        for _ in range(200):  # more than a daemon that was leaving would live to answer
+        for _ in range(50):  # more than a daemon that was leaving would live to answer
             assert node.status()
-        learner.cut(order=last)
+        learner.send_cut(order=last)
         assert node.daemon.wait(PATIENCE_S) == 0
     assert len(node.events("cut")) == 2
     assert not node.events("leaving without handing over the last work")

@@ -20,11 +20,10 @@ def test_a_node_50_rounds_behind_keeps_its_best_head_and_its_merged_work(cluster
     node.stop()
     with Store(Home(node.home)) as store:
         best, merged = store.ledger.tip().signed.head, store.ledger.own_work()[1]
-        best = store.ledger.head(best.parent).head
         store.ledger.set_eval_loss(best.id, 1.0)
     assert merged > 0
     node.configure(disk_budget="1kB")  # so that only what is needed stays
-    owner.wait_round(best.round + 52)
+    owner.wait_round(best.round + 50)
     owner.stop()
     owner.start(launcher=(*ordeals.FAULTY, "no_history"))
 
@@ -39,12 +38,14 @@ def test_a_node_50_rounds_behind_keeps_its_best_head_and_its_merged_work(cluster
     node.start().wait(
         lambda status: keeps_all(status) and status["round"] > best.round + 60, "its peer's tip"
     )
+    learners[0].kill()
+    until(lambda: node.status()["head"] == owner.status()["head"], "the last head")
     assert best.round in rounds() and best.round + 5 not in rounds()
     node.cli("verify")
 
     owner.stop()
     owner.start()
-    until(lambda: keeps_all(node.status()) and best.round + 2 in rounds(), "the history that it missed")
-    whole = rounds()
-    assert whole == list(range(len(whole)))
+    node.wait(
+        lambda s: keeps_all(s) and rounds() == list(range(s["round"] + 1)), "the history that it missed"
+    )
     node.cli("verify")
