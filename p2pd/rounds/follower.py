@@ -7,6 +7,8 @@ the run moves on, and then replays the rounds in between.
 A *heads-only* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
 """
 
+import math
+
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Holds
@@ -199,6 +201,8 @@ class Follower:
             return bool(backers)
         if all(self._pool.has(each.candidate.id) for each in signed.candidates):
             return bool(backers) or self._validator.rules.prefers(signed.head, self.tip)
+        if (known := self.tree.known.get(signed.head.id)) and known.retry_at > -math.inf:
+            return False  # neither its candidates nor its bytes could be had before
         return bool(backers.keys() - {signed.proposer})  # a proposer may freeze right after announcing
 
     def _backing(self, now: float, head_id: str) -> dict[str, Head]:

@@ -1,7 +1,7 @@
 """How long to wait. Users set the window; everything else follows from it and from what was measured."""
 
 from collections import deque
-from statistics import median
+from statistics import median, median_low
 
 _SAMPLES = 32
 
@@ -39,7 +39,9 @@ class Timeouts:
         # Wait for the slowest link, but not so long that one link sets everyone's pace.
         transfer_s = min(1.5 * max(self._transfers_s), 3 * median(self._transfers_s) + window_s / 2)
         self.grace_s = max(window_s / 4, 0.5) + transfer_s + min(max(self._cuts_s), window_s)
-        self.takeover_s = max(window_s / 8, 0.5) + 2 * max(self._merges_s)
+        # A daemon that was frozen during a merge has timed the freeze.
+        merge_s = min(max(self._merges_s), 3 * median_low(self._merges_s) + 4 * window_s)
+        self.takeover_s = max(window_s / 8, 0.5) + 2 * merge_s
         self.status_s = min(max(window_s / 4, 0.5), 3.0)
         self.silence_s = 3 * self.status_s + 1
         self.patience_s = max(self.grace_s + self.takeover_s, 10.0)

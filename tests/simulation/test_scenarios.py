@@ -211,6 +211,30 @@ def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
     assert world.until_agreed() < 2 * world.window_s
 
 
+def test_a_mute_node_does_not_wait_for_the_last_head_from_each_neighbour_in_turn():
+    world = steady(8, count=4)
+    mute, others = world.hosts[0], world.hosts[1:]
+    world.network.cut([mute], others, both_ways=False)
+    world.until_round(4, others)
+
+    assert world.until(lambda: mute.tip.round == 4, "head of its own") < 5 * world.window_s
+
+
+def test_a_freeze_during_a_merge_is_not_taken_for_a_slow_merge():
+    world = World(1)
+    (host,) = world.hosts
+    host.merge_s = 2.0
+    world.start().until_round(3)
+    usual_s = host.view.takeover_s
+    world.run(world.window_s + 1)
+    host.freeze()
+    world.run(3600)
+    host.thaw()
+    world.until_round(4)
+
+    assert usual_s < host.view.takeover_s < 10 * world.window_s
+
+
 def test_a_node_that_merges_differently_reports_diverged_and_spoils_nothing():
     world = steady(4)
     odd, sound = world.hosts[3], world.hosts[:3]
