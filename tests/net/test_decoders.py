@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from multiaddr import Multiaddr
 
-from p2pd.core import tokens
+from p2pd.core import invite_tokens
 from p2pd.core.canonical import pack, unpack
 from p2pd.core.config import check_settings
 from p2pd.core.errors import Refusal, UsageError
@@ -80,7 +80,7 @@ def spliced(draw, data, filler):
 
 
 def sealed(body):
-    return "p2pd1_" + base58.b58encode(body + tokens._checksum(body)).decode()
+    return "p2pd1_" + base58.b58encode(body + invite_tokens._checksum(body)).decode()
 
 
 def test_a_token_round_trips_and_enrols():
