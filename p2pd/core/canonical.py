@@ -57,6 +57,11 @@ def first_problem(error: ValidationError) -> str:
     return printable(f"{where}: {text}" if where else text, 300)
 
 
+def added() -> Any:
+    """The default of a field that release 0.1.0 lacks. Without a value it is left out of JSON too."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class Record(BaseModel):
     """An immutable value that is checked alike when constructed and when decoded.
 

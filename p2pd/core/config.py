@@ -21,8 +21,9 @@ from pydantic import (
 from p2pd.core.canonical import Name, Record, first_problem
 from p2pd.core.errors import UsageError, newer_format
 from p2pd.core.learning import ModelSettings
-from p2pd.core.manifest import RunSettings
+from p2pd.core.manifest import RunSettings, Version
 from p2pd.core.network import Address, NetworkSettings
+from p2pd.core.run_defaults import with_defaults
 from p2pd.core.text import UNDECODED, as_text, printable
 from p2pd.core.units import Bytes, Seconds
 
@@ -128,12 +129,25 @@ class ModelTable(ModelSettings):
 
 
 class RunFile(RunSettings):
-    """`run.toml`: the shared settings, and where the owner finds the model."""
+    """`run.toml`: the shared settings, the protocol, and where the owner finds the model."""
 
+    protocol: Version = 2
     model: ModelTable | None = None
 
+    @model_validator(mode="after")
+    def _fits_its_protocol(self) -> Self:
+        if self.protocol == 1 and (beyond := self.beyond_protocol_1()):
+            raise ValueError(
+                f"`protocol = 1` cannot express `{'` or `'.join(beyond)}`; leave that out,"
+                " or leave out `protocol` and upgrade every node"
+            )
+        return self
+
     def shared(self) -> RunSettings:
-        return RunSettings.model_validate(self.model_dump(exclude={"model": {"source", "checkpoint"}}))
+        """What the manifest holds."""
+        model = ModelSettings(quantization=self.model.quantization) if self.model else None
+        shared = {name: getattr(self, name) for name in RunSettings.model_fields}
+        return with_defaults(RunSettings(**shared | {"model": model}), self.protocol)
 
 
 def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:

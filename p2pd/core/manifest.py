@@ -1,31 +1,54 @@
-"""A run's manifest: its owner, and the settings that all peers share."""
+"""A run's manifest: its owner, its protocol, and the settings that all peers share.
 
-from typing import Annotated, Literal, Self
+A manifest spells out every setting, so the defaults here are those of release 0.1.0 for good. What a
+`run.toml` leaves out is filled in by `run_file.py`.
+"""
 
-from pydantic import Field, model_validator
+from typing import Annotated, Any, Literal, Self
 
-from p2pd.core.canonical import Addressed, Name, Record
+from pydantic import BeforeValidator, Field, model_validator
+
+from p2pd.core.budget import Budget
+from p2pd.core.canonical import Addressed, Name, Record, added
 from p2pd.core.keys import PeerId
 from p2pd.core.learning import AdapterSettings, ModelSettings, TrainSettings
-from p2pd.core.units import Seconds
+from p2pd.core.units import Seconds, as_seconds
 
-Codec = Literal["fp32", "bf16", "int8", "int4"]
-Window = Annotated[Seconds, Field(ge=0.05, le=7 * 86400)]
-RoundCount = Annotated[int, Field(ge=1, lt=1 << 40)]
+MIN_WINDOW_S = 0.05
+
+
+def _as_window(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return as_seconds(value)
+    except ValueError as error:
+        raise ValueError(f'{error}; or "auto"') from None
+
+
+Version = Literal[1, 2]  # of the protocol, and of the records in a run that follows it
+Codec = Literal["fp32", "bf16", "int8", "int4", "int2"]
+Window = Annotated[
+    Annotated[Seconds, Field(ge=MIN_WINDOW_S, le=7 * 86400)] | Literal["auto"], BeforeValidator(_as_window)
+]
 MinPeers = Annotated[int, Field(ge=1, le=256)]
 
 
-class RoundSettings(Record):
+class RoundSettings(Budget):
     window: Window = 60.0
-    count: RoundCount | None = None
     min_peers: MinPeers = 1
 
 
 class MergeSettings(Record):
+    rule: Literal["mean", "whitened"] | None = added()  # protocol 1 has none, and takes the mean
     root_ema: Annotated[float, Field(ge=0, le=1)] = 0.9
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.6
     codec: Codec = "int8"
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+
+    @property
+    def whitens(self) -> bool:
+        return self.rule == "whitened"
 
 
 class RunSettings(Record):
@@ -42,12 +65,34 @@ class RunSettings(Record):
             raise ValueError("`train.alternate` takes turns between LoRA's A and B, so it needs an [adapter]")
         return self
 
+    def beyond_protocol_1(self) -> list[str]:
+        """The settings that release 0.1.0 could not read, as a user would write them."""
+        found = [f"rounds.{name}" for name in rounds_beyond_protocol_1(self.rounds, self.rounds.window)]
+        if self.merge.whitens:
+            found.append('merge.rule = "whitened"')
+        if self.merge.codec == "int2":
+            found.append('merge.codec = "int2"')
+        return found
+
+
+def rounds_beyond_protocol_1(budget: Budget, window: float | str | None) -> list[str]:
+    found = ['window = "auto"'] if window == "auto" else []
+    if budget.unit and budget.count is None:
+        found.append(budget.unit)
+    return found
+
 
 class Manifest(Addressed):
     """Its id is the run id. Every run has a fresh owner key, so no two share one."""
 
     domain = "manifest"
 
-    version: Literal[1] = 1
+    version: Version = 1  # the run's protocol, for life
     owner: PeerId
     settings: RunSettings
+
+    @model_validator(mode="after")
+    def _fits_its_protocol(self) -> Self:
+        if self.version == 1 and (self.settings.beyond_protocol_1() or self.settings.merge.rule):
+            raise ValueError("it has settings that protocol 1 lacks")
+        return self

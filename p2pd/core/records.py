@@ -8,12 +8,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from p2pd.core.budget import RoundCount
 from p2pd.core.canonical import Addressed, Count, Id, Record, digest
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.keys import Key, PeerId, Signature, signed_by
-from p2pd.core.manifest import Manifest, MinPeers, RoundCount, Window
+from p2pd.core.manifest import Manifest, MinPeers, Window
 from p2pd.core.membership import Credential
 
 MAX_HEAD_CANDIDATES = 1024
