@@ -14,9 +14,7 @@ AmountT = TypeVar("AmountT", int, float)
 
 def _above_zero(amount: AmountT) -> AmountT:
     if amount <= 0:
-        raise ValueError(
-            f"a budget of {amount:g} trains nothing; raise it, or leave it out to train without end"
-        )
+        raise ValueError(f"a budget of {amount:g} trains nothing; raise it, or leave it out for no end")
     return amount
 
 
