@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from p2pd.core.genesis import TensorSpec
+from p2pd.learner.hidden_matrices import hidden_matrices
 from p2pd.learner.model_state import named_tensors
 from p2pd.learner.ranks import Ranks, local, whole
+from p2pd.learner.whitening import batches, whiten
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import Entry
 
@@ -28,12 +30,17 @@ Weights = Mapping[str, Tensor]
 class Replica:
     """Owns `reference`, and is all that writes a head into the model."""
 
-    def __init__(self, model: nn.Module, exchanged: Sequence[TensorSpec], ranks: Ranks) -> None:
+    def __init__(
+        self, model: nn.Module, exchanged: Sequence[TensorSpec], ranks: Ranks, whitens: bool = False
+    ) -> None:
+        """With `whitens`, a cut whitens the hidden matrices. What that removes is in no later delta."""
         self._model = model
         self._entries = [Entry(spec.path, "F32", spec.shape) for spec in exchanged]
         self._trainable = {spec.path for spec in exchanged if spec.role == "trainable"}
         self._ranks = ranks
         self._reference: dict[str, Tensor] = {}
+        hidden = hidden_matrices(model) if whitens else {}
+        self._hidden = {spec.path: hidden[spec.path] for spec in exchanged if spec.path in hidden}
 
     def is_finite(self) -> bool:
         return self._ranks.all(all(_is_finite(local(tensor)) for _, tensor in self._tensors()))
@@ -44,8 +51,9 @@ class Replica:
         try:
             if self._ranks.leads:
                 with Writer(file, self._entries) as writer:
-                    for path, delta in deltas:
-                        writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
+                    for batch in deltas:
+                        for path, delta in self._whitened(batch).items():
+                            writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
         finally:
             for _ in deltas:  # every rank joins every gather, even if rank 0's disk is full
                 pass
@@ -89,11 +97,22 @@ class Replica:
         tensors = named_tensors(self._model)
         return [(entry.path, tensors[entry.path]) for entry in self._entries]
 
-    def _deltas(self) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, so that a cut needs memory for no more than the largest tensor."""
-        for path, tensor in self._tensors():
-            part = self._progress(path, tensor) if path in self._trainable else local(tensor)
-            yield path, whole(part.float(), tensor)
+    def _deltas(self) -> Iterator[dict[str, Tensor]]:
+        """A batch at a time, so that a cut's memory follows the largest tensor and not the model."""
+        tensors = dict(self._tensors())
+        others = [[path] for path in tensors if path not in self._hidden]
+        for paths in others + batches(self._hidden, tensors):
+            yield {path: self._delta(path, tensors[path]) for path in paths}
+
+    def _delta(self, path: str, tensor: Tensor) -> Tensor:
+        part = self._progress(path, tensor) if path in self._trainable else local(tensor)
+        return whole(part.float(), tensor)
+
+    def _whitened(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        if batch.keys().isdisjoint(self._hidden):
+            return batch
+        stacks = [delta.reshape(self._hidden[path]) for path, delta in batch.items()]
+        return dict(zip(batch, whiten(torch.cat(stacks)).chunk(len(batch)), strict=True))
 
     def _remember(self, path: str, values: Tensor) -> None:
         kept = self._reference.get(path)

@@ -27,13 +27,15 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, n) for (Py_ssize_t i = 0; i < (n); i++)
 
-enum { TILE = 256, INT8_GROUP = 256, INT4_GROUP = 64 }; /* a tile is whole groups */
-typedef enum { F64, F32, BF16, INT8, INT4, FORMATS } Format;
+enum { TILE = 256, INT8_GROUP = 256, INT4_GROUP = 64, INT2_GROUP = 128 }; /* a tile is whole groups */
+enum { INT2_UNITS = 1 << 15, INT2_PASSES = 3 };
+typedef enum { F64, F32, BF16, INT8, INT4, INT2, FORMATS } Format;
 static const struct {
     const char *name;
     int bits, group;
 } LAYOUT[FORMATS] = {
-    {"F64", 64, 0}, {"F32", 32, 0}, {"BF16", 16, 0}, {"int8", 8, INT8_GROUP}, {"int4", 4, INT4_GROUP},
+    {"F64", 64, 0},          {"F32", 32, 0},          {"BF16", 16, 0},
+    {"int8", 8, INT8_GROUP}, {"int4", 4, INT4_GROUP}, {"int2", 2, INT2_GROUP},
 };
 
 typedef double __attribute__((aligned(1), may_alias)) f64;
@@ -60,7 +62,7 @@ typedef struct {
     Part *parts;
     Py_ssize_t part_count;
     bool weights, buffers; /* what the sources hold, if not deltas */
-    double total, root_ema, momentum;
+    double total, gain, root_ema, momentum;
 } Merge;
 
 INLINE char *address(const Block *block, Py_ssize_t at) {
@@ -74,6 +76,21 @@ INLINE void prefetch(const Block *block, Py_ssize_t at) {
     EACH(line, bytes / 64) __builtin_prefetch((const void *)(ahead + 64 * line), 0, 2);
 }
 
+INLINE float widened(uint16_t upper_half) { return (Single){.bits = (uint32_t)upper_half << 16}.value; }
+
+/* Decode one group of INT2. */
+INLINE void load_group(const uint8_t *codes, const u16 *magnitudes, Py_ssize_t n, f64 *restrict out) {
+    const double small = widened(magnitudes[0]), large = widened(magnitudes[1]);
+    const double levels[4] = {small, large, -small, -large};
+    double pairs[16][2]; /* by half a byte, which halves the look-ups */
+    EACH(i, 16) pairs[i][0] = levels[i & 3], pairs[i][1] = levels[i >> 2];
+    EACH(i, n / 4) {
+        memcpy(out + 4 * i, pairs[codes[i] & 15], sizeof pairs[0]);
+        memcpy(out + 4 * i + 2, pairs[codes[i] >> 4], sizeof pairs[0]);
+    }
+    for (Py_ssize_t i = n / 4 * 4; i < n; i++) out[i] = levels[codes[i / 4] >> 2 * (i % 4) & 3];
+}
+
 /* Decode the tile that starts at value `at`. */
 INLINE void load(const Block *block, Py_ssize_t at, Py_ssize_t n, f64 *restrict out) {
     const char *in = address(block, at);
@@ -84,10 +101,16 @@ INLINE void load(const Block *block, Py_ssize_t at, Py_ssize_t n, f64 *restrict 
     } else if (block->format == F32) {
         EACH(i, n) out[i] = ((const f32 *)in)[i];
     } else if (block->format == BF16) {
-        EACH(i, n) out[i] = (Single){.bits = (uint32_t)((const u16 *)in)[i] << 16}.value;
+        EACH(i, n) out[i] = widened(((const u16 *)in)[i]);
     } else if (block->format == INT8) {
         const double scale = scales[at / INT8_GROUP];
         EACH(i, n) out[i] = ((const int8_t *)in)[i] * scale;
+    } else if (block->format == INT2) {
+        for (Py_ssize_t first = 0; first < n; first += INT2_GROUP) {
+            const u16 *magnitudes = (const u16 *)block->scales.buf + (at + first) / INT2_GROUP * 2;
+            const Py_ssize_t size = Py_MIN(INT2_GROUP, n - first);
+            load_group((const uint8_t *)in + first / 4, magnitudes, size, out + first);
+        }
     } else {
         int8_t steps[TILE];
         EACH(i, (n + 1) / 2) {
@@ -122,13 +145,46 @@ INLINE bool store(const Block *block, Py_ssize_t at, Py_ssize_t n, const double 
     return peak((const f32 *)out, n).bits < INFINITE;
 }
 
-/* Encode a tile of finite values as BF16, INT8 or INT4. */
+/* Encode one group of finite values as INT2. The sums are of integers, so their order cannot matter. */
+INLINE void pack_group(const float *restrict values, int32_t n, uint8_t *codes, u16 *magnitudes) {
+    const float most = peak(values, n).value, divisor = most == 0 ? 1 : most;
+    int32_t sizes[INT2_GROUP], total = 0, means[2];
+    EACH(i, n) {
+        sizes[i] = (int32_t)(__builtin_fabsf(values[i]) / divisor * INT2_UNITS);
+        total += sizes[i];
+    }
+    int32_t border = total / n;
+    EACH(pass, INT2_PASSES) {
+        int32_t large_count = 0, large_total = 0;
+        if (pass) border = (means[0] + means[1]) / 2;
+        EACH(i, n) {
+            large_count += sizes[i] >= border;
+            large_total += sizes[i] >= border ? sizes[i] : 0;
+        }
+        means[0] = (total - large_total) / Py_MAX(1, n - large_count);
+        means[1] = large_total / large_count; /* the peak is always among them */
+    }
+    EACH(i, 2) magnitudes[i] = (Single){.value = (float)means[i] / INT2_UNITS * most}.bits >> 16;
+    uint8_t each[INT2_GROUP] = {0};
+    EACH(i, n) each[i] = (sizes[i] >= border) | (values[i] < 0) << 1;
+    EACH(i, (n + 3) / 4)
+        codes[i] = each[4 * i] | each[4 * i + 1] << 2 | each[4 * i + 2] << 4 | each[4 * i + 3] << 6;
+}
+
+/* Encode a tile of finite values in a lossy format. */
 INLINE void pack(const Block *block, Py_ssize_t at, Py_ssize_t n, const float *restrict values) {
     char *out = address(block, at);
     if (block->format == BF16) {
         EACH(i, n) {
             const uint32_t bits = (Single){.value = values[i]}.bits;
             ((u16 *)out)[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; /* to nearest even */
+        }
+        return;
+    }
+    if (block->format == INT2) {
+        for (Py_ssize_t first = 0; first < n; first += INT2_GROUP) {
+            u16 *magnitudes = (u16 *)block->scales.buf + (at + first) / INT2_GROUP * 2;
+            pack_group(values + first, Py_MIN(INT2_GROUP, n - first), (uint8_t *)out + first / 4, magnitudes);
         }
         return;
     }
@@ -207,7 +263,7 @@ VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
             else
                 EACH(i, n) mean[i] += term[i] * part.scale * part.weight;
         }
-        EACH(i, n) mean[i] /= m.total;
+        EACH(i, n) mean[i] = m.buffers ? mean[i] / m.total : mean[i] / m.total * m.gain;
         if (m.velocity_out.values.obj) {
             if (m.velocity.values.obj)
                 load(&m.velocity, at, n, term);
@@ -226,7 +282,7 @@ VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
 }
 
 /* What `take` accepts: a set of formats, and two flags. */
-enum { SINGLE = 1 << F32, DOUBLE = 1 << F64, LOSSY = 1 << BF16 | 1 << INT8 | 1 << INT4 };
+enum { SINGLE = 1 << F32, DOUBLE = 1 << F64, LOSSY = 1 << BF16 | 1 << INT8 | 1 << INT4 | 1 << INT2 };
 enum { ANY = SINGLE | DOUBLE | LOSSY, WRITABLE = 1 << FORMATS, OR_NONE = 2 << FORMATS };
 
 static bool refuse(const char *message) {
@@ -315,8 +371,8 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sources, *parts, *parent, *velocity, *out, *velocity_out;
     Merge m = {0};
     if (!PyArg_ParseTuple(
-            args, "nsO!O!(ddd)OOOO", &count, &holds, &PyTuple_Type, &sources, &PyTuple_Type, &parts, &m.total,
-            &m.root_ema, &m.momentum, &parent, &velocity, &out, &velocity_out
+            args, "nsO!O!(dddd)OOOO", &count, &holds, &PyTuple_Type, &sources, &PyTuple_Type, &parts,
+            &m.total, &m.gain, &m.root_ema, &m.momentum, &parent, &velocity, &out, &velocity_out
         ))
         return NULL;
     const Py_ssize_t source_count = PyTuple_GET_SIZE(sources);

@@ -19,6 +19,7 @@ class Codec(ABC):
     """Works on one block of one flat tensor. Components are keyed by their ids."""
 
     composite: bool
+    pooled = False  # a file joins the components of all its tensors, and so has no header entry for each
 
     @abstractmethod
     def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
@@ -114,11 +115,75 @@ class Integers(Codec):
         return self._format, steps, scales
 
 
+class TwoBits(Codec):
+    """A sign, and a choice of the small or the large magnitude of the value's group.
+
+    Two magnitudes, and not one scale for fixed levels, so that a group with a few large values among zeros
+    arrives at once. A magnitude is the upper half of a float32: `BF16` would have to import ml_dtypes.
+    """
+
+    composite = pooled = True
+
+    _GROUP = 128
+    _UNITS = 1 << 15  # in a group's peak. Sums of whole units are exact, so their order cannot matter.
+    _PASSES = 3  # of Lloyd's algorithm
+    _SHIFTS = np.array([0, 2, 4, 6], np.uint8)
+
+    def components(self, path: str, shape: tuple[int, ...]) -> dict[str, Entry]:
+        size = math.prod(shape)
+        return {
+            "magnitudes": Entry(f"{path}:magnitudes", "U16", (2 * ceil_div(size, self._GROUP),)),
+            "values": Entry(f"{path}:values", "U8", (ceil_div(size, 4),)),
+        }
+
+    def encode(self, values: Array) -> dict[str, Array]:
+        whole = values.size // self._GROUP * self._GROUP
+        magnitudes, codes = self._encode_groups(values[:whole].reshape(-1, self._GROUP))
+        if whole < values.size:
+            last_magnitudes, last_codes = self._encode_groups(values[None, whole:])
+            magnitudes = np.concatenate([magnitudes, last_magnitudes])
+            codes = np.concatenate([codes, last_codes, np.zeros(-values.size % 4, np.uint8)])
+        fours = codes.view("<u4")
+        packed = fours | fours >> 6 | fours >> 12 | fours >> 18
+        return {"magnitudes": magnitudes, "values": packed.astype(np.uint8)}
+
+    def _encode_groups(self, groups: Array) -> tuple[Array, Array]:
+        """Each row's two magnitudes, and each value's code in a byte of its own. Both are flat."""
+        length, units = groups.shape[1], np.float32(self._UNITS)
+        peaks = np.abs(groups).max(axis=1, keepdims=True)
+        sizes = (np.abs(groups) / np.where(peaks == 0, np.float32(1), peaks) * units).astype(np.int32)
+        totals = sizes.sum(axis=1, keepdims=True, dtype=np.int32)
+        borders = totals // length
+        for _ in range(self._PASSES):
+            is_large = sizes >= borders  # the peak always is
+            large_counts = is_large.sum(axis=1, keepdims=True, dtype=np.int32)
+            large_totals = (sizes * is_large).sum(axis=1, keepdims=True, dtype=np.int32)
+            small = (totals - large_totals) // np.maximum(1, length - large_counts)
+            large = large_totals // large_counts
+            borders = (small + large) // 2
+        magnitudes = np.hstack([small, large]).astype(np.float32) / units * peaks
+        codes = is_large.view(np.uint8) | (groups < 0).view(np.uint8) << 1
+        return (magnitudes.view(np.uint32) >> 16).astype(np.uint16).reshape(-1), codes.reshape(-1)
+
+    def decode(self, components: Mapping[str, Array], start: int, out: Array) -> None:
+        _, packed, halves = self.block(components, start, start + out.size)
+        magnitudes = (halves.astype(np.uint32) << 16).view(np.float32).reshape(-1, 2)
+        levels = np.hstack([magnitudes, -magnitudes]).reshape(-1)
+        codes = (packed[:, None] >> self._SHIFTS & 3).reshape(-1)[: out.size]
+        out[...] = levels[np.arange(out.size) // self._GROUP * 4 + codes]
+
+    def block(self, components: Mapping[str, Array], start: int, stop: int) -> tuple[str, Array, Array]:
+        first, last = start // self._GROUP, ceil_div(stop, self._GROUP)
+        packed = components["values"][start // 4 : ceil_div(stop, 4)]
+        return "int2", packed, components["magnitudes"][2 * first : 2 * last]
+
+
 CODECS: dict[CodecName, Codec] = {
     "fp32": Floats("F32"),
     "bf16": Floats("BF16"),
     "int8": Integers(bits=8, group=256),
     "int4": Integers(bits=4, group=64),
+    "int2": TwoBits(),
 }
 
 

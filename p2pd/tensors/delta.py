@@ -1,7 +1,9 @@
 """A candidate's file: encoded deltas of the trainable tensors, and plain values of the buffers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorSpec
@@ -17,17 +19,55 @@ from p2pd.tensors.storage import ComponentSpec, Contract, Role
 
 _CODEC_KEY = "p2pd.codec"
 _SHAPES_KEY = "p2pd.shapes"  # packed components are flat, so the logical shapes stand here
+_LAYOUT_KEY = "p2pd.layout"  # a pooled file names no shapes, so their hash stands here
+
+
+class Place(NamedTuple):
+    """A range of one stored tensor's flat values."""
+
+    path: str
+    start: int
+    stop: int
 
 
 def codec_for(spec: TensorSpec, codec: CodecName) -> Codec:
     return CODECS[codec if spec.role == "trainable" else "fp32"]
 
 
+def _pool_path(component: str) -> str:
+    return f"p2pd:{component}"
+
+
+def places(specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, dict[str, Place]]:
+    """Where each component of each tensor lies in a delta file."""
+    found: dict[str, dict[str, Place]] = {spec.path: {} for spec in specs}
+    pooled = Counter[str]()
+    for spec in sorted(specs, key=lambda spec: spec.path):
+        own = codec_for(spec, codec)
+        for id_, entry in own.components(spec.path, spec.shape).items():
+            if own.pooled:
+                found[spec.path][id_] = Place(_pool_path(id_), pooled[id_], pooled[id_] + entry.size)
+                pooled[id_] += entry.size
+            else:
+                found[spec.path][id_] = Place(entry.path, 0, entry.size)
+    return found
+
+
 def delta_plan(specs: Sequence[TensorSpec], codec: CodecName) -> tuple[list[Entry], dict[str, str]]:
     """The tensors and the metadata of a delta file."""
+    if CODECS[codec].pooled:
+        return _pooled_entries(specs, CODECS[codec]), {_CODEC_KEY: codec, _LAYOUT_KEY: layout_hash(specs)}
     entries = [e for s in specs for e in codec_for(s, codec).components(s.path, s.shape).values()]
     shapes = {spec.path: spec.shape for spec in specs if codec_for(spec, codec).composite}
     return entries, {_CODEC_KEY: codec} | ({_SHAPES_KEY: compact_json(shapes)} if shapes else {})
+
+
+def _pooled_entries(specs: Sequence[TensorSpec], codec: Codec) -> list[Entry]:
+    entries = [Entry(spec.path, "F32", spec.shape) for spec in specs if spec.role != "trainable"]
+    parts = [codec.components(spec.path, spec.shape) for spec in specs if spec.role == "trainable"]
+    for id_, empty in codec.components("", (0,)).items():
+        entries.append(Entry(_pool_path(id_), empty.dtype, (sum(part[id_].size for part in parts),)))
+    return entries
 
 
 def _logical_shapes(header: Header, codec: CodecName) -> dict[str, tuple[int, ...]]:
@@ -61,6 +101,9 @@ def require_storage(header: Header, specs: Sequence[TensorSpec], codec: CodecNam
     """The file holds exactly these tensors, each stored as the codec prescribes."""
     if header.notes.ties:
         raise Refusal("bad_layout", "A run's files hold no tied names.")
+    if CODECS[codec].pooled:
+        _require_pools(header, specs, CODECS[codec])
+        return
     require_layout(_logical_shapes(header, codec), specs)
     for spec in specs:
         components = codec_for(spec, codec).components(spec.path, spec.shape)
@@ -71,10 +114,26 @@ def require_storage(header: Header, specs: Sequence[TensorSpec], codec: CodecNam
             contract = Contract(shape=spec.shape, dtype="F32", pieces=pieces)
             header.bind(spec.path, role, contract, {id_: entry.path for id_, entry in components.items()})
         for entry in components.values():
-            if header.entries.get(entry.path) != entry:
-                raise Refusal(
-                    "bad_layout", f"{entry.path} is not stored as {entry.dtype} {list(entry.shape)}."
-                )
+            _require_entry(header, entry)
+
+
+def _require_pools(header: Header, specs: Sequence[TensorSpec], codec: Codec) -> None:
+    if (claimed := header.notes.metadata.get(_LAYOUT_KEY, "missing")) != (expected := layout_hash(specs)):
+        raise Refusal(
+            "layout_hash",
+            f"The layout hash is {short(printable(claimed, 64))}, but the run's is {short(expected)}.",
+            "Use the same model and adapter settings.",
+        )
+    entries = _pooled_entries(specs, codec)
+    for entry in entries:
+        _require_entry(header, entry)
+    if spare := sorted(header.entries.keys() - {entry.path for entry in entries}):
+        raise Refusal("bad_layout", f"{printable(spare[0], 200)} is not expected.")
+
+
+def _require_entry(header: Header, entry: Entry) -> None:
+    if header.entries.get(entry.path) != entry:
+        raise Refusal("bad_layout", f"{entry.path} is not stored as {entry.dtype} {list(entry.shape)}.")
 
 
 def open_delta(path: Path, specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, Source]:
@@ -83,9 +142,9 @@ def open_delta(path: Path, specs: Sequence[TensorSpec], codec: CodecName) -> dic
     if (used := header.notes.metadata.get(_CODEC_KEY, "fp32")) != codec:
         raise Refusal("wrong_codec", f"The delta is {printable(used, 20)}, but the run's codec is {codec}.")
     require_storage(header, specs, codec, "candidate")
-    views, sources = header.views(), dict[str, Source]()
+    flat = {path: array.reshape(-1) for path, array in header.views().items()}
+    stored, sources = places(specs, codec), dict[str, Source]()
     for spec in specs:
-        own = codec_for(spec, codec)
-        components = own.components(spec.path, spec.shape).items()
-        sources[spec.path] = Source(own, {id_: views[e.path].reshape(-1) for id_, e in components})
+        components = {id_: flat[path][start:stop] for id_, (path, start, stop) in stored[spec.path].items()}
+        sources[spec.path] = Source(codec_for(spec, codec), components)
     return sources

@@ -21,9 +21,9 @@ from p2pd.tensors import safetensors_file
 from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
-from p2pd.tensors.delta import codec_for, delta_plan, open_delta, require_layout, require_storage
+from p2pd.tensors.delta import codec_for, delta_plan, open_delta, places, require_layout, require_storage
 from p2pd.tensors.dtypes import WIDE_BLOCK, Array, dtype_name, kind_of, not_finite, require_finite, spans
-from p2pd.tensors.kernel import Part, Rule, TensorMerge, map_blocks, run_merge
+from p2pd.tensors.kernel import Part, Rule, TensorMerge, gain_of, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.state import COPY_BLOCK, Entry
@@ -140,7 +140,7 @@ def encode_delta(
     arrays, lossy = _open_floats(source, specs), codec != "fp32"
     carried = _open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
     entries, metadata = delta_plan(specs, codec)
-    stored = {spec.path: codec_for(spec, codec).components(spec.path, spec.shape) for spec in specs}
+    stored = places(specs, codec)
     with ExitStack() as stack:
         writer = stack.enter_context(Writer(out, entries, metadata=metadata))
         rewriter = Writer(residual_out, _float32(_trainable(specs)), in_place=residual_in == residual_out)
@@ -157,7 +157,8 @@ def encode_delta(
                 components = own.encode(values)
             squares = _squares(Source(own, components), spec, 0, stop - start)
             for id_, encoded in components.items():
-                writer.put(stored[spec.path][id_].path, encoded, own.index(id_, start))
+                place = stored[spec.path][id_]
+                writer.put(place.path, encoded, place.start + own.index(id_, start))
             return squares
 
         return _norm(encode, specs)
@@ -213,5 +214,6 @@ def outer_step(
             carry_sink = partial(carry.put, path) if carry else None
             return TensorMerge(path, "deltas", weights[path], parts, sink, velocities.get(path), carry_sink)
 
-        rule = Rule(settings.root_ema, settings.momentum, settings.trim)
+        gain = gain_of([term.weight for term in terms], settings.trim) if settings.whitens else 1.0
+        rule = Rule(settings.root_ema, settings.momentum, settings.trim, gain)
         run_merge([merge_of(spec) for spec in specs], rule, threads=threads, block=block)

@@ -23,6 +23,8 @@ from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, spans
 
 Sink = Callable[[Array, int], None]  # takes a finished block and its first index
 
+MAX_GAIN = 4.0  # part of the protocol; docs/learning.md has the measurement
+
 _BLOCKS_PER_BATCH = 32
 _MAX_THREADS = 8  # beyond that, memory bandwidth and the GIL set the pace
 _TRIM_VALUES = 1 << 20  # bounds what a thread sorts at once, however many parts there are
@@ -63,6 +65,17 @@ class Rule:
     root_ema: float = 1.0
     momentum: float = 0.0
     trim: float = 0.0
+    gain: float = 1.0  # multiplies the mean, but not of buffers
+
+
+def gain_of(weights: Sequence[float], trim: float) -> float:
+    """How many times shorter the mean of independent deltas is than each of them, up to `MAX_GAIN`."""
+    if dropped := math.floor(trim * len(weights)):
+        # A trimmed mean takes no weights, and is about as steady as a plain one of this many.
+        return min(math.sqrt(len(weights) - dropped), MAX_GAIN)
+    total = math.fsum(weights)
+    shares = [weight / total for weight in weights]  # the squares of the weights themselves could underflow
+    return min(1 / math.sqrt(math.fsum(share * share for share in shares)), MAX_GAIN)
 
 
 def _batches(sized: Iterable[tuple[T, int]], block: int) -> Iterator[list[tuple[T, int, int]]]:
@@ -151,6 +164,8 @@ class _Merger:
 
     def _step(self, job: TensorMerge, start: int, parent: Array, delta: Array, velocity: Array) -> None:
         """Turn the mean delta into the new values, in place."""
+        if self._rule.gain != 1:
+            delta *= self._rule.gain
         if self._rule.momentum and job.velocity_sink:
             velocity[...] = 0.0 if job.velocity is None else job.velocity[start : start + delta.size]
             velocity *= self._rule.momentum
@@ -216,7 +231,7 @@ def _merge_natively(kernel: native.Kernel, rule: Rule, job: TensorMerge, start: 
         job.holds,
         tuple(source.block(start, stop) for part in job.parts for source in part.sources),
         tuple((len(part.sources), part.weight, part.scale) for part in job.parts),
-        (math.fsum(part.weight for part in job.parts), rule.root_ema, rule.momentum),
+        (math.fsum(part.weight for part in job.parts), rule.gain, rule.root_ema, rule.momentum),
         native.floats(job.parent[start:stop]),
         None if job.velocity is None else native.floats(job.velocity[start:stop]),
         native.floats(results[0]),

@@ -7,7 +7,7 @@ import numpy as np
 
 from p2pd.tensors.dtypes import Array, name_of
 
-Block = tuple[str, Array, Array | None]  # a format, contiguous values, and the scales of "int8" or "int4"
+Block = tuple[str, Array, Array | None]  # a format, contiguous values, and four bytes for each group, if any
 
 LANES = 256
 
@@ -33,7 +33,7 @@ class Kernel(Protocol):
         holds: str,
         sources: tuple[Block, ...],
         parts: tuple[tuple[int, float, float], ...],  # how many sources each takes, its weight and its scale
-        rule: tuple[float, float, float],  # the total weight, the root EMA and the momentum
+        rule: tuple[float, float, float, float],  # the total weight, the gain, the root EMA and the momentum
         parent: Block,
         velocity: Block | None,
         out: Block,

@@ -8,6 +8,7 @@ import msgpack
 from blake3 import blake3
 
 GROUPS = {"int8": 256, "int4": 64}
+MAX_GAIN = 4.0
 
 
 def float32(value):
@@ -33,12 +34,33 @@ def tensors_of(file):
     return {name: data[slice(*t["data_offsets"])] for name, t in table.items() if name != "__metadata__"}
 
 
-def decode(file, tensor, codec):
+def bfloat16(data, index):
+    return floats(b"\0\0" + data[2 * index : 2 * index + 2])[0]
+
+
+def decode_int2(stored, tensor, tensors):
+    earlier = [
+        t for t in tensors if t["role"] == "trainable" and t["path"].encode() < tensor["path"].encode()
+    ]
+    first_byte = sum(math.ceil(math.prod(t["shape"]) / 4) for t in earlier)
+    first_group = sum(math.ceil(math.prod(t["shape"]) / 128) for t in earlier)
+    values = []
+    for i in range(math.prod(tensor["shape"])):
+        code = stored["p2pd:values"][first_byte + i // 4] >> 2 * (i % 4) & 3
+        magnitude = bfloat16(stored["p2pd:magnitudes"], 2 * (first_group + i // 128) + code % 2)
+        values.append(-magnitude if code >= 2 else magnitude)
+    return values
+
+
+def decode(file, tensor, codec, tensors=()):
+    """`tensors` are all that the file holds, if there are others."""
     stored, path, count = tensors_of(file), tensor["path"], math.prod(tensor["shape"])
     if codec == "fp32" or tensor["role"] == "buffer":
         return floats(stored[path])
     if codec == "bf16":
-        return floats(b"".join(b"\0\0" + stored[path][2 * i : 2 * i + 2] for i in range(count)))
+        return [bfloat16(stored[path], i) for i in range(count)]
+    if codec == "int2":
+        return decode_int2(stored, tensor, tensors)
     data, scales = stored[f"{path}:values"], floats(stored[f"{path}:scales"])
     if codec == "int8":
         steps = struct.unpack(f"{count}b", data)
@@ -62,6 +84,13 @@ def mean(values, weights, trim):
     return total(v * w for v, w in zip(values, weights, strict=True)) / math.fsum(weights)
 
 
+def gain(weights, trim):
+    if dropped := math.floor(trim * len(weights)):
+        return min(math.sqrt(len(weights) - dropped), MAX_GAIN)
+    shares = [weight / math.fsum(weights) for weight in weights]
+    return min(1 / math.sqrt(math.fsum(share * share for share in shares)), MAX_GAIN)
+
+
 def outer_step(parent, momentum, terms, tensors, settings):
     """Files in; the values of the next weights and momentum out. A term is (files, weight, scale)."""
     new_weights, new_momentum = {}, {}
@@ -71,7 +100,8 @@ def outer_step(parent, momentum, terms, tensors, settings):
         olds = floats(tensors_of(parent)[path])
         carried = floats(tensors_of(momentum)[path]) if momentum and not is_buffer else [0.0] * len(olds)
         decoded = [
-            ([decode(f, tensor, settings["codec"]) for f in files], scale) for files, _, scale in terms
+            ([decode(f, tensor, settings["codec"], tensors) for f in files], scale)
+            for files, _, scale in terms
         ]
         heads, velocities = [], []
         for i, old in enumerate(olds):
@@ -80,6 +110,8 @@ def outer_step(parent, momentum, terms, tensors, settings):
                 heads.append(mean(values, weights, settings["trim"]))
                 continue
             step = mean([total(each[i] for each in d) * s for d, s in decoded], weights, settings["trim"])
+            if settings.get("rule") == "whitened":
+                step *= gain(weights, settings["trim"])
             if beta:
                 velocities.append(carried[i] * beta + step)
                 step += velocities[-1] * beta

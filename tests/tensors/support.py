@@ -15,7 +15,7 @@ from p2pd.tensors.recognise import EXTENSIONS
 
 ROOT = Path(__file__).parents[2]
 FORMATS = list(EXTENSIONS)
-CODECS = ["fp32", "bf16", "int8", "int4"]
+CODECS = ["fp32", "bf16", "int8", "int4", "int2"]
 
 seeded = settings(
     max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -14,6 +14,7 @@ from p2pd.core.manifest import MergeSettings
 from p2pd.tensors import exchange
 from p2pd.tensors.dtypes import numpy_dtype
 from p2pd.tensors.exchange import Term
+from p2pd.tensors.kernel import MAX_GAIN
 from tests.tensors import reference
 from tests.tensors.support import CODECS, contents, f32, refused, seeded, spec, write_delta
 
@@ -79,6 +80,23 @@ def test_trimming_drops_the_extremes_once_there_are_enough_terms(tmp_path, trim,
     assert contents(head) == contents(filled(expected))
 
 
+@pytest.mark.parametrize(
+    ("weights_", "trim", "gain"),
+    [
+        ([7], 0, 1),
+        ([3, 4], 0, 7 / 5),
+        ([1e-200] * 4, 0, 2),
+        ([1] * 100, 0, MAX_GAIN),
+        ([1, 2, 3, 4, 500], 0.2, 2),
+    ],
+)
+def test_the_gain_follows_the_authors_and_leaves_buffers_alone(tmp_path, weights_, trim, gain):
+    paths = (write_delta(tmp_path, "d", filled(5), SPECS),)
+    terms = [Term(paths, weight) for weight in weights_]
+    head, _ = step(tmp_path, filled(0), terms, settings={"rule": "whitened", "trim": trim})
+    assert (head["scalar"], head["mean"][0]) == pytest.approx((5 * gain, 5))
+
+
 @seeded
 @given(
     seed=st.integers(0, 2**32),
@@ -91,6 +109,7 @@ def test_trimming_drops_the_extremes_once_there_are_enough_terms(tmp_path, trim,
             "root_ema": st.sampled_from([0.9, 1.0, 0.0]),
             "momentum": st.sampled_from([0.6, 0.0]),
             "trim": st.sampled_from([0.0, 0.34]),
+            "rule": st.sampled_from(["mean", "whitened"]),
         }
     ),
 )
@@ -180,7 +199,7 @@ def test_error_feedback_delivers_what_one_round_rounds_away(tmp_path):
     assert sent.tolist() == [210, 3]
 
 
-@pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("codec", CODECS[1:])
 def test_a_residual_may_be_rewritten_in_place(tmp_path, codec):
     specs = (spec("w", 300_001),)
     cut = weights.save({"w": np.random.default_rng(3).standard_normal(300_001, np.float32)}, tmp_path / "cut")
@@ -200,7 +219,9 @@ def test_extreme_magnitudes_encode(tmp_path, codec, value):
     )
 
 
-@pytest.mark.parametrize(("codec", "share"), [("bf16", 0.501), ("int8", 0.255), ("int4", 0.142)])
+@pytest.mark.parametrize(
+    ("codec", "share"), [("bf16", 0.501), ("int8", 0.255), ("int4", 0.142), ("int2", 0.072)]
+)
 def test_codecs_shrink_a_delta(codec, share):
     specs = [spec("w", 1000, 1000)]
     assert exchange.max_bytes(specs, codec) < share * exchange.max_bytes(specs, "fp32")
@@ -243,15 +264,16 @@ def test_screening_names_what_is_wrong_with_a_delta(tmp_path, changes, metadata,
     assert caught.value.reason == reason
 
 
-def test_a_damaged_delta_is_only_ever_a_refusal(tmp_path):
-    rng, path = np.random.default_rng(3), write_delta(tmp_path, "d", filled(1), SPECS, "int4")
+@pytest.mark.parametrize("codec", ["int4", "int2"])
+def test_a_damaged_delta_is_only_ever_a_refusal(tmp_path, codec):
+    rng, path = np.random.default_rng(3), write_delta(tmp_path, "d", filled(1), SPECS, codec)
     good, reasons = path.read_bytes(), set()
     for _ in range(300):
         data = bytearray(good)
         data[rng.integers(len(good))] = rng.choice(list(b'0189-."[{\xff\0e'))
         path.write_bytes(data)
         try:
-            assert math.isfinite(exchange.screen_delta(path, SPECS, "int4"))
+            assert math.isfinite(exchange.screen_delta(path, SPECS, codec))
         except Refusal as refusal:
             reasons.add(refusal.reason)
     assert {"malformed", "bad_layout"} <= reasons

@@ -22,7 +22,7 @@ from tests.tensors.support import CODECS, ROOT, contents, spec
 from tests.tensors.workload import fingerprint
 
 FLOATS = ["F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2"]
-SIZES = [1, 2, 7, 63, 64, 65, 255, 256, 257, 511, 777, 1601]
+SIZES = [1, 2, 7, 63, 64, 65, 129, 255, 256, 257, 511, 777, 1601]
 LARGEST = float(np.finfo(np.float32).max)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # overflow is the point
@@ -81,10 +81,13 @@ def source(rng, size, stored, harm):
     codec = codecs.CODECS[stored]
     entries = codec.components("w", (size,))
     steps = rng.integers(0, 256, entries["values"].size, np.uint8).view(numpy_dtype(entries["values"].dtype))
+    if stored == "int2":
+        halves = floats(rng, entries["magnitudes"].size, "BF16", harm=harm).view(np.uint16)
+        return Source(codec, {"values": steps, "magnitudes": halves})
     return Source(codec, {"values": steps, "scales": floats(rng, entries["scales"].size, harm=harm)})
 
 
-@pytest.mark.parametrize("stored", [*FLOATS, "int8", "int4"])
+@pytest.mark.parametrize("stored", [*FLOATS, "int8", "int4", "int2"])
 def test_decoding_and_norms_agree(stored):
     def read(source, start, stop):
         out, squares = np.empty(stop - start), source.squares(start, stop)
@@ -96,7 +99,7 @@ def test_decoding_and_norms_agree(stored):
         agreed(partial(read, source(rng, start + size, stored, 0.2), start, start + size))
 
 
-@pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("codec", CODECS[1:])
 def test_encoding_agrees(codec):
     def encode(cut, carried):
         components, rest = encode_lossy(codecs.CODECS[codec], "w", cut, carried)
@@ -128,13 +131,15 @@ def test_merging_agrees(holds, dtype):
         harm = pick(rng, 0, 0, 0.5)
         parts = [
             Part(
-                [source(rng, size, pick(rng, dtype, *FLOATS, "int8", "int4"), harm) for _ in range(count)],
+                [source(rng, size, pick(rng, dtype, *FLOATS, *CODECS[2:]), harm) for _ in range(count)],
                 pick(rng, 1.0, 0.3, 7e9, 5e-324),
                 pick(rng, 1.0, 1.0, 0.3, 0.0),
             )
             for count in rng.integers(1, 4, rng.integers(1, 5))
         ]
-        rule = Rule(pick(rng, 1.0, 0.9, 0.9, 0.0), pick(rng, 0.0, 0.6), pick(rng, 0.0, 0.0, 0.34))
+        rule = Rule(
+            pick(rng, 1.0, 0.9, 0.9, 0.0), pick(rng, 0.0, 0.6), pick(rng, 0.0, 0.0, 0.34), pick(rng, 1.0, 1.7)
+        )
         parent, velocity = floats(rng, size, dtype, harm=harm), pick(rng, None, floats(rng, size, harm=harm))
         kinds[type(agreed(partial(merge, parent, parts, velocity, rule, pick(rng, None, 256, 768))))] += 1
     assert kinds[bytes] > 10
@@ -176,16 +181,18 @@ def calls(count=321):
     """Valid arguments for each function, and the places of its outputs."""
 
     def block(format):
-        size_bytes = -(-count * {"F64": 64, "F32": 32, "BF16": 16, "int8": 8, "int4": 4}[format] // 8)
-        group = {"int8": 256, "int4": 64}.get(format)
+        size_bytes = -(
+            -count * {"F64": 64, "F32": 32, "BF16": 16, "int8": 8, "int4": 4, "int2": 2}[format] // 8
+        )
+        group = {"int8": 256, "int4": 64, "int2": 128}.get(format)
         return format, np.zeros(size_bytes, np.uint8), group and np.zeros(-(-count // group), np.float32)
 
-    sources, parts = (block("int8"), block("int4"), block("BF16")), ((2, 1.0, 1.0), (1, 2.0, 0.5))
+    sources, parts = (block("int8"), block("int2"), block("BF16")), ((2, 1.0, 1.0), (1, 2.0, 0.5))
     return {
         "decode": ([count, block("int8"), block("F64")], [2]),
         "squares": ([count, block("int4"), ("F64", np.zeros(native.LANES), None)], [2]),
         "encode": ([count, *map(block, ("F32", "F32", "int4", "F32"))], [3, 4]),
-        "merge": ([count, "deltas", sources, parts, (3.0, 0.9, 0.6), *map(block, ["F32"] * 4)], [7, 8]),
+        "merge": ([count, "deltas", sources, parts, (3.0, 1.3, 0.9, 0.6), *map(block, ["F32"] * 4)], [7, 8]),
     }
 
 

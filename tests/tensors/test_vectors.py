@@ -73,7 +73,8 @@ def test_codecs(case, tmp_path):
     assert path.read_bytes().hex() == case["file"]
     assert exchange.screen_delta(path, specs_of(case), case["name"]) == pytest.approx(case["norm"], rel=1e-12)
     for tensor in case["tensors"]:
-        assert reference.decode(path.read_bytes(), tensor, case["name"]) == case["decoded"][tensor["path"]]
+        decoded = reference.decode(path.read_bytes(), tensor, case["name"], case["tensors"])
+        assert decoded == case["decoded"][tensor["path"]]
 
 
 @vectors("merges")

@@ -32,8 +32,8 @@ def fingerprint():
             terms = [Term((cut.with_suffix(".delta"),), 1.1 + i, 0.9) for i, cut in enumerate(cuts)]
             for cut, term in zip(cuts, terms, strict=True):
                 encode_delta(cut, term.paths[0], SPECS, codec, residual_in=None, residual_out=spare)
-            for trim in (0.0, 0.2):
-                settings = MergeSettings(codec=codec, trim=trim)
+            for trim, rule in ((0.0, "mean"), (0.2, "mean"), (0.0, "whitened")):
+                settings = MergeSettings(codec=codec, trim=trim, rule=rule)
                 outer_step(parent, parent, terms, SPECS, settings, weights_out=head, momentum_out=spare)
                 hasher.update(head.read_bytes() + spare.read_bytes())
     return hasher.hexdigest()
