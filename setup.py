@@ -8,7 +8,7 @@ setup(
             "p2pd.tensors._native",
             ["p2pd/tensors/_native.c"],
             # A fused multiply-add rounds once where the protocol rounds twice, and would fork the swarm.
-            extra_compile_args=["-O3", "-ffp-contract=off"],
+            extra_compile_args=["-O3", "-fno-math-errno", "-ffp-contract=off"],
             optional=True,  # numpy computes the same bytes
         )
     ]

@@ -121,7 +121,7 @@ def outer_step(codec: Codec, folder: Path) -> Callable[[], object]:
     terms = [exchange.Term((folder / f"delta{number}",), share) for number, share in enumerate(SHARES, 1)]
     parent, momentum = models(folder)[:2]
     outputs = {"weights_out": folder / "out", "momentum_out": folder / "out-momentum"}
-    settings = MergeSettings(codec=codec)
+    settings = MergeSettings(codec=codec, rule="whitened" if codec == "int2" else "mean")
     return partial(exchange.outer_step, parent, momentum, terms, specs_of(folder), settings, **outputs)
 
 

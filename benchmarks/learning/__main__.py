@@ -1,21 +1,35 @@
 """One node, synchronous data-parallel training and a swarm, at equal steps for each node.
 
-It runs on one core. Nothing is downloaded.
+It runs on one core. The parts `smollm2` and `overhead` download that model.
 """
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from benchmarks.learning import chart, daemons
+from benchmarks.learning import chart, daemons, overhead
 from benchmarks.learning.lab import Lab
-from benchmarks.learning.report import TASKS, Report, side_by_side
+from benchmarks.learning.report import TASKS, Report
 from benchmarks.learning.text import Corpus, python_text
 from benchmarks.learning.trial import Trial
 
-_PARTS = ("headline", "variations", "lora", "daemons")
+_PARTS: dict[str, Callable[[Report, Lab], None]] = {
+    "scratch": lambda report, _: report.headline("scratch"),
+    "lora": lambda report, _: report.headline("lora"),
+    "models": lambda report, _: report.untuned(["wide", "glyphs"]),
+    "smollm2": lambda report, _: report.untuned(["smollm2"]),
+    "nodes": lambda report, _: report.scenarios("scratch"),
+    "same": lambda report, _: report.nothing_to_share(),
+    "variations": lambda report, _: report.variations(),
+    "rounds": lambda report, _: report.rounds(),
+    "gain": lambda report, _: report.gain_caps(),
+    "alternate": lambda report, _: report.lora_errors(),
+    "overhead": lambda _, lab: overhead.report(lab.corpus),
+    "daemons": lambda report, lab: daemons.compare(report, lab.task("scratch")),
+}
 
 
 def main(command_line: list[str] | None = None) -> None:
@@ -29,11 +43,10 @@ def main(command_line: list[str] | None = None) -> None:
     )
     parser.add_argument("--svg", type=Path, help="draw the loss curves")
     arguments = parser.parse_args(command_line)
-    parts = arguments.parts or _PARTS
-    if unknown := set(parts) - set(_PARTS):
+    if unknown := set(arguments.parts) - set(_PARTS):
         parser.error(f"{min(unknown)} is none of {', '.join(_PARTS)}")
-    if arguments.seeds < 1 or arguments.steps < 200 or arguments.steps % 200:
-        parser.error("it takes one seed or more, and a multiple of 200 steps, so that all rounds are whole")
+    if arguments.seeds < 1 or arguments.steps < 1200 or arguments.steps % 1200:
+        parser.error("it takes one seed or more, and a multiple of 1200 steps, so that all rounds are whole")
     try:
         corpus = Corpus.of(arguments.text.read_text("utf-8") if arguments.text else python_text())
     except (OSError, ValueError) as error:
@@ -42,15 +55,8 @@ def main(command_line: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(prefix="p2pd-learning-") as folder:
         lab = Lab(corpus, arguments.cache or Path(folder), base_steps=arguments.steps * 5 // 3)
         report = Report(lab, Trial(task="lora", steps=arguments.steps), arguments.seeds)
-        if "headline" in parts:
-            report.headline()
-        if "variations" in parts:
-            report.variations()
-        if "lora" in parts:
-            report.lora_errors()
-        if "daemons" in parts:
-            trial = report.tuned("scratch", "swarm")
-            side_by_side(lab.result(trial), daemons.run(trial, corpus))
+        for part in arguments.parts or _PARTS:
+            _PARTS[part](report, lab)
         if arguments.svg:
             arguments.svg.write_text(
                 chart.draw({title: report.curves(task) for task, title in TASKS.items()})

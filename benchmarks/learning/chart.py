@@ -7,7 +7,7 @@ Curve = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 400, 290  # of a panel
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 380, 34, 240
-_COLOURS = ("#777777", "#0072b2", "#d55e00", "#009e73")
+_COLOURS = ("#777777", "#0072b2", "#009e73", "#e69f00", "#d55e00")
 
 
 def draw(panels: Mapping[str, Mapping[str, Curve]]) -> str:

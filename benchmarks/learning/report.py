@@ -1,143 +1,194 @@
 """The comparisons, printed as the tables of docs/learning.md."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from statistics import mean
+from statistics import mean, median
+from unittest import mock
 
-from benchmarks.learning.lab import Lab, rate
-from benchmarks.learning.trial import Method, Result, Task, Trial
+from benchmarks.learning import virtual
+from benchmarks.learning.lab import RATES, Lab
+from benchmarks.learning.tables import header, listed, row
+from benchmarks.learning.trial import Method, Result, TaskName, Trial
+from p2pd.tensors import kernel
 
-METHODS: dict[Method, str] = {"alone": "One node", "parallel": "Data-parallel", "swarm": "Swarm"}
-TASKS: dict[Task, str] = {"scratch": "From scratch", "lora": "LoRA fine-tune"}
-_FIRST_RUNG = 6  # where the search for a rate begins
+Change = Callable[[Trial], Trial]
+
+TASKS: dict[TaskName, str] = {"scratch": "From scratch", "lora": "LoRA fine-tune"}
+UNTUNED: dict[TaskName, str] = {
+    "wide": "A transformer of width 96",
+    "glyphs": "A convolutional net with BatchNorm",
+    "smollm2": "LoRA on SmolLM2-135M",
+}
+_COMPARED: tuple[Method, ...] = ("alone", "parallel", "swarm")
+_CURVE_POINTS = 6
+_LONGEST_ALONE = 16  # times the steps
 
 
 @dataclass(frozen=True)
-class Variation:
-    change: Callable[[Trial], Trial]
-    baselines: tuple[Method, ...] = ()  # those that it changes too
-    tasks: tuple[Task, ...] = ("scratch", "lora")
-    retuned: bool = False  # each method searches for its rate anew
+class Scenario:
+    """Other nodes or data, for which every method that they change searches for its settings anew."""
+
+    change: Change
+    methods: tuple[Method, ...] = ("parallel", "swarm")
 
 
-_BOTH: tuple[Method, ...] = ("alone", "parallel")
-VARIATIONS = {
-    "10 steps a round": Variation(lambda t: t.replace(round_steps=10)),
-    "100 steps a round": Variation(lambda t: t.replace(round_steps=100)),
-    "2 nodes": Variation(lambda t: t.replace(paces=(1, 1)), ("parallel",)),
-    "8 nodes": Variation(lambda t: t.replace(paces=(1,) * 8), ("parallel",)),
-    "Two nodes at 1/4 speed": Variation(lambda t: t.replace(paces=(1, 1, 4, 4)), ("parallel",)),
-    "Own text on each node": Variation(lambda t: t.replace(own_text=True), _BOTH),
-    "`alternate`": Variation(lambda t: t.training(alternate=True), tasks=("lora",)),
-    "`beta1 = 0.6`": Variation(lambda t: t.training(beta1=0.6), _BOTH),
-    "fp32": Variation(lambda t: t.merging(codec="fp32")),
-    "bf16": Variation(lambda t: t.merging(codec="bf16")),
-    "int4": Variation(lambda t: t.merging(codec="int4")),
-    "Muon": Variation(lambda t: t.training(optimizer="muon"), _BOTH),
-    "No overlap": Variation(lambda t: t.replace(overlap=0.0)),
-    "4 times the batch": Variation(lambda t: t.training(batch_size=4 * t.train.batch_size), _BOTH),
-    "4 times the steps": Variation(lambda t: t.replace(steps=4 * t.steps), _BOTH, retuned=True),
-    "`warmup_rounds = 0`": Variation(lambda t: t.training(warmup_rounds=0.0), _BOTH),
-    '`decay = "late"`': Variation(lambda t: t.training(decay="late"), _BOTH),
-    "`root_ema = 1`, `momentum = 0`": Variation(lambda t: t.merging(root_ema=1.0, momentum=0.0)),
-    "`root_ema = 1`, `momentum = 0.7`": Variation(lambda t: t.merging(root_ema=1.0, momentum=0.7)),
+SCENARIOS = {
+    "2 nodes": Scenario(lambda t: t.replace(paces=(1,) * 2)),
+    "8 nodes": Scenario(lambda t: t.replace(paces=(1,) * 8)),
+    "16 nodes": Scenario(lambda t: t.replace(paces=(1,) * 16)),
+    "Two of four nodes at 1/4 speed": Scenario(lambda t: t.replace(paces=(1, 1, 4, 4))),
+    "Different text on each node": Scenario(lambda t: t.replace(reads="stretch"), _COMPARED),
 }
+VARIATIONS: dict[str, Change] = {
+    '`rule = "mean"`: no whitening and no gain': lambda t: t.merging(rule="mean", root_ema=0.9),
+    '`codec = "int8"`': lambda t: t.merging(codec="int8"),
+    "`beta1 = 0.9`": lambda t: t.training(beta1=0.9),
+    '`optimizer = "muon"`': lambda t: t.training(optimizer="muon"),
+    "`trim = 0.25`": lambda t: t.merging(trim=0.25),
+    "`warmup_rounds = 0`": lambda t: t.training(warmup_rounds=0.0),
+}
+# Steps before the cut, and between it and the adoption.
+ROUNDS = ((4, 1), (8, 2), (2, 8), (32, 8), (10, 40), (20, 40), (40, 40))
 
 
 def share(alone: float, parallel: float, swarm: float) -> float:
     return (alone - swarm) / (alone - parallel)
 
 
+def worth(alone: Mapping[int, float], loss: float) -> float:
+    """By interpolation, from the losses of one node at 1, 2, 4 and more times the steps."""
+    slower = max((times for times in alone if alone[times] > loss and 2 * times in alone), default=1)
+    return slower * math.pow(2, (alone[slower] - loss) / (alone[slower] - alone[2 * slower]))
+
+
 class Report:
     def __init__(self, lab: Lab, template: Trial, seeds: int) -> None:
         self._lab, self._template, self._seeds = lab, template, seeds
 
-    def tuned(self, task: Task, method: Method) -> Trial:
-        trial = self._template.replace(task=task, method=method)
-        return trial.training(learning_rate=rate(self._rung(task, method)))
+    def tuned(self, task: TaskName, method: Method) -> Trial:
+        trial = self._template.replace(task=task, method=method).training(learning_rate=8e-3)
+        if task in ("wide", "glyphs"):
+            trial = trial.replace(steps=trial.steps // 2)
+        if task != "smollm2":
+            return self._lab.tuned(trial)
+        # A trial takes minutes, so the run is short and the ladders are coarse.
+        trial = trial.replace(steps=trial.steps // 15).training(batch_size=1, learning_rate=2e-3)
+        return self._lab.tuned(trial, RATES[::2], (0.6, 0.9))
 
-    def seeded(self, task: Task, method: Method) -> list[Result]:
-        return [self._lab.result(self.tuned(task, method).replace(seed=seed)) for seed in range(self._seeds)]
+    def seeded(self, trial: Trial, points: int = 1) -> list[Result]:
+        seeds = 1 if trial.task == "smollm2" else self._seeds
+        return [self._lab.result(trial.replace(seed=seed), points) for seed in range(seeds)]
 
-    def curves(self, task: Task) -> dict[str, list[tuple[float, float]]]:
+    def losses(self, trial: Trial) -> list[float]:
+        return [result.loss for result in self.seeded(trial)]
+
+    def _methods(self, task: TaskName) -> dict[str, Trial]:
+        return {
+            "One node": self.tuned(task, "alone"),
+            "Data-parallel, AdamW": self.tuned(task, "parallel"),
+            "Data-parallel, Muon": self.tuned(task, "parallel_muon"),
+            "Swarm, protocol 1": self._lab.tuned(self.tuned(task, "swarm").as_released()),
+            "Swarm": self.tuned(task, "swarm"),
+        }
+
+    def curves(self, task: TaskName) -> dict[str, list[tuple[float, float]]]:
         return {
             name: [
                 (points[0][0], mean(loss for _, loss in points))
-                for points in zip(*(result.curve for result in self.seeded(task, method)), strict=True)
+                for points in zip(*(each.curve for each in self.seeded(trial, _CURVE_POINTS)), strict=True)
             ]
-            for method, name in METHODS.items()
+            for name, trial in self._methods(task).items()
         }
 
-    def headline(self) -> None:
-        _header("Task", "Method", "Best rate", "Held-out loss", "Each seed", "MB received by a node")
+    def headline(self, task: TaskName) -> None:
+        header(TASKS[task], "Rate, `beta1`", "Held-out loss", "Each seed", "Share", "Worth", "MB received")
+        results = {name: (t, self.seeded(t, _CURVE_POINTS)) for name, t in self._methods(task).items()}
+        alone, parallel, swarm = (mean(self.losses(self.tuned(task, method))) for method in _COMPARED)
+        longer = self._longer_alone(task, min(parallel, swarm))
+        for name, (trial, seeds) in results.items():
+            losses = [result.loss for result in seeds]
+            loss, size = mean(losses), f"{seeds[0].received_bytes / 1e6:.2f}"
+            times = f"{worth(longer, loss):.1f}" if loss >= min(longer.values()) else f"over {max(longer)}"
+            gained = f"{share(alone, parallel, loss):.0%}"
+            row(name, _settings(trial), f"{loss:.3f}", listed(losses, ".3f"), gained, times, size)
+
+    def _longer_alone(self, task: TaskName, goal: float) -> dict[int, float]:
+        """One node's loss at twice the steps, and twice again until it reaches the goal."""
+        trial, times = self.tuned(task, "alone"), 1
+        losses = {1: mean(self.losses(trial))}
+        while times == 1 or (losses[times] > goal and times < _LONGEST_ALONE):
+            times *= 2
+            trial = self._lab.tuned(trial.replace(steps=2 * trial.steps), betas=(trial.train.beta1,))
+            losses[times] = mean(self.losses(trial))
+        return losses
+
+    def untuned(self, tasks: list[TaskName]) -> None:
+        _comparison_header("Model")
+        for task in tasks:
+            self._comparison(UNTUNED[task], [self.tuned(task, method) for method in _COMPARED])
+
+    def scenarios(self, task: TaskName) -> None:
+        _comparison_header(TASKS[task])
+        for name, scenario in SCENARIOS.items():
+            trials = [self.tuned(task, method) for method in _COMPARED]
+            retuned = [
+                self._lab.tuned(scenario.change(t)) if t.method in scenario.methods else t for t in trials
+            ]
+            self._comparison(name, retuned)
+
+    def _comparison(self, name: str, trials: list[Trial]) -> None:
+        losses = [self.losses(trial) for trial in trials]
+        cells = (f"{mean(each):.3f} ({_settings(t)})" for t, each in zip(trials, losses, strict=True))
+        row(name, *cells, f"{share(*map(mean, losses)):.0%}", listed(map(share, *losses), ".0%"))
+
+    def nothing_to_share(self) -> None:
+        """Swarms that see no more than one node does."""
+        header("Task", "One node without p2pd", "A swarm of one", "Four nodes on the same batches")
         for task, title in TASKS.items():
-            results = [self.seeded(task, method) for method in METHODS]
-            losses = [[result.loss for result in seeds] for seeds in results]
-            for (method, name), seeds, each in zip(METHODS.items(), results, losses, strict=True):
-                best = f"{self.tuned(task, method).train.learning_rate:.2g}"
-                size = f"{seeds[0].received_bytes / 1e6:.1f}"
-                _row(title, name, best, f"{mean(each):.3f}", _listed(each, ".3f"), size)
-            fewer = results[1][0].received_bytes / results[2][0].received_bytes
-            shares = f"{share(*map(mean, losses)):.0%}", _listed(map(share, *losses), ".0%")
-            _row(title, "Share of the gain", "", *shares, f"{fewer:.0f} times fewer")
+            swarm = self.tuned(task, "swarm")
+            one = self._lab.tuned(swarm.replace(paces=(1,)))
+            trials = self.tuned(task, "alone"), one, one.replace(paces=swarm.paces, reads="same")
+            row(title, *(f"{mean(self.losses(t)):.4f} ({_settings(t)})" for t in trials))
 
     def variations(self) -> None:
-        _header("Variation", "Task", *METHODS.values(), "Share", "Times fewer bytes")
-        for name, variation in {"The defaults": Variation(lambda t: t), **VARIATIONS}.items():
-            for task in variation.tasks:
-                self.variation(name, variation, task)
+        header("Change", *TASKS.values())
+        for name, change in {"None": lambda trial: trial, **VARIATIONS}.items():
+            row(name, *(self._on_one_seed(change(self.tuned(task, "swarm"))) for task in TASKS))
 
-    def variation(self, name: str, variation: Variation, task: Task) -> None:
-        alone, parallel, swarm = results = [self._varied(variation, task, method) for method in METHODS]
-        _row(
-            name,
-            TASKS[task],
-            *(f"{result.loss:.3f}" for result in results),
-            f"{share(alone.loss, parallel.loss, swarm.loss):.0%}",
-            f"{parallel.received_bytes / swarm.received_bytes:.0f}",
-        )
+    def rounds(self) -> None:
+        header("Steps before the cut", "Steps of the exchange", *TASKS.values())
+        for window, exchange in ROUNDS:
+            changes = {"round_steps": window + exchange, "exchange_steps": exchange}
+            cells = (self._on_one_seed(self.tuned(task, "swarm").replace(**changes)) for task in TASKS)
+            row(str(window), str(exchange), *cells)
+
+    def _on_one_seed(self, trial: Trial) -> str:
+        alone, parallel = (self._lab.result(self.tuned(trial.task, method)).loss for method in _COMPARED[:2])
+        loss = self._lab.result(trial).loss
+        return f"{loss:.3f}, {share(alone, parallel, loss):.0%}"
+
+    def gain_caps(self) -> None:
+        header("Cap on the gain of 32 nodes", "Held-out loss")
+        trial = self.tuned("scratch", "swarm")
+        trial = trial.replace(paces=(1,) * 32, steps=trial.steps // 2)
+        for cap in (2, 4, math.inf):
+            # The cap is no setting, so the lab could not tell these trials apart.
+            with mock.patch.object(kernel, "MAX_GAIN", cap):
+                row(f"{cap:g}", f"{virtual.run(trial, self._lab.task(trial.task)).loss:.3f}")
 
     def lora_errors(self) -> None:
-        _header("LoRA's merge", "Median error", "Largest error", "Held-out loss")
-        for name, result in (
-            ("A and B together", self._lab.result(self.tuned("lora", "swarm"))),
-            ("`alternate`", self._varied(VARIATIONS["`alternate`"], "lora", "swarm")),
-        ):
-            errors = sorted(result.lora_errors)
-            _row(name, f"{errors[len(errors) // 2]:.2g}", f"{errors[-1]:.2g}", f"{result.loss:.3f}")
-
-    def _rung(self, task: Task, method: Method) -> int:
-        return self._lab.best_rung(self._template.replace(task=task, method=method), _FIRST_RUNG)
-
-    def _varied(self, variation: Variation, task: Task, method: Method) -> Result:
-        trial = self.tuned(task, method)
-        if method == "swarm" or method in variation.baselines:
-            trial = variation.change(trial)
-        if variation.retuned:
-            trial = trial.training(
-                learning_rate=rate(self._lab.best_rung(trial, self._rung(task, method) - 1))
-            )
-        return self._lab.result(trial)
+        header("LoRA's merge", "Median error", "Largest error", "Held-out loss")
+        trial = self.tuned("lora", "swarm").replace(lora_errors=True)
+        for name, each in (("A and B together", trial), ("`alternate`", trial.training(alternate=True))):
+            result = self._lab.result(each)
+            errors = result.lora_errors
+            row(name, f"{median(errors):.2g}", f"{max(errors):.2g}", f"{result.loss:.3f}")
 
 
-def side_by_side(virtual: Result, real: Result) -> None:
-    """The heads that both measured, which are the virtual run's."""
-    _header("Round", "Virtual steps", "Virtual loss", "Real steps", "Real loss")
-    round_steps = virtual.curve[-1][0] / len(real.curve)
-    for steps, loss in virtual.curve:
-        real_steps, real_loss = real.curve[(round_ := round(steps / round_steps)) - 1]
-        _row(str(round_), f"{steps:.0f}", f"{loss:.3f}", f"{real_steps:.0f}", f"{real_loss:.3f}")
+def _settings(trial: Trial) -> str:
+    return f"{trial.train.learning_rate:.2g}, {trial.train.beta1:g}"
 
 
-def _listed(values: Iterable[float], form: str) -> str:
-    return ", ".join(format(value, form) for value in values)
-
-
-def _header(*cells: str) -> None:
-    print()
-    _row(*cells)
-    print("|---" * len(cells) + "|")
-
-
-def _row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+def _comparison_header(title: str) -> None:
+    header(title, "One node", "Data-parallel", "Swarm", "Share", "Each seed")

@@ -37,6 +37,7 @@ class Corpus:
     train: Tensor
     held_out: Tensor
     id: str
+    texts: tuple[str, str]  # for training and held out, for a model with its own tokenizer
 
     @classmethod
     def of(cls, text: str) -> "Corpus":
@@ -54,7 +55,8 @@ class Corpus:
         for token, (byte, _) in enumerate(Counter(parts[1]).most_common(VOCABULARY - 1), 1):
             tokens[byte] = token
         rows = [tokens[torch.tensor(list(part))].unfold(0, LENGTH + 1, LENGTH) for part in parts]
-        return cls(rows[0], rows[1], rows[2], blake3(b"\0".join(parts)).hexdigest()[:16])
+        id_ = blake3(b"\0".join(parts)).hexdigest()[:16]
+        return cls(rows[0], rows[1], rows[2], id_, (parts[1].decode(), parts[2].decode()))
 
 
 def python_text() -> str:

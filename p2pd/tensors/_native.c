@@ -242,13 +242,32 @@ VECTORISED static bool encode_tiles(
     return true;
 }
 
+/* The sum of a tile, by adding its upper half to its lower one until one value is left. Uses it up. */
+INLINE double folded(double *restrict values, Py_ssize_t n) {
+    for (Py_ssize_t i = n; i < TILE; i++) values[i] = 0;
+    for (int half = TILE / 2; half; half /= 2) EACH(i, half) values[i] += values[i + half];
+    return values[0];
+}
+
+/* Multiply a tile's mean by the gain, or by less if it would get longer than the deltas are. */
+INLINE void amplify(double *restrict mean, double *restrict power, Py_ssize_t n, const Merge *m) {
+    EACH(i, n) power[i] /= m->total;
+    const double allowed = folded(power, n);
+    EACH(i, n) power[i] = mean[i] * mean[i];
+    const double own = folded(power, n), limit = own > 0 ? __builtin_sqrt(allowed / own) : m->gain;
+    const double gain = limit < m->gain ? limit : m->gain;
+    EACH(i, n) mean[i] *= gain;
+}
+
 VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
-    _Alignas(64) double parent[TILE], mean[TILE], term[TILE], spare[TILE];
+    _Alignas(64) double parent[TILE], mean[TILE], power[TILE], term[TILE], spare[TILE];
+    const bool amplifies = m.gain != 1 && !m.weights && !m.buffers;
     for (Py_ssize_t at = 0; at < count; at += TILE) {
         const Py_ssize_t n = Py_MIN(TILE, count - at);
         const Block *source = m.sources;
         load(&m.parent, at, n, parent);
         EACH(i, n) mean[i] = -0.0; /* the one start that leaves every first term as it is */
+        if (amplifies) EACH(i, n) power[i] = 0;
         EACH(p, m.part_count) {
             const Part part = m.parts[p];
             load(source++, at, n, term);
@@ -260,10 +279,17 @@ VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
                 EACH(i, n) mean[i] += (term[i] - parent[i]) * part.scale * part.weight;
             else if (m.buffers && part.scale != 1)
                 EACH(i, n) mean[i] += ((term[i] - parent[i]) * part.scale + parent[i]) * part.weight;
+            else if (amplifies)
+                EACH(i, n) {
+                    const double scaled = term[i] * part.scale;
+                    mean[i] += scaled * part.weight;
+                    power[i] += scaled * scaled * part.weight;
+                }
             else
                 EACH(i, n) mean[i] += term[i] * part.scale * part.weight;
         }
-        EACH(i, n) mean[i] = m.buffers ? mean[i] / m.total : mean[i] / m.total * m.gain;
+        EACH(i, n) mean[i] /= m.total;
+        if (amplifies) amplify(mean, power, n, &m);
         if (m.velocity_out.values.obj) {
             if (m.velocity.values.obj)
                 load(&m.velocity, at, n, term);

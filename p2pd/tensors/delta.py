@@ -1,7 +1,7 @@
 """A candidate's file: encoded deltas of the trainable tensors, and plain values of the buffers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,11 @@ class Place(NamedTuple):
 
 def codec_for(spec: TensorSpec, codec: CodecName) -> Codec:
     return CODECS[codec if spec.role == "trainable" else "fp32"]
+
+
+def is_packed(metadata: Mapping[str, str]) -> bool:
+    """Whether a file is a delta whose tensors are a codec's components, and not a model's values."""
+    return any(codec.composite and metadata.get(_CODEC_KEY) == name for name, codec in CODECS.items())
 
 
 def _pool_path(component: str) -> str:

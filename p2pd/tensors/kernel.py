@@ -1,8 +1,8 @@
 """The arithmetic of every merge, in float64, one cache-sized block at a time.
 
-Each value of the result depends only on the same position of the inputs, through single IEEE operations
-in a fixed order. So no block size, thread count or instruction set can change a byte. Keep it so: `sum`,
-`dot` and anything that fuses a multiply with an add would break it. The numpy code here is the
+Each value of the result depends only on the same tile of 256 positions of the inputs, through single IEEE
+operations in a fixed order. So no block size, thread count or instruction set can change a byte. Keep it
+so: `sum`, `dot` and anything that fuses a multiply with an add would break it. The numpy code here is the
 reference for `_native.c`, and the two change together.
 """
 
@@ -19,7 +19,7 @@ import numpy as np
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.tensors import native
 from p2pd.tensors.codecs import ALIGNMENT, Source
-from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, spans
+from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, ceil_div, spans
 
 Sink = Callable[[Array, int], None]  # takes a finished block and its first index
 
@@ -65,7 +65,7 @@ class Rule:
     root_ema: float = 1.0
     momentum: float = 0.0
     trim: float = 0.0
-    gain: float = 1.0  # multiplies the mean, but not of buffers
+    gain: float = 1.0  # the most that the mean of deltas is multiplied by
 
 
 def gain_of(weights: Sequence[float], trim: float) -> float:
@@ -137,11 +137,12 @@ class _Merger:
 
     def __init__(self, rule: Rule, block: int) -> None:
         self._rule = rule
-        self._scratch = _scratch(4, block)
+        self._scratch = _scratch(5, block)
 
     def __call__(self, job: TensorMerge, start: int, stop: int) -> None:
-        parent, mean, term, spare = self._scratch[:, : stop - start]
+        parent, mean, power, term, spare = self._scratch[:, : stop - start]
         parent[...] = job.parent[start:stop]
+        amplifies = self._rule.gain != 1 and job.holds == "deltas"
         if dropped := math.floor(self._rule.trim * len(job.parts)):
             rows = np.empty((stop - start, len(job.parts)))
             for column, part in enumerate(job.parts):
@@ -149,23 +150,38 @@ class _Merger:
                 # Sorting cannot tell -0 from +0, and each instruction set would order them its own way.
                 np.add(term, 0.0, out=rows[:, column])
             _trimmed_mean(rows, dropped, mean)
+            if amplifies:
+                _trimmed_mean(np.square(rows, out=rows), dropped, power)
         else:
-            for index, part in enumerate(job.parts):
-                target = term if index else mean
-                _load(job, part, start, parent, target, spare)
-                if part.weight != 1:
-                    target *= part.weight
-                if index:
-                    mean += term
-            mean /= math.fsum(part.weight for part in job.parts)
+            self._weighted_mean(job, start, stop, with_power=amplifies)
+        if amplifies:
+            _amplify(mean, power, self._rule.gain)
         if job.holds != "buffers":
             self._step(job, start, parent, mean, term)
         job.sink(_stored(mean, job), start)
 
+    def _weighted_mean(self, job: TensorMerge, start: int, stop: int, *, with_power: bool) -> None:
+        """Fill the scratch row `mean`, and `power` with the mean of the squares."""
+        parent, mean, power, term, spare = self._scratch[:, : stop - start]
+        total = math.fsum(part.weight for part in job.parts)
+        power[...] = 0.0
+        for index, part in enumerate(job.parts):
+            target = term if index else mean
+            _load(job, part, start, parent, target, spare)
+            if with_power:
+                np.square(target, out=spare)
+                spare *= part.weight
+                power += spare
+            if part.weight != 1:
+                target *= part.weight
+            if index:
+                mean += term
+        mean /= total
+        if with_power:
+            power /= total
+
     def _step(self, job: TensorMerge, start: int, parent: Array, delta: Array, velocity: Array) -> None:
         """Turn the mean delta into the new values, in place."""
-        if self._rule.gain != 1:
-            delta *= self._rule.gain
         if self._rule.momentum and job.velocity_sink:
             velocity[...] = 0.0 if job.velocity is None else job.velocity[start : start + delta.size]
             velocity *= self._rule.momentum
@@ -202,6 +218,25 @@ def _trimmed_mean(rows: Array, dropped: int, out: Array) -> None:
     for column in kept[1:]:
         out += rows[:, column]
     out /= len(kept)
+
+
+def _amplify(mean: Array, power: Array, gain: float) -> None:
+    """Multiply each tile of the mean by the gain, or by less if it would get longer than the deltas are.
+
+    Deltas that agree have a mean that is no shorter than they are, and the whole gain would overshoot.
+    """
+    allowed, own = _tile_sums(power), _tile_sums(np.square(mean))
+    limits = np.where(own > 0, np.sqrt(allowed / own), gain)
+    mean *= np.where(limits < gain, limits, gain).repeat(ALIGNMENT)[: mean.size]
+
+
+def _tile_sums(values: Array) -> Array:
+    """Adds each tile's upper half to its lower one, until one value is left."""
+    tiles: Array = np.zeros((ceil_div(values.size, ALIGNMENT), ALIGNMENT))
+    tiles.reshape(-1)[: values.size] = values
+    while half := tiles.shape[1] // 2:
+        tiles = tiles[:, :half] + tiles[:, half:]
+    return tiles[:, 0]
 
 
 def _stored(values: Array, job: TensorMerge) -> Array:

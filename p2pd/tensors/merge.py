@@ -11,6 +11,7 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.tensors.codecs import source_of
 from p2pd.tensors.compare import byte_order
 from p2pd.tensors.container import about
+from p2pd.tensors.delta import is_packed
 from p2pd.tensors.dtypes import Array, Progress, kind_of
 from p2pd.tensors.inventory import Inventory, require_same
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, run_merge
@@ -39,6 +40,12 @@ def require_decay(decay: float) -> None:
 
 
 def require_fit(base: Tensors, candidate: Tensors) -> None:
+    if is_packed(base.metadata) or is_packed(candidate.metadata):
+        raise P2pdError(
+            "packed_delta",
+            "The base or this candidate is a run's packed delta, and no model.",
+            "Merge heads, which `p2pd export` writes.",
+        )
     require_same(Inventory.of(base).specs, Inventory.of(candidate).specs, roles=False)
     for alias, path in base.ties.items():
         if byte_order(candidate[alias], candidate[path]):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_model
+from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -26,8 +26,9 @@ from p2pd.learner.builtin.models import base_model, files_in, with_adapter
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
-from p2pd.learner.model_state import fingerprint, named_tensors
+from p2pd.learner.model_state import describe, fingerprint, named_tensors
 from p2pd.learner.ranks import Ranks, local, topology, whole
+from p2pd.learner.replica import Replica
 from tests.learner import architectures
 from tests.learner.scripted import ScriptedDaemon
 from tests.learner.support import (
@@ -201,11 +202,26 @@ def attached(wrapper, folder, device):
     return seen
 
 
+def whitened_cut(folder, device):
+    """What rank 0 writes after the same change to an adapter and a trainable head, however sharded."""
+    model = MODELS["experts"](folder)
+    place(model, device)
+    specs = [spec for spec in describe(model) if spec.role != "frozen"]
+    with closing(Ranks()) as ranks:
+        replica, tensors = Replica(model, specs, ranks, whitens=True), named_tensors(model)
+        replica.mark()
+        for spec in specs:
+            change = torch.randn(spec.shape, generator=torch.Generator().manual_seed(len(spec.path)))
+            local(tensors[spec.path]).add_(ranks.spread(change, tensors[spec.path]))
+        replica.write_delta(folder / "cut")
+        return load_file(folder / "cut") if ranks.leads else None
+
+
 SCENARIOS = (
     {name: partial(training, name) for name in TRAININGS}
     | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
     | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
-    | {"records": records, "loading": loading}
+    | {"records": records, "loading": loading, "whitened": whitened_cut}
 )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from p2pd.learner.adapters.records import capture, reshard
 from tests.harness import ROOT, environment
-from tests.learner.rank_scenarios import TRAININGS, training
+from tests.learner.rank_scenarios import TRAININGS, training, whitened_cut
 from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,10 @@ def test_sharded_training_matches_one_rank(group, tmp_path, name):
         assert sum(rank["held"].values()) < 1.1 * sum(alone["held"].values()) / group.size
         for path, value in alone["before"].items():
             assert rank["held"][path] <= -(-len(value) // group.size) * value[0].nbytes
+
+
+def test_ranks_whiten_whole_matrices_as_one_rank_does(group, tmp_path):
+    assert distance(group["whitened"][0], whitened_cut(tmp_path, group.device)) < 0.05
 
 
 def test_no_rank_holds_the_whole_model_while_loading(group):

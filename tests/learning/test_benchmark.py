@@ -1,5 +1,6 @@
 """The learning benchmark, at a size that only shows that it is sound."""
 
+from dataclasses import replace
 from pydoc_data.topics import topics
 from xml.etree import ElementTree
 
@@ -9,20 +10,22 @@ import torch
 from benchmarks.learning import chart, text, virtual
 from benchmarks.learning.__main__ import main
 from benchmarks.learning.lab import Lab
-from benchmarks.learning.model import Model, losses
-from benchmarks.learning.report import TASKS, VARIATIONS, Report
+from benchmarks.learning.report import SCENARIOS, VARIATIONS, Report, worth
 from benchmarks.learning.text import Corpus
-from benchmarks.learning.trial import Trial, batches
+from benchmarks.learning.transformer import Transformer, losses
+from benchmarks.learning.trial import Result, Trial, batches
 
 pytestmark = pytest.mark.slow
 
-SHORT = Trial(task="scratch", steps=12, round_steps=4).training(learning_rate=0.01, warmup_steps=0)
+SHORT = Trial(task="scratch", steps=12, round_steps=4, exchange_steps=1).training(
+    learning_rate=0.01, warmup_steps=0
+)
 
 
 @pytest.fixture(scope="module")
 def corpus():
     whole = Corpus.of("\n\n".join(topics.values()))
-    return Corpus(whole.base, whole.train, whole.held_out[:16], whole.id)
+    return replace(whole, held_out=whole.held_out[:16])
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +46,14 @@ def test_nodes_read_different_rows(corpus):
 
 
 def test_models_in_one_pass_do_not_see_each_other(corpus):
-    models, rows = [Model(0), Model(1)], corpus.train[:4].unflatten(0, (2, 2))
+    models, rows = [Transformer(0), Transformer(1)], corpus.train[:4].unflatten(0, (2, 2))
     apart = torch.cat([losses([model], own[None]) for model, own in zip(models, rows, strict=True)])
     torch.testing.assert_close(losses(models, rows), apart)
 
 
 def test_a_swarm_of_one_with_a_plain_merge_is_one_node(lab):
-    trial = SHORT.replace(paces=(1,), overlap=0.0).merging(root_ema=1.0, momentum=0.0, codec="fp32")
+    trial = SHORT.replace(paces=(1,), exchange_steps=0)
+    trial = trial.merging(rule="mean", root_ema=1.0, momentum=0.0, codec="fp32")
     assert lab.result(trial).loss == pytest.approx(lab.result(trial.replace(method="alone")).loss, abs=1e-4)
 
 
@@ -61,25 +65,59 @@ def test_the_error_of_separate_means_is_their_covariance():
 
 
 def test_alternating_makes_the_merge_exact(lab):
-    trial = SHORT.replace(task="lora")
+    trial = SHORT.replace(task="lora", lora_errors=True)
     assert min(lab.result(trial).lora_errors) > 1e-3
     assert max(lab.result(trial.training(alternate=True)).lora_errors) < 1e-9
 
 
-@pytest.mark.parametrize("name", [name for name in VARIATIONS if "steps a round" not in name])
-def test_each_variation_changes_the_result(lab, name):
-    variation = VARIATIONS[name]
-    trial = SHORT.replace(task=variation.tasks[0], steps=5, round_steps=5)
-    varied = variation.change(trial)
-    assert lab.result(varied).loss != lab.result(trial).loss
+def test_nodes_on_the_same_batches_learn_as_one_does(lab):
+    one, four = (lab.result(SHORT.replace(paces=(1,) * size, reads="same")).loss for size in (1, 4))
+    assert four == pytest.approx(one, abs=0.02)
+    assert lab.result(SHORT).loss < four - 0.05
 
 
-def test_the_report_has_each_task_and_a_picture(lab, capsys):
-    report = Report(lab, Trial(task="lora", steps=4, round_steps=2).training(warmup_steps=0), seeds=1)
-    report.headline()
-    assert capsys.readouterr().out.count("Share of the gain") == len(TASKS)
-    picture = ElementTree.fromstring(chart.draw({task: report.curves(task) for task in TASKS}))
-    assert "Data-parallel" in picture.itertext()
+@pytest.mark.parametrize("task", ["scratch", "lora"])
+def test_four_times_the_rounds_take_about_the_bytes_of_protocol_1(lab, task):
+    trial = SHORT.replace(task=task, steps=16)
+    assert lab.result(trial).received_bytes < 1.2 * lab.result(trial.as_released()).received_bytes
+
+
+CHANGES = VARIATIONS | {name: scenario.change for name, scenario in SCENARIOS.items()}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_each_change_changes_the_result(lab, name):
+    trial = SHORT.replace(steps=5, round_steps=5)
+    assert lab.result(CHANGES[name](trial)).loss != lab.result(trial).loss
+
+
+def test_a_swarm_learns_the_glyphs_through_batch_norm(lab):
+    first, last = lab.result(SHORT.replace(task="glyphs", steps=40, round_steps=10, paces=(1, 1)), 2).curve
+    assert last[1] < first[1] - 0.02
+
+
+def test_worth_is_interpolated_between_the_runs_of_one_node():
+    alone = {1: 3.0, 2: 2.0, 4: 1.5}
+    assert [worth(alone, loss) for loss in (3.0, 2.0, 1.75, 1.5)] == pytest.approx([1, 2, 8**0.5, 4])
+
+
+def test_a_baseline_gets_its_best_rate_and_beta1_and_a_swarm_only_its_rate(lab, monkeypatch):
+    def result(trial):
+        distance = abs(trial.train.learning_rate - 0.002) + abs(trial.train.beta1 - 0.9)
+        return Result(curve=((1.0, distance),))
+
+    monkeypatch.setattr(lab, "result", result)
+    found = [lab.tuned(SHORT.replace(method=method)).train for method in ("parallel", "swarm")]
+    assert [(each.learning_rate, each.beta1) for each in found] == [(0.002, 0.9), (0.002, SHORT.train.beta1)]
+
+
+def test_the_report_has_each_method_and_a_picture(lab, capsys, monkeypatch):
+    monkeypatch.setattr(lab, "tuned", lambda trial, **_: trial)
+    report = Report(lab, SHORT.replace(steps=16, round_steps=2), seeds=1)
+    report.headline("scratch")
+    assert "| Data-parallel, Muon |" in capsys.readouterr().out
+    picture = ElementTree.fromstring(chart.draw({"scratch": report.curves("scratch")}))
+    assert "Swarm, protocol 1" in picture.itertext()
 
 
 def test_a_text_that_is_too_short_is_refused(tmp_path, capsys):

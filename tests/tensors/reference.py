@@ -91,9 +91,28 @@ def gain(weights, trim):
     return min(1 / math.sqrt(math.fsum(share * share for share in shares)), MAX_GAIN)
 
 
+def fold(tile):
+    tile = tile + [0.0] * (256 - len(tile))
+    while half := len(tile) // 2:
+        tile = [tile[i] + tile[i + half] for i in range(half)]
+    return tile[0]
+
+
+def amplified(steps, powers, most):
+    if most == 1:
+        return steps
+    result = []
+    for first in range(0, len(steps), 256):
+        tile, allowed = steps[first : first + 256], fold(powers[first : first + 256])
+        own = fold([step * step for step in tile])
+        factor = min(most, math.sqrt(allowed / own)) if own > 0 else most
+        result += [step * factor for step in tile]
+    return result
+
+
 def outer_step(parent, momentum, terms, tensors, settings):
     """Files in; the values of the next weights and momentum out. A term is (files, weight, scale)."""
-    new_weights, new_momentum = {}, {}
+    new_weights, new_momentum, trim = {}, {}, settings["trim"]
     weights, beta, ema = [weight for _, weight, _ in terms], settings["momentum"], settings["root_ema"]
     for tensor in tensors:
         path, is_buffer = tensor["path"], tensor["role"] == "buffer"
@@ -104,14 +123,18 @@ def outer_step(parent, momentum, terms, tensors, settings):
             for files, _, scale in terms
         ]
         heads, velocities = [], []
+        if not is_buffer:
+            columns = [[total(each[i] for each in d) * s for d, s in decoded] for i in range(len(olds))]
+            steps = [mean(column, weights, trim) for column in columns]
+            if settings.get("rule") == "whitened":
+                powers = [mean([x * x for x in column], weights, trim) for column in columns]
+                steps = amplified(steps, powers, gain(weights, trim))
         for i, old in enumerate(olds):
             if is_buffer:
                 values = [d[-1][i] if s == 1 else (d[-1][i] - old) * s + old for d, s in decoded]
-                heads.append(mean(values, weights, settings["trim"]))
+                heads.append(mean(values, weights, trim))
                 continue
-            step = mean([total(each[i] for each in d) * s for d, s in decoded], weights, settings["trim"])
-            if settings.get("rule") == "whitened":
-                step *= gain(weights, settings["trim"])
+            step = steps[i]
             if beta:
                 velocities.append(carried[i] * beta + step)
                 step += velocities[-1] * beta

@@ -21,7 +21,7 @@ from p2pd.core.records import Head, SignedGenesis, SignedHead
 from p2pd.store.store import Store
 from p2pd.tensors.exchange import describe
 from p2pd.tensors.inventory import exchanged
-from tests.tensors.support import ROOT, contents, f32
+from tests.tensors.support import ROOT, contents, f32, spec, write_delta
 
 
 @pytest.fixture
@@ -189,3 +189,10 @@ def test_the_examples_in_the_manual_work(tmp_path, monkeypatch):
     exec(blocks["python"], {})
     assert list(weights.load("merged.bpk")) == ["bias", "weight"]
     assert weights.load(blocks["json"].encode())["w"].tolist() == [[1.5, -2], [0, math.inf]]
+
+
+@pytest.mark.parametrize("codec", ["int8", "int2"])
+def test_a_packed_delta_is_shown_as_it_is_stored_and_never_merged(p2pd, tmp_path, codec):
+    write_delta(tmp_path, "d", {"w": f32(1, 2)}, [spec("w", 2)], codec).rename("delta.safetensors")
+    assert f"p2pd.codec = {codec}" in p2pd("inspect delta.safetensors")
+    assert "packed delta" in p2pd("merge --base delta.safetensors delta.safetensors -o out", code=1)

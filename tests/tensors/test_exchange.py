@@ -80,21 +80,33 @@ def test_trimming_drops_the_extremes_once_there_are_enough_terms(tmp_path, trim,
     assert contents(head) == contents(filled(expected))
 
 
+def gain_on(folder, cuts, shares, trim=0.0):
+    """How many times longer the step is than under the plain mean. Buffers must not differ."""
+    terms = [Term((write_delta(folder, i, cut, SPECS),), shares[i]) for i, cut in enumerate(cuts)]
+    plain, gained = (
+        step(folder, filled(0), terms, settings={"rule": rule, "trim": trim})[0]
+        for rule in ("mean", "whitened")
+    )
+    assert gained["mean"].tolist() == plain["mean"].tolist()
+    return np.linalg.norm(gained["w"]) / np.linalg.norm(plain["w"])
+
+
 @pytest.mark.parametrize(
-    ("weights_", "trim", "gain"),
-    [
-        ([7], 0, 1),
-        ([3, 4], 0, 7 / 5),
-        ([1e-200] * 4, 0, 2),
-        ([1] * 100, 0, MAX_GAIN),
-        ([1, 2, 3, 4, 500], 0.2, 2),
-    ],
+    ("shares", "gain"), [([7], 1), ([3, 4], 7 / 5), ([1e-200] * 4, 2), ([1] * 30, MAX_GAIN)], ids=str
 )
-def test_the_gain_follows_the_authors_and_leaves_buffers_alone(tmp_path, weights_, trim, gain):
-    paths = (write_delta(tmp_path, "d", filled(5), SPECS),)
-    terms = [Term(paths, weight) for weight in weights_]
-    head, _ = step(tmp_path, filled(0), terms, settings={"rule": "whitened", "trim": trim})
-    assert (head["scalar"], head["mean"][0]) == pytest.approx((5 * gain, 5))
+def test_the_gain_of_independent_deltas_follows_their_authors(tmp_path, shares, gain):
+    rng = np.random.default_rng(4)
+    assert gain_on(tmp_path, [noise(rng) for _ in shares], shares) == pytest.approx(gain, rel=0.05)
+
+
+@pytest.mark.parametrize("trim", [0, 0.2])
+def test_deltas_that_agree_get_no_gain(tmp_path, trim):
+    assert gain_on(tmp_path, [noise(np.random.default_rng(4))] * 9, [1] * 9, trim) == pytest.approx(1)
+
+
+def test_a_delta_that_is_trimmed_away_cannot_raise_the_gain(tmp_path):
+    cuts = [noise(np.random.default_rng(4))] * 4 + [filled(1e6)]
+    assert gain_on(tmp_path, cuts, [1, 1, 1, 1, 500], trim=0.2) == pytest.approx(1)
 
 
 @seeded
@@ -141,7 +153,7 @@ def test_the_bytes_depend_on_no_thread_count_or_block_size(tmp_path, codec):
     terms = [
         Term((write_delta(tmp_path, i, noise(rng, specs), specs, codec),), i + 0.1, 1.0) for i in range(3)
     ]
-    parent, settings = noise(rng, specs), {"codec": codec, "momentum": 0.6, "root_ema": 0.9}
+    parent, settings = noise(rng, specs), {"codec": codec, "momentum": 0.6, "rule": "whitened"}
     results = {
         tuple(
             map(

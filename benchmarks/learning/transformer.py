@@ -12,7 +12,7 @@ from torch.nn import functional
 from benchmarks.learning.text import LENGTH, VOCABULARY
 from p2pd.core.learning import AdapterSettings
 
-WIDTH, HEADS, LAYERS = 32, 2, 2
+LAYERS, HEAD_WIDTH = 2, 16
 _ADAPTER = AdapterSettings()
 _SHAPES = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
 
@@ -26,30 +26,29 @@ class Projection(nn.Linear):
         self.lora_B = nn.ModuleDict({"default": b})
 
 
-class Model(nn.Module):
-    def __init__(self, seed: int, base: dict[str, Tensor] | None = None) -> None:
+class Transformer(nn.Module):
+    def __init__(self, seed: int, width: int = 32, base: dict[str, Tensor] | None = None) -> None:
         """With `base`, those weights are frozen under an adapter on every hidden matrix."""
         super().__init__()
         torch.manual_seed(seed)
-        self.embed_tokens = nn.Parameter(0.1 * torch.randn(VOCABULARY, WIDTH))
-        self.embed_places = nn.Parameter(0.1 * torch.randn(LENGTH, WIDTH))
+        self.embed_tokens = nn.Parameter(0.1 * torch.randn(VOCABULARY, width))
+        self.embed_places = nn.Parameter(0.1 * torch.randn(LENGTH, width))
         hidden = {
-            f"{name}{layer}": Projection(inputs * WIDTH, outputs * WIDTH, bias=False)
+            f"{name}{layer}": Projection(inputs * width, outputs * width, bias=False)
             for layer in range(LAYERS)
             for name, (inputs, outputs) in _SHAPES.items()
         }
         self.hidden = nn.ModuleDict(hidden)
-        self.lm_head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.lm_head = nn.Linear(width, VOCABULARY, bias=False)
         if base:
             self.load_state_dict(base)
             self.requires_grad_(False)
             for projection in hidden.values():
                 projection.add_adapter()
         self.tensors = dict(self.named_parameters())
-        self.trainable = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
 
 
-def losses(models: Sequence[Model], rows: Tensor) -> Tensor:
+def losses(models: Sequence[Transformer], rows: Tensor) -> Tensor:
     """Each model's mean loss on its own rows, which are `[model, row, token]`."""
 
     def stacked(path: str) -> Tensor:
@@ -63,27 +62,17 @@ def losses(models: Sequence[Model], rows: Tensor) -> Tensor:
         return x.bmm(weight.mT)
 
     def normed(x: Tensor) -> Tensor:
-        return functional.layer_norm(x, (WIDTH,))
+        return functional.layer_norm(x, x.shape[-1:])
 
-    count = len(models)
+    count, width = len(models), models[0].lm_head.in_features
     inputs = rows[..., :-1] + VOCABULARY * torch.arange(count).view(-1, 1, 1)
     x = functional.embedding(inputs, stacked("embed_tokens").flatten(0, 1))
     x = (x + stacked("embed_places").unsqueeze(1)).flatten(1, 2)
     for layer in range(LAYERS):
-        qkv = project(normed(x), f"hidden.qkv{layer}").view(-1, LENGTH, 3, HEADS, WIDTH // HEADS)
+        qkv = project(normed(x), f"hidden.qkv{layer}").view(-1, LENGTH, 3, width // HEAD_WIDTH, HEAD_WIDTH)
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + project(attended.transpose(1, 2).reshape(x.shape), f"hidden.out{layer}")
         x = x + project(project(normed(x), f"hidden.up{layer}").relu(), f"hidden.down{layer}")
     logits = project(normed(x), "lm_head").flatten(0, 1)
     return functional.cross_entropy(logits, rows[..., 1:].flatten(), reduction="none").view(count, -1).mean(1)
-
-
-def backpropagate(models: Sequence[Model], rows: Tensor) -> None:
-    torch.autograd.backward(losses(models, rows).sum())
-
-
-def held_out_loss(model: Model, rows: Tensor) -> float:
-    with torch.no_grad():
-        totals = [float(losses([model], part[None])) * len(part) for part in torch.split(rows, 64)]
-    return sum(totals) / len(rows)
