@@ -9,9 +9,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from p2pd.core.canonical import Count, Id, Record
+from p2pd.core.budget import Budget
+from p2pd.core.canonical import Count, Id, Record, added
+from p2pd.core.extras import DatasetSize, Elapsed
 from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
-from p2pd.core.manifest import RunSettings
+from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
 
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
@@ -24,11 +26,20 @@ class Describe(Record):
 
 class Description(Record):
     peer_id: str
-    settings: RunSettings
+    settings: RunSettings  # as nearly as release 0.1.0 can read them
     handover_folder: str
     may_found: bool  # there is no genesis, and this node founded the run and holds the owner's key
     genesis: Genesis | None = None  # set once the node also holds the base and a tip
     base_folder: str | None = None  # the base's files under their own names
+    manifest: Manifest | None = None  # release 0.1.0 does not say
+
+    @property
+    def protocol(self) -> int:
+        return self.manifest.version if self.manifest else 1
+
+    @property
+    def run_settings(self) -> RunSettings:
+        return self.manifest.settings if self.manifest else self.settings
 
 
 class Found(Record):
@@ -52,6 +63,7 @@ class Attach(Record):
     schema_hash: Id
     layout_hash: Id
     base_fingerprint: Id
+    protocol: Count | None = added()  # the run's, if it is above 1 and the learner knows what that asks of it
 
 
 class Orders(Record):
@@ -65,6 +77,8 @@ class Orders(Record):
     count: Count | None = None
     claims: dict[str, Claim] = Field(default_factory=dict)  # by author
     committed: Count | None = None  # cuts with a lower `sequence` are dealt with; release 0.1.0 does not say
+    budget: Budget | None = None  # release 0.1.0 has only `count`
+    progress: float | None = None  # the share of it that the tip has spent
 
 
 class Cut(Record):
@@ -76,20 +90,21 @@ class Cut(Record):
     loss: float | None = None
     coverage: Coverage | None = None
     # The `cuts` of the latest orders. A daemon that gives no `committed` refuses this field.
-    order: Count | None = Field(default=None, exclude_if=lambda order: order is None)
+    order: Count | None = added()
+    # Only in runs of protocol 2, whose daemons know them.
+    overhead_s: Elapsed | None = added()  # spent in cutting and adopting since the last cut
+    data: DatasetSize | None = added()
 
 
 class Progress(Record):
-    """A sign of life from `step`, at most once a second. Totals are since attaching."""
+    """A sign of life from `step`, about once a second and before each cut. Totals are since attaching."""
 
     op: Literal["progress"] = "progress"
     steps: Count
     work: Count
     loss: float | None = None
-    elapsed_s: Annotated[float, Field(ge=0, le=1e12)] = 0.0
-    waited_s: Annotated[float, Field(ge=0, le=1e12)] = (
-        0.0  # of that, inside `step`: cutting, adopting, paused
-    )
+    elapsed_s: Elapsed = 0.0
+    waited_s: Elapsed = 0.0  # of that, inside `step`: cutting, adopting, paused
 
 
 class Reset(Record):

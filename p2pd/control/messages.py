@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from p2pd.core.budget import Budget
 from p2pd.core.canonical import Count, Record
 from p2pd.core.events import Event
 from p2pd.core.records import SignedAmendment, SignedHead
@@ -75,6 +76,10 @@ class TimingReport(Record):
     grace_s: float
     takeover_s: float
     until_cut_s: float | None  # 0 once this round's cut is made; None if the node is not training
+    window_limit: str = "setting"  # what keeps the window from being shorter
+    step_s: float | None = None  # this and the next two are the swarm's, as the tip's candidates report them
+    exchange_s: float | None = None
+    overhead_s: float | None = None
 
 
 class TransferReport(Record):
@@ -100,6 +105,10 @@ class StatusReport(Record):
     epoch: int | None
     tip_age_s: float | None
     count: int | None
+    protocol: int | None = None
+    budget: Budget | None = None
+    progress: float | None = None
+    eta_s: float | None = None
     min_peers: int | None
     eval_loss: float | None
     best_round: int | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from p2pd.core.canonical import Record, added
+from p2pd.core.text import duration_text
 from p2pd.core.units import as_seconds, as_work
 
 UNITS = ("count", "work", "epochs", "duration")
@@ -42,6 +43,17 @@ class Budget(Record):
     @property
     def unit(self) -> str | None:
         return next((unit for unit in UNITS if getattr(self, unit) is not None), None)
+
+    @property
+    def text(self) -> str:
+        """As in "the run ends at ..."."""
+        if self.count:
+            return f"round {self.count}"
+        if self.work:
+            return f"{self.work:,} work"
+        if self.epochs:
+            return f"{self.epochs:g} epoch(s)"
+        return f"{duration_text(self.duration)} of training" if self.duration else "no point"
 
     @property
     def budget(self) -> "Budget":

@@ -21,7 +21,7 @@ from pydantic import (
 from p2pd.core.canonical import Name, Record, first_problem
 from p2pd.core.errors import UsageError, newer_format
 from p2pd.core.learning import ModelSettings
-from p2pd.core.manifest import RunSettings, Version
+from p2pd.core.manifest import Manifest, RunSettings, Version
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.run_defaults import with_defaults
 from p2pd.core.text import UNDECODED, as_text, printable
@@ -146,8 +146,12 @@ class RunFile(RunSettings):
     def shared(self) -> RunSettings:
         """What the manifest holds."""
         model = ModelSettings(quantization=self.model.quantization) if self.model else None
-        shared = {name: getattr(self, name) for name in RunSettings.model_fields}
-        return with_defaults(RunSettings(**shared | {"model": model}), self.protocol)
+        shared: dict[str, Any] = {name: getattr(self, name) for name in RunSettings.model_fields}
+        shared["model"] = model
+        return with_defaults(RunSettings(**shared), self.protocol)
+
+    def manifest(self, owner: str) -> Manifest:
+        return Manifest(version=self.protocol, owner=owner, settings=self.shared())
 
 
 def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:

@@ -16,7 +16,7 @@ from p2pd.core.keys import Key, signed_by
 from p2pd.core.membership import Credential, Grant, time_text
 from p2pd.core.network import MAX_ADDRESSES, Address, parse_address
 
-VERSION = 1
+NEWEST = 2  # a token's format is its run's protocol, so a release that could not take part refuses it
 MAX_TOKEN_CHARS = 8192
 
 _CHECKSUM_BYTES = 4
@@ -25,8 +25,8 @@ _SHAPE = re.compile(r"p2pd([0-9]{1,4})_(.*)")
 _WRAPPING = re.compile(r"[\s'\"`\ufeff\u200b-\u200d\u2018\u2019\u201c\u201d]")
 
 
-def _checksum(body: bytes) -> bytes:
-    return blake3(b"p2pd/1/token\0" + body).digest(_CHECKSUM_BYTES)
+def _checksum(body: bytes, protocol: int) -> bytes:
+    return blake3(f"p2pd/{protocol}/token\0".encode() + body).digest(_CHECKSUM_BYTES)
 
 
 def _damaged(how: str) -> UsageError:
@@ -44,6 +44,7 @@ class Token:
     bootstrap: tuple[str, ...]
     grant_signature: str = field(repr=False)
     invite_seed: bytes = field(repr=False)
+    protocol: int = 1
 
     @classmethod
     def issue(
@@ -53,6 +54,7 @@ class Token:
         bootstrap: Sequence[str] = (),
         name: str | None = None,
         expires_at: int | None = None,
+        protocol: int = 1,
     ) -> Self:
         invite = Key.generate()
         try:
@@ -60,7 +62,8 @@ class Token:
         except ValidationError as error:
             raise UsageError("bad_invite", f"Cannot make this invite: {first_problem(error)}.") from None
         addresses = dict.fromkeys(parse_address(address, peer=True) for address in bootstrap)
-        return cls(owner.public, grant, tuple(addresses)[:MAX_ADDRESSES], owner.sign(grant.id), invite.seed)
+        places = tuple(addresses)[:MAX_ADDRESSES]
+        return cls(owner.public, grant, places, owner.sign(grant.id), invite.seed, protocol)
 
     @property
     def run(self) -> str:
@@ -86,7 +89,7 @@ class Token:
                 places,
             ]
         )
-        return f"p2pd{VERSION}_{base58.b58encode(body + _checksum(body)).decode()}"
+        return f"p2pd{self.protocol}_{base58.b58encode(body + _checksum(body, self.protocol)).decode()}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -94,11 +97,11 @@ class Token:
         word = _WRAPPING.sub("", text)
         match = _SHAPE.fullmatch(word)
         if not match or len(word) > MAX_TOKEN_CHARS:
-            raise _damaged(f"is not a p2pd token, which is one long word that starts with p2pd{VERSION}_")
-        if int(match[1]) != VERSION:
+            raise _damaged("is not a p2pd token, which is one long word that starts with p2pd1_ or p2pd2_")
+        if not 1 <= (protocol := int(match[1])) <= NEWEST:
             raise UsageError(
                 "token_version",
-                f"The token has format {int(match[1])}, and this p2pd reads format {VERSION}.",
+                f"The token has format {protocol}, and this p2pd reads up to format {NEWEST}.",
                 "Install the release of p2pd that the owner runs.",
             )
         try:
@@ -106,10 +109,10 @@ class Token:
         except ValueError:
             raise _damaged("holds characters that no token does") from None
         body = data[:-_CHECKSUM_BYTES]
-        if data[-_CHECKSUM_BYTES:] != _checksum(body):
+        if data[-_CHECKSUM_BYTES:] != _checksum(body, protocol):
             raise _damaged("is cut short or mistyped")
         try:
-            token = cls._from_body(body)
+            token = cls._from_body(body, protocol)
         except (ValueError, TypeError, P2pdError):
             raise _damaged("is malformed") from None
         if not signed_by(token.owner, token.grant.id, token.grant_signature):
@@ -117,7 +120,7 @@ class Token:
         return token
 
     @classmethod
-    def _from_body(cls, body: bytes) -> Self:
+    def _from_body(cls, body: bytes, protocol: int) -> Self:
         match unpack(body):
             case (bytes(run), bytes(key), bytes(seed), bytes(signature), name, expires_at, tuple(places)):
                 owner = peer_id = base58.b58encode(key).decode()
@@ -130,7 +133,7 @@ class Token:
                     else:
                         raise ValueError("not an address")
                 grant = Grant(run=run.hex(), invite=Key(seed).public, name=name, expires_at=expires_at)
-                return cls(owner, grant, tuple(bootstrap), signature.hex(), seed)
+                return cls(owner, grant, tuple(bootstrap), signature.hex(), seed, protocol)
         raise ValueError("not the fields of a token")
 
     def enrol(self, peer_id: str) -> Credential:

@@ -1,20 +1,20 @@
 """The signed records that make up a run's history.
 
-An id covers a record's body and no signature. Who proposed a head stands outside its body, so two
-nodes that make the same merge make one head.
+An id covers a record's body and no signature. A record's version is its run's protocol.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from p2pd.core.budget import RoundCount
-from p2pd.core.canonical import Addressed, Count, Id, Record, digest
+from p2pd.core.budget import Budget
+from p2pd.core.canonical import Addressed, Count, Id, Record, added, digest
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
+from p2pd.core.extras import DatasetId, Elapsed, ExtrasText, PassWork
 from p2pd.core.genesis import Genesis
 from p2pd.core.keys import Key, PeerId, Signature, signed_by
-from p2pd.core.manifest import Manifest, MinPeers, Window
+from p2pd.core.manifest import Manifest, MinPeers, Version, Window, rounds_beyond_protocol_1
 from p2pd.core.membership import Credential
 
 MAX_HEAD_CANDIDATES = 1024
@@ -25,6 +25,24 @@ MAX_TOTAL = 1 << 62  # of a head's work or round, so that its child's still fit 
 
 AttachId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 Work = Annotated[int, Field(gt=0, le=MAX_WORK)]
+PeerIds = Annotated[tuple[PeerId, ...], Field(max_length=MAX_HEAD_CANDIDATES)]
+
+
+class RunRecord(Addressed):
+    """A record of one run. `since_2` lists the fields that protocol 1 lacks."""
+
+    since_2: ClassVar[tuple[str, ...]]
+
+    version: Version = 1
+    run: Id
+
+    @model_validator(mode="after")
+    def _fits_its_version(self) -> Self:
+        if self.version == 1:
+            for name in self.since_2:
+                if getattr(self, name) is not None:
+                    raise ValueError(f"version 1 has no `{name}`")
+        return self
 
 
 class Start(Record):
@@ -39,7 +57,7 @@ class Start(Record):
 class Coverage(Record):
     """How far the nodes that hold one dataset have got through it, as one of them knows."""
 
-    dataset: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
+    dataset: DatasetId
     passes: Annotated[int, Field(ge=0, le=MAX_PASSES)]
     taken: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]+$", max_length=LOTS // 4)]  # a bit a lot
 
@@ -51,11 +69,10 @@ class Claim(Record):
     work: Work
 
 
-class Candidate(Addressed):
+class Candidate(RunRecord):
     domain = "candidate"
+    since_2 = ("clock_s", "pass_work", "extras")
 
-    version: Literal[1] = 1
-    run: Id
     author: PeerId
     attach_id: AttachId
     sequence: Count
@@ -68,6 +85,9 @@ class Candidate(Addressed):
     delta: ArtifactRef
     last: Literal[True] | None = None  # its author is stopping or pausing, and is not to be waited for
     coverage: Coverage | None = None
+    clock_s: Elapsed | None = added()  # how long the run has trained, by its author's clock
+    pass_work: PassWork | None = added()  # its author's figure for one pass over all the swarm's data
+    extras: ExtrasText | None = added()
 
     @property
     def slot(self) -> tuple[str, str, int]:
@@ -85,11 +105,10 @@ class Contribution(Record):
     scale: Annotated[float, Field(ge=0, le=1)]  # below 1 when the norm was capped
 
 
-class Head(Addressed):
+class Head(RunRecord):
     domain = "head"
+    since_2 = ("passed_over", "clock_s", "passes")
 
-    version: Literal[1] = 1
-    run: Id
     epoch: Count
     round: Count
     parent: Id  # in round 0, the id of the genesis
@@ -98,10 +117,15 @@ class Head(Addressed):
     work: Count  # the whole chain's
     weights: ArtifactRef
     momentum: ArtifactRef | None = None
+    # Ranked before the proposer, yet silent. The next round does not wait for them.
+    passed_over: Annotated[PeerIds, Field(min_length=1)] | None = added()
+    clock_s: Elapsed | None = added()  # the whole chain's, like `passes`; None until there is any
+    passes: Annotated[float, Field(gt=0)] | None = added()
 
     @classmethod
-    def first(cls, genesis: Genesis) -> Self:
+    def first(cls, genesis: Genesis, protocol: Version = 1) -> Self:
         return cls(
+            version=protocol,
             run=genesis.run,
             epoch=0,
             round=0,
@@ -121,21 +145,26 @@ class Head(Addressed):
         return (self.weights, self.momentum) if self.momentum else (self.weights,)
 
 
-class Amendment(Addressed):
+class Amendment(RunRecord, Budget):
     """A numbered change by the owner. It binds the heads that count it, so earlier ones stay valid."""
 
     domain = "amendment"
+    since_2 = ("previous",)
 
-    version: Literal[1] = 1
-    run: Id
     number: Annotated[int, Field(ge=1, le=1 << 16)]
     after: Id  # the owner's tip at the time
-    count: RoundCount | None = None
+    previous: Id | None = added()  # the amendment before this one
     window: Window | None = None
     min_peers: MinPeers | None = None
     rollback: Id | None = None  # the head that opens the next epoch
     revoke_grant: Id | None = None
     revoke_peer: PeerId | None = None
+
+    @model_validator(mode="after")
+    def _fits_protocol_1(self) -> Self:
+        if self.version == 1 and (beyond := rounds_beyond_protocol_1(self, self.window)):
+            raise ValueError(f"this run has protocol 1, which cannot express `{beyond[0]}`")
+        return self
 
 
 def _check_signature(what: str, public: str, record_id: str, signature: str) -> None:
@@ -146,6 +175,15 @@ def _check_signature(what: str, public: str, record_id: str, signature: str) -> 
 def _check_run(what: str, run: str, manifest: Manifest) -> None:
     if run != manifest.id:
         raise Refusal("wrong_run", f"The {what} is from another run.")
+
+
+def _check_record(record: RunRecord, manifest: Manifest) -> None:
+    _check_run(record.domain, record.run, manifest)
+    if record.version != manifest.version:
+        raise Refusal(
+            "wrong_version",
+            f"The {record.domain} has version {record.version}, in a run of protocol {manifest.version}.",
+        )
 
 
 class SignedGenesis(Record):
@@ -162,7 +200,7 @@ class SignedAmendment(Record):
     signature: Signature
 
     def verify(self, manifest: Manifest) -> None:
-        _check_run("amendment", self.amendment.run, manifest)
+        _check_record(self.amendment, manifest)
         _check_signature("amendment", manifest.owner, self.amendment.id, self.signature)
 
 
@@ -176,7 +214,7 @@ class SignedCandidate(Record):
         return cls(candidate=candidate, credential=credential, signature=key.sign(candidate.id))
 
     def verify(self, manifest: Manifest) -> None:
-        _check_run("candidate", self.candidate.run, manifest)
+        _check_record(self.candidate, manifest)
         self.credential.check(manifest.id, manifest.owner)
         if self.credential.peer_id != self.candidate.author:
             raise Refusal("not_a_member", "The candidate carries another peer's credential.")
@@ -188,8 +226,7 @@ class SignedHead(Record):
 
     head: Head
     candidates: Annotated[tuple[SignedCandidate, ...], Field(max_length=MAX_HEAD_CANDIDATES)]
-    # Ranked before the proposer, yet silent. The next round does not wait for them.
-    passed_over: Annotated[tuple[PeerId, ...], Field(max_length=MAX_HEAD_CANDIDATES)]
+    passed_over: PeerIds  # in version 1, where the head has no place for it
     credential: Credential
     signature: Signature
 
@@ -198,6 +235,8 @@ class SignedHead(Record):
         listed = sorted(id_ for part in self.head.contributions for id_ in part.candidates)
         if listed != [signed.candidate.id for signed in self.candidates]:
             raise ValueError("the candidates must be those that the head lists, in id order")
+        if self.passed_over and self.head.version > 1:
+            raise ValueError("`passed_over` belongs inside the head")
         return self
 
     @classmethod
@@ -223,7 +262,7 @@ class SignedHead(Record):
         return self.credential.peer_id
 
     def verify(self, manifest: Manifest) -> None:
-        _check_run("head", self.head.run, manifest)
+        _check_record(self.head, manifest)
         self.credential.check(manifest.id, manifest.owner)
         _check_signature(
             "head", self.proposer, digest("proposal", [self.head.id, self.passed_over]), self.signature

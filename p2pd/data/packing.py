@@ -27,6 +27,7 @@ class Packer:
 
     def __init__(self, blocks: Iterable[list[Example]], encoder: Encoder, length: int) -> None:
         self.in_hand: list[Piece] = []
+        self.blocks_read = self.work_read = 0
         self._blocks, self._encoder, self._length = iter(blocks), encoder, length
 
     def take(self, rows: int) -> np.ndarray:
@@ -73,10 +74,16 @@ class Packer:
                 break
             pieces = [piece for piece in self._encoder.pieces(block) if len(piece.tokens)]
             self.in_hand += pieces
+            self.blocks_read += 1
+            self.work_read += sum(map(_piece_work, pieces))
             barren = 0 if pieces else barren + 1
             if barren > _BARREN_BLOCKS:
                 raise _nothing_to_learn("data", self._length)
         return bool(self.in_hand)
+
+
+def _piece_work(piece: Piece) -> int:
+    return len(piece.tokens) if piece.labels is None else int((piece.labels[1:] != IGNORED).sum())
 
 
 def work_in(batch: Any) -> int:

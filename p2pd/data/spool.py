@@ -50,6 +50,12 @@ class SpoolState(Record):
     refusal: tuple[str, str] | None = None  # what is wrong with the data, and the remedy
     failure: str | None = None  # why writing stopped; unlike a refusal, worth another try
 
+    @property
+    def all_blocks(self) -> int:
+        """Until the writer has got to the end, guessed from the size of the files."""
+        size_bytes = 0 if self.complete else int(self.identity.partition("+")[2] or 0)
+        return max(self.blocks, size_bytes // self.block_characters)
+
 
 def block_characters(sequence_length: int) -> int:
     """A block holds a few rows: enough for most to be unbroken text, few enough to mix a batch."""

@@ -60,10 +60,13 @@ def attach(
                 schema_hash=genesis.schema_hash,
                 layout_hash=genesis.layout_hash,
                 base_fingerprint=genesis.base.fingerprint,
+                protocol=description.protocol if description.protocol > 1 else None,
             ),
             description,
         )
-        return Swarm(link, Replica(model, genesis.exchanged, link.ranks), optimizer, orders, patience_s)
+        whitens = description.run_settings.merge.whitens
+        replica = Replica(model, genesis.exchanged, link.ranks, whitens=whitens)
+        return Swarm(link, replica, optimizer, orders, patience_s)
     except BaseException:
         link.close()
         raise

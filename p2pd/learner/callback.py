@@ -8,12 +8,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from p2pd.core.canonical import digest
 from p2pd.core.errors import UsageError
 from p2pd.learner.attach import PATIENCE_S, attach
 from p2pd.learner.model_state import unwrap
 from p2pd.learner.swarm import Swarm
+from p2pd.learner.trainer_data import TrainerData
 
 _REFUSED = {
     "deepspeed": "DeepSpeed keeps its own copy of the weights, which would undo every adopted head.",
@@ -27,6 +29,7 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
     """Training ends with the run, or when the Trainer's steps do. The model is then exactly a head.
 
     In the second case it waits for the nodes that still train, or with `wait=False` for its own work only.
+    With `schedule=True`, the Trainer's learning rate follows the run's progress in place of its own steps.
     The other arguments are those of `p2pd.attach`.
     """
 
@@ -36,7 +39,10 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         base_id: str | None = None,
         patience_s: float = PATIENCE_S,
         wait: bool = True,
+        schedule: bool = False,
     ) -> None:
+        self._drives_schedule = schedule
+        self._data: TrainerData | None = None
         self.swarm: Swarm | None = None
         self._home, self._base_id, self._patience_s, self._wait = home, base_id, patience_s, wait
         self._training, self._evaluating = ExitStack(), ExitStack()
@@ -52,10 +58,13 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         self.swarm, self._settled = self._training.enter_context(swarm), False
         hook = torch.compiler.disable(self._note_pass)  # type: ignore[no-untyped-call]
         self._training.enter_context(model.register_forward_hook(hook, with_kwargs=True))
+        self._data = TrainerData.of(parts["train_dataloader"], args.world_size)
         _make_order_own(parts["train_dataloader"], swarm.peer_id, args.seed)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._leave_head()
+        if self._drives_schedule and self.swarm and self.swarm.progress is not None:
+            _move_schedule(parts["lr_scheduler"], self.swarm.progress * state.max_steps)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._batches += 1
@@ -71,6 +80,8 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         for _work, loss, is_share in passes:
             if loss is not None:
                 losses.append(float(loss * (ranks if is_share else 1 / len(passes))))
+        if self._data:
+            self.swarm.record_dataset(self._data.name, self._data.pass_work(work, batches))
         self.swarm.step(work, sum(losses) if losses else None)
         if self.swarm.finished and not control.should_training_stop:
             control.should_training_stop = True
@@ -132,6 +143,19 @@ def _refuse_other_modes(args: Any, state: Any) -> None:
             "A Trainer cannot join a run during `hyperparameter_search`.",
             "Search without the callback.",
         )
+
+
+def _move_schedule(scheduler: Any, step: float) -> None:
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
+    if not isinstance(scheduler, LambdaLR):
+        raise UsageError(
+            "unsupported_trainer",
+            f"A {type(scheduler).__name__} cannot follow the run's progress.",
+            "Choose an `lr_scheduler_type` such as linear or cosine, or leave `schedule=True` out.",
+        )
+    groups = scheduler.optimizer.param_groups
+    for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = base * factor(step)  # type: ignore[arg-type, operator]
 
 
 def _size(args: Any, inputs: Mapping[str, Any]) -> int:

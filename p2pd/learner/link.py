@@ -104,6 +104,16 @@ class DaemonLink:
         assert self._seat
         return self._seat[1].peer_id
 
+    @property
+    def protocol(self) -> int:
+        assert self._seat
+        return self._seat[1].protocol
+
+    @property
+    def run(self) -> str:
+        assert self._seat and self._seat[1].genesis
+        return self._seat[1].genesis.run
+
     def report(self, report: Record) -> None:
         if not isinstance(report, Cut) or self._order is None:
             self._daemon.send(report)

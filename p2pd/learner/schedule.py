@@ -5,6 +5,7 @@ import math
 from p2pd.core.learning import TrainSettings
 
 _WARMUP_SHARE = 0.1  # of the run, by default
+_ENDLESS_WARMUP_ROUNDS = 10  # for a run without a budget
 _LATE_SHARE = 0.3  # of the rounds after the warm-up, over which a "late" decay falls
 
 
@@ -18,11 +19,22 @@ class Schedule:
         self._saw_it_begin = False
         self._round_steps: int | None = None  # in the last round that this node saw whole
 
-    def next_rate(self, round_: int, count: int | None, warm_steps: int) -> float:
-        """The rate of the next step, which is number `warm_steps` since the optimizer's state was empty."""
-        own = min(1.0, warm_steps / (self._settings.warmup_steps or 1))
-        shared = self._share(self._advance(round_), count)
-        return self._settings.learning_rate * own * shared
+    def next_rate(
+        self, round_: int, count: int | None, warm_steps: int, progress: float | None = None
+    ) -> float:
+        """The rate of the next step, which is number `warm_steps` since the optimizer's state was empty.
+
+        `progress` is the share that is spent of a budget in any other unit than `count`.
+        """
+        place = self._advance(round_)
+        length: float | None = count
+        if count is None and progress is not None:
+            length = place / max(progress, 1e-9)  # in rounds, if the run goes on as it has
+        return self.own_rate(warm_steps) * self._share(place, length)
+
+    def own_rate(self, warm_steps: int) -> float:
+        """With the optimizer's own warm-up alone."""
+        return self._settings.learning_rate * min(1.0, warm_steps / (self._settings.warmup_steps or 1))
 
     def _advance(self, round_: int) -> float:
         """Count a step, and return the run's progress in rounds."""
@@ -37,10 +49,10 @@ class Schedule:
         # A round that drags on holds its last rate, which is never zero.
         return round_ + (min(self._steps, self._round_steps) - 0.5) / self._round_steps
 
-    def _share(self, progress: float, count: int | None) -> float:
+    def _share(self, progress: float, count: float | None) -> float:
         warmup = self._settings.warmup_rounds
         if warmup is None:
-            warmup = _WARMUP_SHARE * (count or 0)
+            warmup = _ENDLESS_WARMUP_ROUNDS if count is None else _WARMUP_SHARE * count
         if progress < warmup:
             return progress / warmup
         if count is None or count <= warmup or self._settings.decay == "none":

@@ -15,15 +15,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Reset
+from p2pd.core.budget import Budget
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.extras import DatasetSize
 from p2pd.core.records import LOTS, MAX_WORK, Coverage
 from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
+from p2pd.learner.progress import ProgressMeter
 from p2pd.learner.reconnect import reconnect
 from p2pd.learner.replica import Replica
 
 _PROGRESS_S = 1.0
+_EARLY_STEPS = 8  # each is reported, since round 1 is timed by them
 
 log = logging.getLogger("p2pd")
 
@@ -71,6 +75,7 @@ class Swarm:
         self._patience_s = patience_s
         self._coverage: Coverage | None = None
         self._reading: Reading | None = None
+        self._data: DatasetSize | None = None
         self._link, self._ranks = link, link.ranks
         self._replica = replica
         self._optimizer = optimizer
@@ -86,7 +91,9 @@ class Swarm:
         self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
         self._cuts_served = orders.cuts
         self._attached_at = self._counted_at = time.monotonic()
-        self._waited_s = 0.0
+        self._waited_s = self._overhead_s = 0.0
+        self._meter = ProgressMeter()
+        self._note_progress()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +108,7 @@ class Swarm:
 
     @property
     def finished(self) -> bool:
-        """The run has reached its count, and the model is exactly its last head."""
+        """The run has spent its budget, and the model is exactly its last head."""
         return self._finished
 
     @property
@@ -123,6 +130,14 @@ class Swarm:
     def count(self) -> int | None:
         """The round at which the run ends, if it has one."""
         return self._orders.count
+
+    @property
+    def progress(self) -> float | None:
+        """The share of the run's budget that is spent, from 0 to 1, or None if it has none.
+
+        It moves with each step, and alike on fast, slow and late nodes, so a schedule can follow it.
+        """
+        return self._meter.value
 
     @property
     def cuts(self) -> int:
@@ -165,9 +180,16 @@ class Swarm:
         news = self._listen(0)
         # Whether rank 0 has news rides on this sum, so that a quiet step costs one collective.
         heard = 0 if news is None else 1
-        total, loss_sum, weight_sum, any_heard = self._ranks.sum(amount, weighted_loss, weight, heard)
+        took_s = time.monotonic() - self._counted_at if self._ranks.leads else 0.0
+        total, loss_sum, weight_sum, any_heard, took_s = self._ranks.sum(
+            amount, weighted_loss, weight, heard, took_s
+        )
         if total > 0:
+            self._require_dataset()
             self._steps += 1
+            self._meter.step(int(total), took_s, self._data.work if self._data else None)
+            if self._steps <= _EARLY_STEPS:
+                self._progress_due = 0.0
         self._work += int(total)
         self._total_work += int(total)
         self._cut_loss.add(loss_sum, weight_sum)
@@ -246,6 +268,17 @@ class Swarm:
             bits = operator.index(taken)
             self._coverage = Coverage(dataset=dataset, passes=operator.index(passes), taken=f"{bits:x}")
 
+    def record_dataset(self, name: str, work: SupportsIndex) -> None:
+        """Say what this node trains on, and how much work one pass over it is. A budget in `epochs` needs it.
+
+        Nodes that give one `name` share a dataset, and it counts once. Peers see only a hash of the name.
+        Call it before the first step, and again whenever you have a better figure.
+        """
+        self._require_open()
+        with _checking_data("a name, and the work of one pass as a whole number above 0"):
+            dataset = digest("dataset", [self._link.run, name])[:16]
+            self._data = DatasetSize(dataset=dataset, work=operator.index(work))
+
     def record_data(
         self, *, passes: int = 0, shared_with: int = 0, skipped: int = 0, truncated: int = 0, empty: int = 0
     ) -> None:
@@ -280,6 +313,22 @@ class Swarm:
         return news is not None
 
     def _obey(self, *, fresh: bool) -> None:
+        if fresh or self._orders.cuts > self._cuts_served:
+            began = time.monotonic()
+            self._cut_and_adopt(fresh=fresh)
+            self._overhead_s += time.monotonic() - began
+            self._note_progress()
+
+    def _note_progress(self) -> None:
+        orders = self._orders
+        if orders.tip != self._tip:
+            return
+        if orders.budget:
+            self._meter.adopt(orders.budget, orders.progress)
+        elif orders.count:  # a daemon of release 0.1.0
+            self._meter.adopt(Budget(count=orders.count), min(1.0, orders.tip.round / orders.count))
+
+    def _cut_and_adopt(self, *, fresh: bool) -> None:
         orders = self._orders
         goes_on = not orders.finished and orders.tip.epoch == self._tip.epoch
         if orders.cuts > self._cuts_served and self._work and goes_on:
@@ -325,6 +374,10 @@ class Swarm:
         cut = Cut(
             file=file, sequence=self._sequence, start=self._tip, work=work, loss=loss, coverage=self._coverage
         )
+        if self._link.protocol > 1:
+            cut = cut.replace(overhead_s=self._overhead_s, data=self._data)
+        self._overhead_s = self._progress_due = 0.0
+        self._show_life()  # the daemon times the steps by it
         self._report(cut)
         if not self._ranks.all(self._lost_daemon is None):
             return  # the work stays in hand for the next daemon
@@ -373,6 +426,16 @@ class Swarm:
             self._report(progress)
             if self._reading:
                 self._report(self._reading)
+
+    def _require_dataset(self) -> None:
+        budget = self._orders.budget
+        if not self._steps and budget and budget.epochs and self._data is None:
+            raise UsageError(
+                "no_dataset",
+                "This run's budget is in `epochs`, and this script reports no dataset.",
+                "Call `swarm.record_dataset(name, work)` before the first step,"
+                " or have the owner run `p2pd amend --work N`.",
+            )
 
     def _require_open(self) -> None:
         if self._closed:

@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
+from p2pd.core.budget import Budget
 from p2pd.core.errors import Refusal
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
@@ -48,7 +49,8 @@ class LearnerOrders(NamedTuple):
     tip: Head
     paused: bool
     finished: bool
-    last_round: int | None
+    budget: Budget
+    progress: float | None  # the share of it that the tip has spent
 
 
 class Refused(NamedTuple):

@@ -1,5 +1,7 @@
 """When a cut is ordered."""
 
+from p2pd.rounds.pace import Pace
+
 NEVER = float("inf")
 LAST_CUT_S = 60.0  # a learner with no work in hand never answers
 
@@ -12,15 +14,14 @@ class CutTimer:
         self.cuts = 0  # ordered so far
         self.first_at = NEVER  # when this round's first cut is, or was, due
         self.next_at = NEVER
-        self._round_at = -NEVER
+        self._round_at = self._attached_at = -NEVER
         self._unanswered_at: float | None = None
         self.last_cut_owed_until = -NEVER  # the cut before a pause
         self._last_order = 0
 
     def attach(self, now: float, window_s: float) -> None:
-        """A newcomer joins the round in progress, unless that leaves it under half a window."""
-        self.attached, self._unanswered_at = True, None
-        self.first_at = self.next_at = max(self._round_at + window_s, now + window_s / 2)
+        self.attached, self._attached_at, self._unanswered_at = True, now, None
+        self.first_at = self.next_at = self._first_cut_at(window_s)
 
     def detach(self) -> None:
         self.attached, self.last_cut_owed_until = False, -NEVER
@@ -31,17 +32,21 @@ class CutTimer:
         self._round_at = now
         self.first_at = self.next_at = now + window_s
 
-    def rewindow(self, now: float, window_s: float) -> None:
+    def since_cut_s(self, now: float) -> float | None:
+        """Since this round's first cut was ordered, if it was."""
+        return None if self.next_at == self.first_at else now - self.first_at
+
+    def rewindow(self, now: float, pace: Pace) -> None:
         """A shorter window must not wait for the longer one to end."""
         if self.next_at == self.first_at:
-            self.first_at = self.next_at = max(now, self._round_at + window_s)
+            self.first_at = self.next_at = max(now, self._first_cut_at(pace.window_s))
         else:
-            self.next_at = min(self.next_at, now + 2 * window_s)
+            self.next_at = min(self.next_at, now + 2 * pace.round_s)
 
-    def tick(self, now: float, window_s: float) -> None:
+    def tick(self, now: float, round_s: float) -> None:
         if self.attached and now >= self.next_at:
             self.cuts += 1
-            self.next_at = now + 2 * window_s
+            self.next_at = now + 2 * round_s
             if self._unanswered_at is None:
                 self._unanswered_at = now
 
@@ -58,3 +63,7 @@ class CutTimer:
 
     def responsive(self, now: float, grace_s: float) -> bool:
         return self.attached and (self._unanswered_at is None or now < self._unanswered_at + grace_s)
+
+    def _first_cut_at(self, window_s: float) -> float:
+        """A newcomer joins the round in progress, unless that leaves it under half a window."""
+        return max(self._round_at + window_s, self._attached_at + window_s / 2)

@@ -45,6 +45,11 @@ class LearnerAttached(NamedTuple):
     attached: bool
 
 
+class LearnerTimed(NamedTuple):
+    step_s: float
+    overhead_s: float  # of cutting and adopting, in one round
+
+
 class CutAnswered(NamedTuple):
     order: int  # the `cuts` of the orders that the learner answered
     signed: SignedCandidate | None  # in the ledger; None if the learner dropped its work instead
@@ -68,11 +73,15 @@ class Followed(NamedTuple):
     outcome: Outcome
 
 
+class FollowTimed(NamedTuple):
+    follow_s: float  # to get one round's candidates over this node's link
+
+
 class MergeTimed(NamedTuple):
     merge_s: float
 
 
 PeerEvent = PeerConnected | PeerDisconnected | StatusHeard | RecordsReceived | PeerRefused
-LocalEvent = OwnerAmended | OperatorPaused | LearnerAttached | CutAnswered | ArtifactsLost
-JobEvent = Fetched | Merged | Followed | MergeTimed
+LocalEvent = OwnerAmended | OperatorPaused | LearnerAttached | LearnerTimed | CutAnswered | ArtifactsLost
+JobEvent = Fetched | Merged | Followed | FollowTimed | MergeTimed
 MachineEvent = PeerEvent | LocalEvent | JobEvent

@@ -74,7 +74,7 @@ class Follower:
     def choose_heads_only(self, now: float, only_follows: bool, adopted_at: float) -> None:
         """Judged by the tip, since the next head is likely to have as many candidates."""
         self.heads_only = False
-        if not only_follows or now >= adopted_at + HEADS_ONLY_WINDOWS * self._validator.rules.window_s:
+        if not only_follows or now >= adopted_at + HEADS_ONLY_WINDOWS * self._timeouts.round_s:
             return
         if self.tip and (known := self.tree.known.get(self.tip.id)) and known.smaller_than_candidates:
             # A neighbour that was late for the tip may have no other way to the proposers.

@@ -26,6 +26,7 @@ from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
 from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary, Want
 from p2pd.rounds.neighbours import Neighbour, Neighbours
+from p2pd.rounds.pace import Stopwatch, reported_timing
 from p2pd.rounds.pool import Pool, Stage, within_reach
 from p2pd.rounds.proposer import Proposal, Proposer
 from p2pd.rounds.rules import Rules
@@ -53,7 +54,9 @@ class Machine:
         self._me = me
         self._sign = sign
         self._validator = Validator(manifest, genesis)
-        self._timeouts = Timeouts(self._rules.window_s)
+        self._stopwatch = Stopwatch(self._validator.max_delta_bytes)
+        self._pace = self._stopwatch.pace(self._rules.window)
+        self._timeouts = Timeouts(self._pace.round_s)
         self._pool = Pool(holds)
         self._faults = Faults()
         self._neighbours = Neighbours()
@@ -80,7 +83,7 @@ class Machine:
         """Resume from the ledger. `line` is the tip and its ancestors, newest first."""
         for signed in amendments:
             self._validator.amend(signed.amendment)
-        self._timeouts.note(window_s=self._rules.window_s)
+        self._set_pace()
         if not line:
             return
         for head in reversed(line):
@@ -112,10 +115,14 @@ class Machine:
                     self._cut_timer.order_last_cut(now)
                 self._paused = paused
             case events.LearnerAttached(True):
-                self._cut_timer.attach(now, self._rules.window_s)
+                self._cut_timer.attach(now, self._pace.window_s)
             case events.LearnerAttached(False):
                 self._cut_timer.detach()
-                self._orders = None
+                self._orders = self._stopwatch.learner = None
+            case events.LearnerTimed(step_s, overhead_s):
+                self._stopwatch.learner = step_s, overhead_s
+                if self._set_pace():
+                    self._cut_timer.rewindow(now, self._pace)
             case events.CutAnswered(order, signed):
                 self._take_cut(now, order, signed)
             case events.ArtifactsLost(artifact_ids):
@@ -129,6 +136,8 @@ class Machine:
                 proposer = self._follower.followed(now, head_id, outcome).proposer
                 if isinstance(outcome, Refusal):
                     self._blame(now, proposer, outcome)
+            case events.FollowTimed(follow_s):
+                self._stopwatch.followed(follow_s)
             case events.MergeTimed(merge_s):
                 self._timeouts.note(merge_s=merge_s)
 
@@ -146,6 +155,7 @@ class Machine:
         self._diverged = next(outvoted, None)
         self.wake_at = NEVER
         self.state = self._play_round(now)
+        self._stopwatch.set_training(now, self.state == "training")
         self._forecast(now)
         self._tell_neighbours(now)
         out, self._out = self._out, []
@@ -170,6 +180,9 @@ class Machine:
             statuses=MappingProxyType({id_: n.status for id_, n in self._neighbours.items() if n.status}),
             fresh_statuses=MappingProxyType(fresh),
             faults=MappingProxyType(Faults(self._faults)),
+            pace=self._pace,
+            timing=self._stopwatch.timing(s.follow_s for s in fresh.values() if s.follow_s is not None),
+            clock_s=self._stopwatch.clock_s(now),
             grace_s=self._timeouts.grace_s,
             takeover_s=self._timeouts.takeover_s,
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
@@ -249,8 +262,8 @@ class Machine:
         self._status_at = -NEVER
         self._follower.reconsider()
         if signed.amendment.window:
-            self._timeouts.note(window_s=self._rules.window_s)
-            self._cut_timer.rewindow(now, self._rules.window_s)
+            self._set_pace()
+            self._cut_timer.rewindow(now, self._pace)
         for candidate_id, entry in self._pool.entries.items():
             if self._rules.revoked.cover(entry.signed.credential):
                 self._pool.set_stage(candidate_id, Stage.REFUSED)
@@ -297,7 +310,10 @@ class Machine:
             self._proposer.not_before = now + self._timeouts.takeover_s
         else:
             head = recipe.head(proposal.amendments, *result)
-            known = self._follower.learn(self._sign(head, recipe.candidates, proposal.passed_over))
+            passed_over = proposal.passed_over
+            if self._rules.protocol.head_names_passed_over:
+                head, passed_over = head.replace(passed_over=passed_over or None), ()
+            known = self._follower.learn(self._sign(head, recipe.candidates, passed_over))
             known.held = known.valid = True
             self._proposed = head.id
 
@@ -324,19 +340,32 @@ class Machine:
         self._move_to(now, head, cut_first=is_next and trains_on)
 
     def _move_to(self, now: float, head: Head, cut_first: bool) -> None:
-        old = self._tip
+        old, stopwatch = self._tip, self._stopwatch
+        context = self._follower.tree.context(head.id)
+        stopwatch.reported = reported_timing(context.line[0])
+        has_new_pace = self._set_pace()
         if old is None or (head.epoch, head.round) != (old.epoch, old.round):
-            self._cut_timer.start_round(now, self._rules.window_s, cut_first)
+            stopwatch.next_round(self._cut_timer.since_cut_s(now))
+            self._cut_timer.start_round(now, self._pace.window_s, cut_first)
+        elif has_new_pace:
+            self._cut_timer.rewindow(now, self._pace)
+        if old is None or old.epoch != head.epoch or (head.clock_s or 0.0) > stopwatch.clock_s(now):
+            stopwatch.set_clock(now, head.clock_s or 0.0)
         self._follower.tip = head
         self._follower.reconsider()
         self._adopted_at, self._status_at = now, -NEVER
-        context = self._follower.tree.context(head.id)
         for candidate in self._pool.move_to(context):
             if candidate.author == self._me:
                 recent = (part for each in self._recent_heads() for part in each.contributions)
                 if not any(candidate.id in part.candidates for part in recent):
                     self._lose(candidate)
         self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours)
+
+    def _set_pace(self) -> bool:
+        """Returns whether the window has changed."""
+        old, self._pace = self._pace, self._stopwatch.pace(self._rules.window)
+        self._timeouts.note(round_s=self._pace.round_s)
+        return self._pace.window_s != old.window_s
 
     def _play_round(self, now: float) -> State:
         """Order this round's cuts and propose its head, unless something is in the way."""
@@ -352,12 +381,13 @@ class Machine:
             backlog = [each for each in self._pool.held_of(self._me) if each.start.round == tip.round]
             paused = len(backlog) >= MAX_BACKLOG
             if not paused:
-                timer.tick(now, self._rules.window_s)
+                timer.tick(now, self._pace.round_s)
                 self.wake_at = timer.next_at
             enough_authors = self._propose(now)
             if self._rules.min_peers > 1 and not (enough_authors and self._neighbours):
                 state = "waiting_for_peers"
-        orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", self._rules.count)
+        budget, progress = self._rules.budget, self._rules.progress(tip)
+        orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress)
         if orders != self._orders:
             self._orders = orders
             self._out.append(orders)
@@ -410,6 +440,9 @@ class Machine:
         if now >= self._status_at or training != self._said_training:
             self._status_at, self._said_training = now + self._timeouts.status_s, training
             tip = self._tip
+            follow_s = None
+            if self._rules.protocol.measures and self._cut_timer.attached:
+                follow_s = self._stopwatch.follow_s(is_behind=self.state == "syncing")
             status = Status(
                 tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
                 amendments=self._rules.amendments,
@@ -417,6 +450,7 @@ class Machine:
                 training=training,
                 open=tuple(entry.candidate.id for entry in self._pool.held()[:MAX_OPEN]),
                 lease=self._follower.lease(),
+                follow_s=follow_s,
             )
             for peer_id in self._neighbours:
                 notice = self._faults[peer_id].notice(now)

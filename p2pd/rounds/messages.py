@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from p2pd.core.canonical import Count, Id, Name, Record
+from p2pd.core.canonical import Count, Id, Name, Record, added
+from p2pd.core.extras import Elapsed
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 
 MAX_OPEN = 1024
@@ -41,6 +42,7 @@ class Status(Record):
     open: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()  # held, and fit for the next head
     lease: Count | None = None  # the sender is catching up from this round: keep what follows
     notice: RefusalNotice | None = None
+    follow_s: Elapsed | None = added()  # a trainer's time to get a round's candidates; not in protocol 1
 
 
 class Want(Record):

@@ -11,7 +11,11 @@ def punctual(tip: SignedHead) -> set[str]:
     """Who was on time for the tip, did not then fail to propose it, and has not said goodbye."""
     candidates = [each.candidate for each in tip.candidates]
     on_time = {each.author for each in candidates if each.start.round == tip.head.round - 1}
-    return on_time - set(tip.passed_over) - {each.author for each in candidates if each.last}
+    return (
+        on_time
+        - set(tip.head.passed_over or tip.passed_over)
+        - {each.author for each in candidates if each.last}
+    )
 
 
 class Ranking:

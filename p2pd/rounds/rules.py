@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
-from p2pd.core.manifest import RoundSettings
+from p2pd.core.budget import Budget
+from p2pd.core.manifest import Manifest, Window
 from p2pd.core.membership import Revocations
 from p2pd.core.records import Amendment, Head
 from p2pd.rounds.messages import TipSummary
+from p2pd.rounds.protocols import PROTOCOLS, Protocol
 
 
 @dataclass(frozen=True)
 class Rules:
-    window_s: float
-    count: int | None
+    protocol: Protocol
+    window: Window
+    budget: Budget
     min_peers: int
     amendments: int = 0
     last_amendment: str | None = None
@@ -19,8 +22,13 @@ class Rules:
     revoked: Revocations = field(default_factory=Revocations)
 
     @classmethod
-    def first(cls, settings: RoundSettings) -> "Rules":
-        return cls(settings.window, settings.count, settings.min_peers)
+    def first(cls, manifest: Manifest) -> "Rules":
+        settings = manifest.settings.rounds
+        return cls(PROTOCOLS[manifest.version], settings.window, settings.budget, settings.min_peers)
+
+    @property
+    def count(self) -> int | None:
+        return self.budget.count
 
     def amended(self, amendment: Amendment) -> "Rules":
         rollbacks = self.rollbacks
@@ -28,8 +36,8 @@ class Rules:
             rollbacks |= {amendment.rollback}
         return replace(
             self,
-            window_s=amendment.window or self.window_s,
-            count=amendment.count or self.count,
+            window=amendment.window or self.window,
+            budget=amendment.budget if amendment.unit else self.budget,
             min_peers=amendment.min_peers or self.min_peers,
             amendments=amendment.number,
             last_amendment=amendment.id,
@@ -37,12 +45,31 @@ class Rules:
             revoked=self.revoked.plus(amendment.revoke_grant, amendment.revoke_peer),
         )
 
-    def reached(self, head: Head | TipSummary) -> bool:
-        return self.count is not None and head.round >= self.count
+    def spent(self, head: Head) -> tuple[float, float] | None:
+        """How much of the budget a chain has used, and the budget, in the same unit."""
+        budget = self.budget
+        if budget.count:
+            return head.round, budget.count
+        if budget.work:
+            return head.work, budget.work
+        if budget.epochs:
+            return head.passes or 0.0, budget.epochs
+        if budget.duration:
+            return head.clock_s or 0.0, budget.duration
+        return None
+
+    def reached(self, head: Head) -> bool:
+        spent = self.spent(head)
+        return spent is not None and spent[0] >= spent[1]
+
+    def progress(self, head: Head) -> float | None:
+        spent = self.spent(head)
+        return None if spent is None else min(1.0, spent[0] / spent[1])
 
     def merit(self, head: Head | TipSummary) -> tuple[int, bool, int, int]:
-        """Fork choice: the greatest wins. A finished chain outranks a heavier one, so a run stays over."""
-        return head.epoch, self.reached(head), head.work, -int(head.id, 16)
+        """Fork choice: the greatest wins."""
+        finished = self.protocol.finished_wins and self.count is not None and head.round >= self.count
+        return head.epoch, finished, head.work, -int(head.id, 16)
 
     def prefers(self, head: Head | TipSummary, other: Head | None) -> bool:
         return other is None or (head.id != other.id and self.merit(head) > self.merit(other))

@@ -7,6 +7,7 @@ a node has seen.
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
+from p2pd.core.recipe import Recipe
 from p2pd.core.records import MAX_TOTAL, Amendment, Candidate, Head, SignedHead
 from p2pd.core.text import short
 from p2pd.rounds.rules import Rules
@@ -19,11 +20,11 @@ class Validator:
 
     def __init__(self, manifest: Manifest, genesis: Genesis) -> None:
         self._genesis = genesis
-        self._first = Head.first(genesis).id
+        self._first = Head.first(genesis, manifest.version).id
         self._has_momentum = manifest.settings.merge.momentum > 0
-        self._max_delta_bytes = max_bytes(genesis.exchanged, manifest.settings.merge.codec)
+        self.max_delta_bytes = max_bytes(genesis.exchanged, manifest.settings.merge.codec)
         self._max_head_bytes = max_bytes(genesis.exchanged, "fp32")
-        self._rules = [Rules.first(manifest.settings.rounds)]
+        self._rules = [Rules.first(manifest)]
 
     @property
     def rules(self) -> Rules:
@@ -47,10 +48,10 @@ class Validator:
             if theirs != ours:
                 what = name.replace("_", " ")
                 raise Refusal(name, f"Its {what} is {short(theirs)}, and the genesis has {short(ours)}.")
-        if candidate.delta.length > self._max_delta_bytes:
+        if candidate.delta.length > self.max_delta_bytes:
             raise Refusal(
                 "too_large",
-                f"Its delta has {candidate.delta.length} bytes; at most {self._max_delta_bytes} fit.",
+                f"Its delta has {candidate.delta.length} bytes; at most {self.max_delta_bytes} fit.",
             )
 
     def check_signers(self, signed: SignedHead) -> None:
@@ -73,7 +74,7 @@ class Validator:
         if head.amendments < parent.amendments:
             raise Refusal("bad_round", "It ignores an amendment that its parent obeyed.")
         if rules.reached(parent):
-            raise Refusal("past_count", f"The run ends at round {rules.count}.")
+            raise Refusal("past_count", f"The run ends at {rules.budget.text}.")
         if (head.momentum is not None) != self._has_momentum:
             raise Refusal("bad_momentum", "Whether it has a momentum contradicts the manifest.")
         if any(ref.length > self._max_head_bytes for ref in head.artifacts):
@@ -88,5 +89,8 @@ class Validator:
             raise Refusal(
                 "wrong_weighing", "Its weights or its total work do not follow from its candidates."
             )
+        recipe = Recipe.of(signed, parent)
+        if (head.clock_s, head.passes) != (recipe.clock_s, recipe.passes):
+            raise Refusal("wrong_progress", "Its clock or its passes do not follow from its candidates.")
         if weighing.authors < rules.min_peers:
             raise Refusal("too_few_peers", f"It has {weighing.authors} authors, and needs {rules.min_peers}.")

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from p2pd.core.extras import Timing
 from p2pd.core.records import Candidate, Head
 from p2pd.rounds.faults import PeerFaults
 from p2pd.rounds.messages import Status
+from p2pd.rounds.pace import Pace
 from p2pd.rounds.rules import Rules
 
 State = Literal["syncing", "waiting_for_peers", "training", "serving", "paused", "diverged", "finished"]
@@ -28,6 +30,9 @@ class View:
     statuses: Mapping[str, Status]  # each neighbour's last
     fresh_statuses: Mapping[str, Status]  # without those who have fallen silent
     faults: Mapping[str, PeerFaults]
+    pace: Pace
+    timing: Timing | None  # for this node's next candidate to report
+    clock_s: float  # how long the run has trained
     grace_s: float
     takeover_s: float
     until_cut_s: float | None
@@ -38,3 +43,24 @@ class View:
     @property
     def run_is_over(self) -> bool:
         return self.tip is not None and self.rules.reached(self.tip)
+
+    @property
+    def progress(self) -> float | None:
+        return self.rules.progress(self.tip) if self.tip else None
+
+    @property
+    def eta_s(self) -> float | None:
+        """At the rate of the last few heads."""
+        if self.tip is None or (progress := self.progress) is None:
+            return None
+        if self.run_is_over:
+            return 0.0
+        tip, earlier = self.tip, self.recent_heads[-1]
+        gained = progress - (self.rules.progress(earlier) or 0.0)
+        if gained <= 0:
+            return None
+        took_s = (tip.clock_s or 0.0) - (earlier.clock_s or 0.0)
+        if not took_s:  # protocol 1 has no clock
+            exchange_s = self.timing.exchange_s if self.timing else 0.0
+            took_s = (tip.round - earlier.round) * (self.pace.window_s + exchange_s)
+        return (1 - progress) * took_s / gained

@@ -5,9 +5,13 @@ from p2pd.core.records import SignedAmendment, SignedHead
 from p2pd.store.store import Store
 
 
+def no_manifest() -> P2pdError:
+    return P2pdError("no_manifest", "This node has not met the swarm yet.", "Run its daemon first.")
+
+
 def verify(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:
     if (manifest := store.ledger.manifest()) is None:
-        raise P2pdError("no_manifest", "This node has not met the swarm yet.", "Run its daemon first.")
+        raise no_manifest()
     signed.verify(manifest)
     if rollback:
         rollback.verify(manifest)

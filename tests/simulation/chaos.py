@@ -24,6 +24,7 @@ def play(seed, size=None):
     world = World(
         size,
         seed=seed,
+        protocol=1,
         window=chance.choice([1.0, 2.0, 2.0, 8.0, 8.0, 30.0] if size <= 8 else [2.0, 8.0]),
         shape=chance.choice(shapes),
         count=chance.choice([None, None, chance.randint(3, 12)]),

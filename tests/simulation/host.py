@@ -59,6 +59,7 @@ class Host:
         self.trains = True
         self.dials_only = False
         self.speed = 1000 / world.window_s  # work per second
+        self.pass_work = None
         self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
         self.merge_s = world.window_s / 100
@@ -180,6 +181,9 @@ class Host:
             head = back_to.head.replace(epoch=epoch, amendments=number, momentum=None)
             opener = records.sign(self.credential, head, back_to.candidates)
             changes["rollback"] = head.id
+        changes["version"] = self.world.protocol
+        if earlier and self.world.protocol > 1:
+            changes["previous"] = earlier[-1].amendment.id
         amendment = Amendment(run=self.world.genesis.run, number=number, after=self.tip.id, **changes)
         signed = SignedAmendment(amendment=amendment, signature=records.UNSIGNED)
 

@@ -1,5 +1,7 @@
 """A learner that counts work instead of training. Like a real one, it reads its orders between steps."""
 
+from p2pd.core.extras import Extras
+from p2pd.rounds.events import LearnerTimed
 from tests.simulation import records
 
 
@@ -20,6 +22,7 @@ class Learner:
         self._orders = orders
         if self._served is None:
             self._served = orders.cuts
+            self._host.post(LearnerTimed(self._host.step_s, 0.0), 2 * self._host.step_s)
         self._wake()
 
     def _wake(self):
@@ -52,6 +55,10 @@ class Learner:
     def _cut(self):
         host = self._host
         work = host.batch * max(1, round(self._trained_s * host.speed / host.batch))
+        view, measured = host.view, {}
+        if view.rules.protocol.measures:
+            measured = {"clock_s": view.clock_s, "extras": Extras(timing=view.timing).text()}
+            measured["pass_work"] = host.pass_work
         signed = records.candidate(
             host.credential,
             self._tip,
@@ -59,7 +66,8 @@ class Learner:
             norm=work**0.5 * host.norm_times,
             sequence=self._sequence,
             attach=self._attach,
-            last=host.view.paused or None,
+            last=view.paused or None,
+            **measured,
         )
         self._served, self._sequence, self._trained_s = self._orders.cuts, self._sequence + 1, 0.0
         host.runtime.spawn(host.publish, signed, self._served)

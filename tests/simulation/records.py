@@ -9,6 +9,7 @@ from p2pd.core.genesis import Base, Genesis, TensorSpec
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RoundSettings, RunSettings
 from p2pd.core.membership import Credential, Grant
+from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, SignedCandidate, SignedHead
 
 UNSIGNED = "0" * 128  # signatures are the host's to check, and the simulated hosts forge none
@@ -26,10 +27,9 @@ def credential(index):
     return Credential(grant=grant, grant_signature=UNSIGNED, peer_id=peer_id, signature=UNSIGNED)
 
 
-def found(name, **rounds):
-    manifest = Manifest(
-        owner=credential(0).peer_id, settings=RunSettings(name=name, rounds=RoundSettings(**rounds))
-    )
+def found(name, protocol=1, **rounds):
+    settings = RunSettings(name=name, rounds=RoundSettings(**rounds))
+    manifest = Manifest(version=protocol, owner=credential(0).peer_id, settings=settings)
     genesis = Genesis(
         run=manifest.id,
         tensors=(TensorSpec(path="w", kind="float", shape=(8,), role="trainable"),),
@@ -41,8 +41,9 @@ def found(name, **rounds):
     return manifest, genesis
 
 
-def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, last=None):
+def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, **more):
     body = Candidate(
+        version=start.version,
         run=start.run,
         author=author.peer_id,
         attach_id=f"{attach:016x}",
@@ -53,7 +54,7 @@ def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, last=N
         schema_hash=LAYOUT,
         layout_hash=LAYOUT,
         delta=artifact(author.peer_id, attach, sequence, start.id),
-        last=last,
+        **more,
     )
     return SignedCandidate(candidate=body, credential=author, signature=UNSIGNED)
 
@@ -77,15 +78,8 @@ def sign(proposer, head, candidates=(), passed_over=()):
 
 def child(proposer, parent, weighing, candidates):
     """The head that a sound proposer would make of `weighing`."""
-    weights, momentum = merge(parent, weighing.contributions)
-    head = parent.replace(
-        round=parent.round + 1,
-        parent=parent.id,
-        contributions=weighing.contributions,
-        work=parent.work + weighing.work,
-        weights=weights,
-        momentum=momentum,
-    )
     listed = {id_ for part in weighing.contributions for id_ in part.candidates}
-    kept = (each for each in candidates if each.candidate.id in listed)
-    return sign(proposer, head, tuple(sorted(kept, key=lambda each: each.candidate.id)))
+    kept = sorted((each for each in candidates if each.candidate.id in listed), key=lambda c: c.candidate.id)
+    recipe = Recipe(parent, weighing.contributions, tuple(kept))
+    head = recipe.head(parent.amendments, *merge(parent, weighing.contributions))
+    return sign(proposer, head, recipe.candidates)

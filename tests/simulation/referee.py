@@ -7,6 +7,7 @@ class Referee:
     def __init__(self, world):
         self.heads = {}  # every head that was adopted anywhere
         self.faulty = set()  # hosts whose own merges are wrong, and who are not judged
+        self._finished_wins = world.protocol == 1
         self._counts = [world.manifest.settings.rounds.count]
         self._min_peers = [world.manifest.settings.rounds.min_peers]
         self._counted = {}  # head id: every (author, attach id, sequence) on its chain
@@ -19,7 +20,8 @@ class Referee:
 
     def standing(self, head, amendments=-1):
         count = self._counts[amendments]
-        return head.epoch, count is not None and head.round >= count, head.work, -int(head.id, 16)
+        finished = self._finished_wins and count is not None and head.round >= count
+        return head.epoch, finished, head.work, -int(head.id, 16)
 
     def adopting(self, host, signed):
         if host in self.faulty:

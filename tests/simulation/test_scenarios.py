@@ -248,7 +248,7 @@ def test_a_node_that_merges_differently_reports_diverged_and_spoils_nothing():
 
 
 def test_a_run_that_ended_on_one_side_of_a_fork_stays_over():
-    world = steady(4, count=8)
+    world = steady(4, protocol=1, count=8)
     light, heavy = world.hosts[:1], world.hosts[1:]
     world.network.cut(light, heavy)
     world.until_round(6, heavy)

@@ -13,11 +13,14 @@ from tests.simulation.referee import Referee
 
 
 class World:
-    def __init__(self, size, *, seed=0, window=10.0, shape="full", **rounds):
+    def __init__(self, size, *, seed=0, protocol=2, window=10.0, auto=False, shape="full", **rounds):
+        """With `auto`, the nodes find their own window, and `window` only scales the machines' speeds."""
         self.random = random.Random(seed)
         self.now = 0.0
         self.window_s = window
-        self.manifest, self.genesis = records.found(f"seed {seed}", window=window, **rounds)
+        self.protocol = protocol
+        rounds["window"] = "auto" if auto else window
+        self.manifest, self.genesis = records.found(f"seed {seed}", protocol, **rounds)
         self.poisoned = set()  # candidates whose tensors fail screening
         self.network = Network(self)
         self.referee = Referee(self)
@@ -28,7 +31,7 @@ class World:
         self._order = count()
         self._wire(shape)
         owner = self.hosts[0]
-        first = records.sign(owner.credential, Head.first(self.genesis))
+        first = records.sign(owner.credential, Head.first(self.genesis, protocol))
         owner.artifacts.add(*first.head.artifacts)
         owner.ledger.adopt(first)
 

@@ -21,7 +21,6 @@ from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
-from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
 
 NAMES = ["a", "b", "c", "d"]
@@ -80,7 +79,7 @@ class _Story:
         self._source = run_file.model.source
         self._held_out, self._texts = share_out(data, folder, NAMES)
         self._owner = Key.generate()
-        self._manifest = Manifest(owner=self._owner.public, settings=run_file.shared())
+        self._manifest = run_file.manifest(self._owner.public)
         self._nodes: list[DemoNode] = []
         self._names: dict[str, str] = {}
         self._losses: list[float] = []

@@ -16,7 +16,6 @@ from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
-from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
@@ -93,7 +92,7 @@ def init(
             "Add one, or leave --data out and attach your own script.",
         )
     owner, place = Key.generate(), Home.locate(home)
-    manifest = Manifest(owner=owner.public, settings=settings.shared())
+    manifest = settings.manifest(owner.public)
     peer_id = create(place, Token.issue(owner, manifest.id, name="owner"), table, (owner, manifest))
     say(f"Founded run {settings.name} ({short(manifest.id)}) in {place.path}, as peer {peer_id}.")
     if (needed := settings.rounds.min_peers) > 1:

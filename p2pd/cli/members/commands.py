@@ -26,6 +26,7 @@ from p2pd.core.membership import Revocations, time_text
 from p2pd.core.network import Address, looks_like_token
 from p2pd.core.text import short
 from p2pd.core.units import seconds
+from p2pd.store.amendments import no_manifest
 from p2pd.store.store import Store
 
 MAX_LIFETIME_S = 3650 * 86400
@@ -58,7 +59,9 @@ def invite(
         own = last_known(settings, store.ledger.fact(LISTENING_FACT, Listening))
         # The bootstrap peers come first: a node that has some may well be behind NAT.
         addresses = bootstrap or [*settings.bootstrap, *(str(each.of(identity.peer_id)) for each in own)]
-        token = Token.issue(key, identity.run, addresses, name, expires_at)
+        if (manifest := store.ledger.manifest()) is None:
+            raise no_manifest()
+        token = Token.issue(key, identity.run, addresses, name, expires_at, manifest.version)
         roster.record_invite(place, store.ledger, token.grant)
     if not token.bootstrap:
         warn(

@@ -1,9 +1,10 @@
 """Reports as rows of text, for the commands that print them once and for `top`."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from p2pd.control.messages import HeadReport, LearnerReport, PeerReport, StatusReport, TransferReport
-from p2pd.core.text import short, size_text
+from p2pd.core.text import duration_text, short, size_text
 
 Row = tuple[object, ...]
 
@@ -11,6 +12,15 @@ PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "SHARE", "REFUSED", "RT
 HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "ALL-WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
 _NAME_CHARACTERS = 16
 _TRANSFERS_SHOWN = 4
+_WINDOW_LIMITS = {
+    "setting": "as set",
+    "unmeasured": "until a learner has timed its steps",
+    "steps": "for rounds of about ten steps",
+    "exchange": "limited by the exchange",
+    "overhead": "limited by the cost of cutting and adopting",
+    "shortest": "the shortest there is",
+    "longest": "the longest that auto gives",
+}
 
 
 def loss_text(loss: float | None) -> str | None:
@@ -27,6 +37,23 @@ def round_text(status: StatusReport) -> str | None:
     if status.round is None:
         return None
     return f"{status.round} of {status.count}" if status.count else str(status.round)
+
+
+def progress_text(status: StatusReport) -> str | None:
+    if status.progress is None or status.budget is None:
+        return None
+    left = f", about {duration_text(round(status.eta_s))} left" if status.eta_s else ""
+    return f"{math.floor(100 * status.progress)}% of the way to {status.budget.text}{left}"
+
+
+def window_text(status: StatusReport) -> str | None:
+    if (timing := status.timing) is None:
+        return None
+    text = f"{duration_text(timing.window_s)}, {_WINDOW_LIMITS.get(timing.window_limit, timing.window_limit)}"
+    if timing.step_s is None or timing.exchange_s is None:
+        return text
+    step, exchange = duration_text(timing.step_s), duration_text(timing.exchange_s)
+    return f"{text} (a step takes {step}, the exchange {exchange})"
 
 
 def next_text(status: StatusReport, names: Mapping[str, str | None]) -> str | None:
@@ -76,6 +103,8 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ("run", f"{status.run_name} ({short(status.run)})" if status.run_name else short(status.run)),
         ("state", status.state),
         ("round", round_text(status)),
+        ("progress", progress_text(status)),
+        ("window", window_text(status)),
         ("now", next_text(status, names)),
         ("head", status.head),
         ("artifact", status.artifact),

@@ -88,6 +88,8 @@ def screen(snapshot: Snapshot, width: int, height: int) -> list[Text]:
     if (timing := status.timing) and timing.until_cut_s is not None:
         doing = rows.next_text(status, {peer.peer_id: peer.name for peer in peers})
         above.append(_line(f"round    {_bar(1 - timing.until_cut_s / timing.window_s)} {doing}"))
+    if progress := rows.progress_text(status):
+        above.append(_line(f"run      {_bar(status.progress or 0.0)} {progress}"))
     problems = [*status.warnings, *filter(None, [status.learner.last_error])]
     above += [_line(f"! {problem}", "yellow") for problem in problems[:3]]
 

@@ -8,13 +8,15 @@ import typer
 from p2pd.cli.common import HomeOption, OwnerKeyOption, say, time_option
 from p2pd.control.client import Client
 from p2pd.control.messages import Done, SubmitAmendment
+from p2pd.core.budget import Budget
 from p2pd.core.config import check_settings
 from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.lock import locked
 from p2pd.core.records import Amendment, SignedAmendment, SignedHead
 from p2pd.core.text import short
-from p2pd.store.amendments import commit, verify
+from p2pd.rounds.rules import Rules
+from p2pd.store.amendments import commit, no_manifest, verify
 from p2pd.store.store import Store
 
 
@@ -32,14 +34,21 @@ def submit(
             head = target.head.replace(epoch=epoch, amendments=number, momentum=None)
             rollback = SignedHead.sign(head, home.node_key(), identity.credential, target.candidates)
             changes["rollback"] = head.id
-        if tip and changes.get("count") and changes["count"] < tip.signed.head.round:
-            raise UsageError(
-                "count_passed",
-                f"The run is at round {tip.signed.head.round}, past {changes['count']}.",
-                "Give a later round, or go back with `p2pd rollback`.",
-            )
-        fields = {"run": identity.run, "number": number, "after": tip.signed.head.id if tip else identity.run}
+        manifest = store.ledger.manifest()
+        if manifest is None:
+            raise no_manifest()
+        fields: dict[str, Any] = {
+            "version": manifest.version,
+            "run": identity.run,
+            "number": number,
+            "after": tip.signed.head.id if tip else identity.run,
+        }
+        rules = Rules.first(manifest)
+        if earlier and rules.protocol.chains_amendments:
+            fields["previous"] = earlier[-1].amendment.id
         amendment = check_settings(fields | changes, Amendment, "The amendment")
+        if tip and amendment.unit:
+            _check_budget(rules.amended(amendment), tip.signed)
         signed = SignedAmendment(amendment=amendment, signature=owner.sign(amendment.id))
         try:
             client = Client(home)
@@ -54,11 +63,34 @@ def submit(
     return amendment
 
 
+def _check_budget(rules: Rules, tip: SignedHead) -> None:
+    spent, budget = rules.spent(tip.head), rules.budget
+    if spent and spent[0] > spent[1]:
+        assert budget.unit
+        reached = Budget.model_validate({budget.unit: spent[0]})
+        raise UsageError(
+            "count_passed",
+            f"The run is at {reached.text}, past {budget.text.removeprefix('round ')}.",
+            "Give more, or go back with `p2pd rollback`.",
+        )
+    if budget.epochs and any(each.candidate.pass_work is None for each in tip.candidates):
+        raise UsageError(
+            "no_dataset",
+            "A learner of this run reports no dataset, so `epochs` cannot be counted.",
+            "Give --work instead, or have its script call `swarm.record_dataset`.",
+        )
+
+
 def amend(
-    count: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The round at which the run ends.")
+    work: Annotated[
+        str | None, typer.Option(metavar="AMOUNT", help="The total work at which the run ends, as in 10M.")
     ] = None,
-    window: Annotated[str | None, time_option(help="Training time per round, as in 90s.")] = None,
+    epochs: Annotated[
+        float | None, typer.Option(metavar="N", help="The passes over all data at which the run ends.")
+    ] = None,
+    duration: Annotated[str | None, time_option(help="The training time at which the run ends.")] = None,
+    count: Annotated[int | None, typer.Option(metavar="N", help="The round at which the run ends.")] = None,
+    window: Annotated[str | None, time_option(help="Training time per round, as in 90s, or auto.")] = None,
     min_peers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Authors that a head needs.")
     ] = None,
@@ -66,10 +98,15 @@ def amend(
     home: HomeOption = None,
 ) -> None:
     """Change the round settings for every peer. Only the owner can."""
-    given = {"count": count, "window": window, "min_peers": min_peers}
+    budget = {"work": work, "epochs": epochs, "duration": duration, "count": count}
+    given = budget | {"window": window, "min_peers": min_peers}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not changes:
-        raise UsageError("nothing_to_amend", "Nothing to change.", "Give --count, --window or --min-peers.")
+        raise UsageError(
+            "nothing_to_amend",
+            "Nothing to change.",
+            "Give --work, --epochs, --duration, --count, --window or --min-peers.",
+        )
     amendment = submit(Home.locate(home), owner_key, **changes)
     changed = ", ".join(f"{name} is {value}" for name, value in changes.items())
     say(f"Amendment {amendment.number}: {changed}.")

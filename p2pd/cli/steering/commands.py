@@ -76,9 +76,13 @@ def wait(
 
 def _arrived(status: StatusReport, round_: int | None) -> bool:
     if round_ is None:
-        if status.timing and status.count is None:
-            raise UsageError("no_end", "This run has no `count`, so it never finishes.", "Give --round.")
+        if status.timing and status.count is None and status.budget is None:
+            raise UsageError("no_end", "This run has no budget, so it never finishes.", "Give --round.")
         return status.state == "finished"
+    if status.state == "finished" and status.count is None and (status.round or 0) < round_:
+        raise P2pdError(
+            "past_count", f"The run has ended at round {status.round}.", "The owner can raise its budget."
+        )
     if status.count is not None and status.count < round_:
         raise P2pdError(
             "past_count", f"The run ends at round {status.count}.", "The owner can `p2pd amend --count`."

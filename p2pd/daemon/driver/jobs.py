@@ -18,7 +18,7 @@ from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.net.network import Network
 from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
-from p2pd.rounds.events import Fetched, Followed, Merged
+from p2pd.rounds.events import Fetched, Followed, FollowTimed, Merged
 from p2pd.store.screening import Screener
 from p2pd.store.store import Store
 
@@ -78,9 +78,12 @@ class Jobs:
         if self._is_screened(signed):
             return JobResult.OK
         self._pulls[candidate.id] = self._runtime.flag()
+        began = self._runtime.now()
         try:
             if not await self._network.fetch(candidate.delta, patience_s=patience_s, prefer=candidate.author):
                 return JobResult.UNAVAILABLE
+            # A round's candidates come side by side, so one takes about as long as all.
+            self._events.post(FollowTimed(self._runtime.now() - began))
             async with self._screening:
                 await self._runtime.in_thread(self._screen_and_record, signed)
             return JobResult.OK
@@ -130,10 +133,15 @@ class Jobs:
 
     async def _download(self, job: actions.DownloadJob, hold: Hold) -> JobResult:
         head = job.signed.head
-        hold.add(*head.artifacts, *(each.candidate.delta for each in job.signed.candidates))
+        deltas = [each.candidate.delta for each in job.signed.candidates]
+        hold.add(*head.artifacts, *deltas)
+        began = self._runtime.now()
         for ref in head.artifacts:
             if not await self._network.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
                 return JobResult.UNAVAILABLE
+        if deltas:
+            share = sum(ref.length for ref in deltas) / max(1, sum(ref.length for ref in head.artifacts))
+            self._events.post(FollowTimed(min(1.0, share) * (self._runtime.now() - began)))
         async with self._screening:
             await self._runtime.in_thread(self._screener.head, head)
         return JobResult.OK

@@ -129,7 +129,7 @@ class Driver:
                 await self._disk.retry_write(ledger.add_amendment, amendment)
                 self._network.set_revoked(ledger.revocations())
                 changes = amendment.amendment.model_dump(
-                    exclude_none=True, exclude={"version", "run", "after"}
+                    exclude_none=True, exclude={"version", "run", "after", "previous"}
                 )
                 log.info("amended", **changes)
             case actions.LearnerOrders():

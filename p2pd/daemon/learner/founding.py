@@ -55,7 +55,9 @@ class Founder:
             async with self._turn:
                 if not self._driver.has_genesis.is_set():
                     signed = await trio.to_thread.run_sync(self._make_genesis, request)
-                    first = self._signer.head(Head.first(signed.genesis))
+                    manifest = self._store.ledger.manifest()
+                    assert manifest, "the founder made it"
+                    first = self._signer.head(Head.first(signed.genesis, manifest.version))
                     await self._driver.begin(partial(self._store.ledger.found, signed, first))
                     log.info("founded", run=short(self._identity.run), tensors=len(request.tensors))
         finally:

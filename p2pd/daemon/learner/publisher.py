@@ -5,11 +5,14 @@ from pathlib import Path
 import trio
 
 from p2pd.control.learner_messages import Cut
+from p2pd.core.extras import Extras
 from p2pd.core.holds import Hold
 from p2pd.core.records import Candidate, SignedCandidate
 from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.learner.swarm_data import SwarmData
 from p2pd.daemon.signer import Signer
 from p2pd.rounds.events import CutAnswered
+from p2pd.rounds.view import View
 from p2pd.store.store import Store
 from p2pd.tensors.exchange import describe, encode_delta
 
@@ -24,6 +27,7 @@ class Publisher:
         self.attach_id = attach_id
         self._residual = residual
         self._residual_of: tuple[int, int] | None = None
+        self._data = SwarmData()
 
     async def publish(self, cut: Cut, source: Path, order: int) -> None:
         """The candidate is in the ledger, and announced, when this returns."""
@@ -33,11 +37,11 @@ class Publisher:
         history = cut.start.epoch, view.lost_cuts
         carries, self._residual_of = self._residual_of == history, None
         with Hold(self._store.artifacts.holds) as hold:
-            signed = await trio.to_thread.run_sync(self._commit, cut, source, hold, carries, view.paused)
+            signed = await trio.to_thread.run_sync(self._commit, cut, source, hold, carries, view)
             self._residual_of = history
             await self._driver.events.send(CutAnswered(order, signed))
 
-    def _commit(self, cut: Cut, source: Path, hold: Hold, carries: bool, last: bool) -> SignedCandidate:
+    def _commit(self, cut: Cut, source: Path, hold: Hold, carries: bool, view: View) -> SignedCandidate:
         manifest, genesis = self._store.ledger.run
         with self._store.artifacts.draft() as draft:
             norm = encode_delta(
@@ -52,6 +56,7 @@ class Publisher:
             hold.add(descriptor.ref)
             self._store.artifacts.add(draft, descriptor)
         candidate = Candidate(
+            version=manifest.version,
             run=genesis.run,
             author=self._signer.peer_id,
             attach_id=self.attach_id,
@@ -63,9 +68,15 @@ class Publisher:
             schema_hash=genesis.schema_hash,
             layout_hash=genesis.layout_hash,
             delta=descriptor.ref,
-            last=True if last else None,
+            last=True if view.paused else None,
             coverage=cut.coverage,
         )
+        if view.rules.protocol.measures:
+            candidate = candidate.replace(
+                clock_s=view.clock_s,
+                pass_work=self._data.pass_work(view, candidate.author, cut.data) if cut.data else None,
+                extras=Extras(timing=view.timing, data=cut.data).text(),
+            )
         signed = self._signer.candidate(candidate)
         self._store.ledger.add_candidate(signed)
         return signed

@@ -18,6 +18,7 @@ from p2pd.daemon.learner.publisher import Publisher
 from p2pd.daemon.learner.session import Session
 from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.signer import Signer
+from p2pd.rounds.pace import UNMEASURED_WINDOW_S
 from p2pd.store.store import Store
 
 log = structlog.get_logger()
@@ -68,11 +69,12 @@ class LearnerSeat:
         manifest, ready = self._store.ledger.manifest(), self.ready
         return Description(
             peer_id=self._signer.peer_id,
-            settings=manifest.settings if manifest else _UNKNOWN,
+            settings=_for_release_1(manifest.settings) if manifest else _UNKNOWN,
             handover_folder=str(self._handover.folder),
             may_found=self._founder.may_found,
             genesis=self._store.ledger.run.genesis if ready else None,
             base_folder=str(self._handover.base_folder) if ready else None,
+            manifest=manifest,
         )
 
     async def found(self, request: Found, connection: ControlConnection) -> Description:
@@ -97,6 +99,9 @@ class LearnerSeat:
                 )
                 self.was_taken = True
                 log.info("learner attached")
+                if self._store.ledger.run.manifest.settings.merge.whitens and request.protocol is None:
+                    why = "It is older than this run's recipe, so its work counts for less. Upgrade its p2pd."
+                    log.warning("learner does not whiten", why=why)
                 if error := await self.session.run(connection):
                     self.note_error(str(error))
                     raise error
@@ -111,6 +116,13 @@ class LearnerSeat:
             raise P2pdError(
                 "not_ready", "This node has no tip yet.", "Ask `describe` until it names a genesis."
             )
+        view = self._driver.view()
+        if view and view.rules.budget.epochs and request.protocol is None:
+            raise UsageError(
+                "no_dataset",
+                "This run's budget is in `epochs`, and this learner is too old to report its dataset.",
+                "Upgrade the p2pd that it imports, or have the owner run `p2pd amend --work N`.",
+            )
         genesis = self._store.ledger.run.genesis
         pinned = (genesis.schema_hash, genesis.layout_hash, genesis.base.fingerprint)
         for name, ours in zip(("schema_hash", "layout_hash", "base_fingerprint"), pinned, strict=True):
@@ -120,3 +132,13 @@ class LearnerSeat:
                     f"The model's {name.replace('_', ' ')} is {short(theirs)}, not the run's {short(ours)}.",
                     "Build the model exactly as the owner did.",
                 )
+
+
+def _for_release_1(settings: RunSettings) -> RunSettings:
+    """Its learners pass over unknown settings, but not over unknown values. They use neither of these."""
+    rounds, merge = settings.rounds, settings.merge
+    if rounds.window == "auto":
+        rounds = rounds.replace(window=UNMEASURED_WINDOW_S)
+    if merge.codec == "int2":
+        merge = merge.replace(codec="int4")
+    return settings.replace(rounds=rounds, merge=merge)

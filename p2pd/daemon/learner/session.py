@@ -16,13 +16,14 @@ from p2pd.daemon.disk_health import RETRY_S, DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.publisher import Publisher
+from p2pd.daemon.learner.step_timer import StepTimer
 from p2pd.rounds.events import CutAnswered, LearnerAttached
 from p2pd.store.store import Store
 
 log = structlog.get_logger()
 
 _REPORT: TypeAdapter[Report] = TypeAdapter(Report)
-_RECENT = 300  # progress reports, which come once a second at most
+_RECENT = 300  # progress reports, which come about once a second
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Session:
         self.progress = deque([Progress(steps=0, work=0)], _RECENT)
         self.reading: Reading | None = None
         self._cuts_told = 0
+        self._step_timer = StepTimer()
         last = self._store.ledger.last_cut()
         self._last_sequence = last.sequence if last and last.attach_id == self._publisher.attach_id else -1
         self._publishing = False
@@ -81,9 +83,11 @@ class Session:
                     weights_file=str(weights),
                     paused=orders.paused,
                     finished=orders.finished,
-                    count=orders.last_round,
+                    count=orders.budget.count,
                     claims=self._claims(),
                     committed=min(self._last_sequence + 1, MAX_TOTAL),
+                    budget=orders.budget,
+                    progress=orders.progress,
                 )
             )
 
@@ -98,6 +102,7 @@ class Session:
             while (message := await connection.receive()) is not None:
                 match parse(message, _REPORT):
                     case Cut() as cut:
+                        self._step_timer.note_overhead(cut.overhead_s or 0.0)
                         self._publishing = True
                         await self._publish(cut, self._cuts_told if cut.order is None else cut.order)
                         self._publishing, self._last_sequence = False, cut.sequence
@@ -105,6 +110,8 @@ class Session:
                     case Progress() as progress:
                         loss = self.progress[-1].loss if progress.loss is None else progress.loss
                         self.progress.append(progress.replace(loss=loss))
+                        if timed := self._step_timer.note_progress(progress):
+                            self._driver.events.post(timed)
                     case Reset(work=work):
                         why = f"It went non-finite, dropped work {work} and reloaded the tip."
                         await self._drop_work(why, self._cuts_told)

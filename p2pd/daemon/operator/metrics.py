@@ -44,6 +44,8 @@ class _Snapshot(Collector):
                 "Training time in a round.",
                 status.timing.window_s if status.timing else None,
             ),
+            ("progress_ratio", "The share of the run's budget that is spent.", status.progress),
+            ("eta_seconds", "Time until the run's budget is spent.", status.eta_s),
             ("eval_loss", "Of the latest head that was measured.", status.eval_loss),
             ("peers", "Connected peers.", status.peers),
             ("warnings", "Warnings that p2pd status shows.", len(status.warnings)),

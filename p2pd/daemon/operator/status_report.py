@@ -66,6 +66,10 @@ class StatusReporter:
             epoch=head.epoch if head else None,
             tip_age_s=max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None,
             count=view.rules.count if view else None,
+            protocol=manifest.version if manifest else None,
+            budget=view.rules.budget if view and view.rules.budget.unit else None,
+            progress=view.rules.progress(head) if view and head else None,
+            eta_s=view.eta_s if view else None,
             min_peers=view.rules.min_peers if view else None,
             eval_loss=ledger.latest_eval_loss(),
             best_round=best.signed.head.round if best else None,
@@ -134,9 +138,14 @@ class StatusReporter:
 
 
 def _timing(view: View) -> messages.TimingReport:
+    timing = view.pace.timing
     return messages.TimingReport(
-        window_s=view.rules.window_s,
+        window_s=view.pace.window_s,
         grace_s=view.grace_s,
         takeover_s=view.takeover_s,
         until_cut_s=view.until_cut_s,
+        window_limit=view.pace.limit,
+        step_s=timing.step_s if timing else None,
+        exchange_s=max(timing.exchange_s, timing.follow_s) if timing else None,
+        overhead_s=timing.overhead_s if timing else None,
     )

@@ -20,6 +20,8 @@ from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.ranks import Ranks, topology
 from p2pd.learner.swarm import DataClaim, Swarm
 
+_TOKEN_CHARACTERS = 4
+
 
 class Position(Record):
     place: Place
@@ -73,13 +75,22 @@ class Batches:
     def share(self, swarm: Swarm, ranks: Ranks) -> None:
         """Tell the other ranks and nodes what this one has taken, and hear what they have. Collective."""
         reader, encoder, state = self._reader, self._encoder, self._spool.state
-        told = ranks.gather((reader.coverage, encoder.skipped, encoder.truncated, encoder.empty))
-        coverages, skipped, truncated, empty = zip(*told, strict=True)
+        counts = encoder.skipped, encoder.truncated, encoder.empty
+        told = ranks.gather((reader.coverage, *counts, self._packer.blocks_read, self._packer.work_read))
+        coverages, skipped, truncated, empty, blocks_read, work_read = zip(*told, strict=True)
         for coverage in coverages:
             reader.add(coverage)
         reader.hear({peer: _as_record(claim) for peer, claim in swarm.data_claims.items()})
         coverage = reader.coverage
         swarm.claim_data(coverage.dataset, passes=coverage.passes, taken=int(coverage.taken, 16))
+        if sum(work_read):
+            swarm.record_dataset(
+                coverage.dataset, max(1, sum(work_read) * state.all_blocks // sum(blocks_read))
+            )
+        elif self.resumed:  # from tokens that were in hand, so no block has been counted yet
+            swarm.record_dataset(
+                coverage.dataset, state.all_blocks * state.block_characters // _TOKEN_CHARACTERS
+            )
         swarm.record_data(
             passes=coverage.passes,
             shared_with=len(reader.holders),

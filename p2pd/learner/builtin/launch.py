@@ -36,20 +36,20 @@ def run_learner(home: Home) -> None:
     with ExitStack() as stack:
         with DaemonLink(home) as link:
             description = link.describe(builtin=True)
-            if description.settings.model is None:
+            if description.run_settings.model is None:
                 raise UsageError(
                     "no_model",
                     "This run has no [model] table, so the built-in learner has nothing to train.",
                     "Remove `data` from node.toml, and attach your own script.",
                 )
             if devices:  # before the model, which may take an hour to download
-                stack.enter_context(preparing(home, node, description.settings.train.sequence_length))
+                stack.enter_context(preparing(home, node, description.run_settings.train.sequence_length))
             if description.genesis is None:
                 with importing():
                     from p2pd.learner.builtin.genesis import make_genesis
 
                 device = (devices or choose_devices(node.devices))[0]
-                make_genesis(link, description.settings, node, scratch / "base", device)
+                make_genesis(link, description.run_settings, node, scratch / "base", device)
         if len(devices) == 1:
             _train(home, devices[0])
         elif devices:

@@ -5,7 +5,6 @@ Each rank has its own file. It is a convenience, so one that is missing, damaged
 
 import logging
 import pickle
-import time
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,12 +15,12 @@ from p2pd.core.canonical import Count, Id, Record
 from p2pd.core.errors import P2pdError
 from p2pd.core.files import replacing
 from p2pd.learner.builtin.batches import Batches, Position
+from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.ranks import Ranks, is_sharded, laid_out_like, local
 
 # Older moments describe gradients at weights that the run has long left.
 MAX_ROUNDS_BEHIND = 8
-_TRAINING_PER_SAVING = 20
 
 log = logging.getLogger("p2pd")
 
@@ -44,15 +43,15 @@ class Bookmark:
         self._file = folder / f"rank-{ranks.rank}.pt"
         self._genesis, self._ranks, self._device = genesis, ranks, trainer.device
         self._trainer, self._batches = trainer, batches
-        self._due = 0.0
+        self._saving = TimeShare(ranks)
         for draft in folder.glob(f".{self._file.name}.*.tmp"):
             draft.unlink()
 
     def save(self, epoch: int, round_: int) -> None:
         """Does nothing while the last save is recent, so that saving takes 5% of the time at most."""
-        if not self._ranks.decide(lambda: time.monotonic() >= self._due):
-            return
-        began = time.monotonic()
+        self._saving.run_if_due(lambda: self._write(epoch, round_))
+
+    def _write(self, epoch: int, round_: int) -> None:
         header = _Header(
             genesis=self._genesis,
             ranks=self._ranks.size,
@@ -76,7 +75,6 @@ class Bookmark:
                 torch.save(record, draft)
         except (OSError, RuntimeError) as error:
             log.warning("Cannot write %s, so a restart would warm up again: %s", self._file, error)
-        self._due = time.monotonic() + _TRAINING_PER_SAVING * (time.monotonic() - began)
 
     def restore(self, epoch: int, round_: int) -> None:
         header, record = self._read()

@@ -82,8 +82,10 @@ class Trainer:
         if not self.optimizer.state:
             self.warm_steps = 0
         self.warm_steps += 1
-        round_, count = (self.swarm.round, self.swarm.count) if self.swarm else (0, None)
-        rate = self._schedule.next_rate(round_, count, self.warm_steps)
+        if swarm := self.swarm:
+            rate = self._schedule.next_rate(swarm.round, swarm.count, self.warm_steps, swarm.progress)
+        else:
+            rate = self._schedule.own_rate(self.warm_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()

@@ -14,6 +14,7 @@ from p2pd.learner.attach import attach
 from p2pd.learner.builtin.batches import Batches, spool_file
 from p2pd.learner.builtin.models import files_in, load_tokenizer, run_model
 from p2pd.learner.builtin.resume import Bookmark
+from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.ranks import Ranks, topology
@@ -27,7 +28,7 @@ def train(home: Home, device: torch.device) -> None:
     node = home.settings()
     with DaemonLink(home) as link:
         description = link.describe()
-    genesis, settings = description.genesis, description.settings.train
+    genesis, settings = description.genesis, description.run_settings.train
     assert genesis is not None and description.base_folder is not None and node.data is not None
     rank, _ = topology()
     rows, length = node.batch_size or settings.batch_size, settings.sequence_length
@@ -54,13 +55,20 @@ def train(home: Home, device: torch.device) -> None:
         bookmark.restore(swarm.epoch, swarm.round)
         if not ranks.all(batches.resumed):
             batches.share(swarm, ranks)
-        head = None
+
+        def evaluate() -> None:
+            swarm.evaluate(lambda: trainer.mean_loss(held_out), sample_id)
+
+        head, evaluating = None, TimeShare(ranks)
+        has_short_rounds = description.run_settings.rounds.window == "auto"
         while True:
             if head != swarm.head:
                 if head is not None:
                     bookmark.save(swarm.epoch, swarm.round)
-                if held_out:
-                    swarm.evaluate(lambda: trainer.mean_loss(held_out), sample_id)
+                if held_out and has_short_rounds and swarm.progress != 1:
+                    evaluating.run_if_due(evaluate)
+                elif held_out:
+                    evaluate()
                 head = swarm.head
             if swarm.finished:
                 return
