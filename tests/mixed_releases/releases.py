@@ -23,7 +23,7 @@ COMMITS = {
 }
 
 # The run.toml of a run that this checkout founds needs these, so that earlier releases can join it.
-NEW_FOUNDER_SETTINGS = {}
+NEW_FOUNDER_SETTINGS = {"protocol": 1}
 
 
 @dataclass(frozen=True)
