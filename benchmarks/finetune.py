@@ -25,7 +25,7 @@ def measure(name, cluster):
 
     from tests.learner.test_swarms import example, held_out_loss
 
-    run = example(name, train={"batch_size": 1, "sequence_length": 64}, rounds={"window": "15s"})
+    run = example(name, train={"batch_size": 1, "sequence_length": 64}, rounds={"window": "15s", "count": 6})
     texts, out = (
         [write_text(cluster.folder / f"{part}.txt", part) for part in range(4)],
         cluster.folder / "out",

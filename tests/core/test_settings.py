@@ -26,10 +26,37 @@ def test_however_it_is_saved_it_reads_the_same(tmp_path, encoding, newline):
 
 
 def test_only_the_name_is_needed(tmp_path):
-    settings = load(tmp_path, 'name = "x"\n[adapter]')
+    run_file = load(tmp_path, 'name = "x"\n[adapter]')
+    settings = run_file.shared()
     assert (settings.adapter.rank, settings.adapter.alpha, settings.adapter.targets) == (8, 16, "all-linear")
-    assert (settings.rounds.window, settings.rounds.count, settings.rounds.min_peers) == (60, None, 1)
-    assert (settings.merge.root_ema, settings.merge.momentum, settings.merge.codec) == (0.9, 0.6, "int8")
+    assert (run_file.protocol, settings.rounds.unit, settings.rounds.min_peers) == (2, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("said", "window", "rule", "root_ema", "codec", "beta1"),
+    [
+        ("", "auto", "whitened", 0.7, "int2", 0.6),
+        ('rounds.work = "1M"\nmerge.trim = 0.2', "auto", "whitened", 0.7, "int2", 0.6),
+        ("rounds.count = 5", 60, "whitened", 0.7, "int2", 0.6),
+        ('rounds = { count = 5, window = "Auto" }', "auto", "whitened", 0.7, "int2", 0.6),
+        ('merge.codec = "int8"\ntrain.beta1 = 0.9\nrounds.window = 60', 60, "whitened", 0.7, "int8", 0.9),
+        ("merge.momentum = 0.6", "auto", "mean", 0.9, "int8", 0.9),
+        ("merge.root_ema = 0.5", "auto", "mean", 0.5, "int8", 0.9),
+        ('merge.rule = "mean"', "auto", "mean", 0.9, "int8", 0.9),
+        ('merge = { rule = "whitened", root_ema = 0.5 }', "auto", "whitened", 0.5, "int2", 0.6),
+        ('protocol = 1\nmerge.rule = "mean"', 60, None, 0.9, "int8", 0.9),
+    ],
+)
+def test_the_defaults_follow_from_what_the_file_says(tmp_path, said, window, rule, root_ema, codec, beta1):
+    settings = load(tmp_path, f'name = "x"\n{said}').shared()
+    merge = settings.merge
+    assert (settings.rounds.window, settings.train.beta1) == (window, beta1)
+    assert (merge.rule, merge.root_ema, merge.momentum, merge.codec) == (rule, root_ema, 0.6, codec)
+
+
+@pytest.mark.parametrize("written", ['"2.5M"', '"2500 k"', '"0.0025B"', "2_500_000", "2.5e6", '"2_500_000"'])
+def test_amounts_of_work(tmp_path, written):
+    assert load(tmp_path, f'name = "x"\n[rounds]\nwork = {written}').rounds.work == 2_500_000
 
 
 @pytest.mark.parametrize(
@@ -47,9 +74,26 @@ def test_durations(tmp_path, written, window_s):
         ('name = "x"\nwindow = "1s"', "Did you mean `rounds.window`?"),
         ('name = "x"\n[rounds]\nMin-Peers = 2', "Did you mean `rounds.min_peers`?"),
         ('nmae = "x"', "Did you mean `name`?"),
-        ('name = "x"\n[merge]\nqqq = 1', "The settings there are: root_ema, momentum, codec, trim."),
+        ('name = "x"\n[merge]\nqqq = 1', "The settings there are: rule, root_ema, momentum, codec, trim."),
         ('name = "x"\n[rounds]\nwindow = "soon"', "rounds.window: write a number and a unit"),
-        ('name = "x"\n[merge]\ncodec = "zip"', "'fp32', 'bf16', 'int8' or 'int4'"),
+        ('name = "x"\n[merge]\ncodec = "zip"', "'fp32', 'bf16', 'int8', 'int4' or 'int2'"),
+        (
+            'name = "x"\n[rounds]\nwork = "10M"\nepochs = 2',
+            "`work` and `epochs` each say when the run ends; keep",
+        ),
+        ('name = "x"\n[rounds]\nwork = "0M"', "rounds.work: a budget of 0 trains nothing; raise it"),
+        ('name = "x"\n[rounds]\nepochs = 0', "rounds.epochs: a budget of 0"),
+        ('name = "x"\n[rounds]\nduration = "0h"', "rounds.duration: a budget of 0"),
+        ('name = "x"\n[rounds]\ncount = -1', "rounds.count: a budget of -1"),
+        ('name = "x"\n[rounds]\nwork = "lots"', 'such as "500k", "10M" or "2B"'),
+        ('name = "x"\nprotocol = 3', "protocol: Input should be 1 or 2"),
+        (
+            'name = "x"\nprotocol = 1\n[rounds]\nwork = 5',
+            "`protocol = 1` cannot express `rounds.work`; leave",
+        ),
+        ('name = "x"\nprotocol = 1\n[rounds]\nwindow = "auto"', 'cannot express `rounds.window = "auto"`'),
+        ('name = "x"\nprotocol = 1\n[merge]\ncodec = "int2"', 'cannot express `merge.codec = "int2"`'),
+        ('name = "x"\nprotocol = 1\n[merge]\nrule = "whitened"', 'cannot express `merge.rule = "whitened"`'),
         ('name = "x"\n[merge]\nroot_ema = nan', "merge.root_ema"),
         ('name = "x"\n[adapter]\ntargets = 3', "adapter.targets: "),
         ('name = "x"\n[model]', "model.source: Field required"),

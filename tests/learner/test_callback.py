@@ -7,8 +7,10 @@ import torch
 import transformers
 
 import p2pd
+from p2pd.core.budget import Budget
 from p2pd.core.errors import UsageError
 from p2pd.learner.builtin.tiny import tiny_model
+from p2pd.learner.trainer_data import TrainerData
 from tests.learner.support import tokens
 
 ROWS = [{"input_ids": row, "labels": row, "attention_mask": torch.ones_like(row)} for row in tokens(32)]
@@ -25,10 +27,11 @@ class Conductor(transformers.TrainerCallback):
             self.daemon.order_cut()
         else:
             head = {path: value * 0.5 for path, value in self.daemon.tip().items()}
-            self.daemon.order_head(head, finished=state.global_step == 2)
+            progress = {"budget": Budget(work=10**9), "progress": 0.75}
+            self.daemon.order_head(head, finished=state.global_step == 2, **progress)
 
 
-def trained(daemon, **arguments):
+def trained(daemon, schedule=False, **arguments):
     batches = []
 
     def collate(rows):
@@ -42,7 +45,7 @@ def trained(daemon, **arguments):
         data_collator=collate,
         train_dataset=ROWS,
         eval_dataset=ROWS[:2],
-        callbacks=[Conductor(daemon), p2pd.TrainerCallback(daemon.home.path)],
+        callbacks=[Conductor(daemon), p2pd.TrainerCallback(daemon.home.path, schedule=schedule)],
     )
     trainer.train()
     return trainer, batches
@@ -81,3 +84,18 @@ def test_one_script_gives_each_node_its_own_batches(new_daemon):
 def test_a_mode_that_cannot_work_is_refused_by_name(name):
     with pytest.raises(UsageError, match=f"`{name}` cannot join"):
         p2pd.TrainerCallback().on_train_begin(SimpleNamespace(**{name: True}), None, None)
+
+
+@pytest.mark.parametrize(("schedule", "share"), [(False, 0.98), (True, 0.25)])
+def test_the_trainers_schedule_follows_the_run_when_asked_to(daemon, schedule, share):
+    trainer, _ = trained(daemon, schedule, max_steps=100, learning_rate=1e-3)
+    assert trainer.state.log_history[2]["learning_rate"] == pytest.approx(1e-3 * share)
+
+
+def test_a_trainers_dataset_is_known_by_its_content_and_measured_by_its_batches():
+    def data(rows):
+        return TrainerData.of(torch.utils.data.DataLoader(rows, batch_size=4), ranks=1)
+
+    assert data(ROWS).name == data(list(ROWS)).name != data(ROWS[::-1]).name
+    assert data(ROWS).pass_work(work=128, batches=2) == len(ROWS) * 16
+    assert TrainerData.of(iter(ROWS), ranks=1) is None

@@ -12,6 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from p2pd import adapters
+from p2pd.core.budget import UNITS
 from p2pd.core.home import Home
 from p2pd.learner.builtin.models import base_model, files_in
 from p2pd.learner.builtin.placement import place
@@ -47,6 +48,8 @@ def example(name, **changes):
     """The tables of an example run, with some settings changed."""
     tables = tomllib.loads((ROOT / f"configs/{name}.toml").read_text())
     del tables["name"]
+    if "count" in changes.get("rounds", {}):
+        tables["rounds"] = {name: value for name, value in tables["rounds"].items() if name not in UNITS}
     return tables | {table: tables.get(table, {}) | settings for table, settings in changes.items()}
 
 

@@ -68,3 +68,17 @@ def test_a_run_without_an_end_does_not_decay():
 
 def test_a_count_amended_to_below_the_round_gives_no_negative_rate():
     assert rates({8: 1}, count=5, decay="linear")[8] == [0]
+
+
+def test_a_run_without_a_budget_still_warms_up():
+    found = rates(steady(2, count=12), count=None, warmup_rounds=None)
+    assert (found[0][0], found[4][1], found[10]) == (0.05, pytest.approx(0.475), [1, 1])
+
+
+@pytest.mark.parametrize("warmup_rounds", [None, 4.0])
+def test_a_budget_in_another_unit_gives_the_rates_of_one_in_rounds(warmup_rounds):
+    by_count = rates(steady(5, count=20), count=20, warmup_rounds=warmup_rounds)
+    schedule = Schedule(TrainSettings(learning_rate=1.0, warmup_steps=0, warmup_rounds=warmup_rounds))
+    for round_ in range(20):
+        found = [schedule.next_rate(round_, None, 1, (round_ + (step + 0.5) / 5) / 20) for step in range(5)]
+        assert round_ < 2 or found == pytest.approx(by_count[round_])

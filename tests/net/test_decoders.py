@@ -107,10 +107,11 @@ def test_a_token_survives_being_pasted(pasted):
         (TEXT[:-1], "cut short"),
         ("p2pd1_", "cut short"),
         (TEXT[:50] + "é" + TEXT[51:], "characters"),
-        (TEXT.replace("p2pd1", "p2pd2", 1), "format 2"),
+        (TEXT.replace("p2pd1", "p2pd3", 1), "format 3"),
+        (TEXT.replace("p2pd1", "p2pd2", 1), "mistyped"),
         (Token(NODE.public, TOKEN.grant, (), TOKEN.grant_signature, TOKEN.invite_seed).text(), "not signed"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_token_is_named_and_not_echoed(text, words):
     with pytest.raises(UsageError, match=words) as caught:

@@ -58,7 +58,7 @@ def test_a_token_is_read_written_and_enrolled_as_published(case):
 @cases(TOKENS["cases"])
 def test_a_token_is_what_the_specification_says(case):
     data, grant, credential = base58.b58decode(case["token"][6:]), case["grant"], case["credential"]
-    assert data[-4:] == blake3(b"p2pd/1/token\0" + data[:-4]).digest()[:4]
+    assert data[-4:] == blake3(f"p2pd/{case['token'][4]}/token\0".encode() + data[:-4]).digest()[:4]
     assert msgpack.unpackb(data[:-4])[:6] == [
         bytes.fromhex(grant["run"]),
         base58.b58decode(TOKENS["peer_ids"]["owner"]),

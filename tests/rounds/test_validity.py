@@ -124,3 +124,14 @@ def test_a_sound_proposers_head_is_valid_whatever_it_was_offered(offers, chance)
     assert verdict(line) == (
         "valid" if len({p.author for p in line[0].head.contributions}) > 1 else "too_few_peers"
     )
+
+
+def test_a_heads_clock_and_passes_must_follow_from_its_candidates():
+    manifest, genesis = records.found("rules", protocol=2, epochs=1.0)
+    judge, line = Validator(manifest, genesis), [records.sign(A, Head.first(genesis, 2))]
+    for clock_s in (5.0, 9.0):
+        line = extend(line, cuts(line, A, B, clock_s=clock_s, pass_work=400))
+
+    assert (line[0].head.clock_s, line[0].head.passes, verdict(line, judge)) == (9, 1, "valid")
+    assert verdict(line, judge, clock_s=1e9) == verdict(line, judge, passes=None) == "wrong_progress"
+    assert verdict(extend(line, cuts(line, A, B)), judge) == "past_count"
