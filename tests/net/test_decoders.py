@@ -80,7 +80,7 @@ def spliced(draw, data, filler):
 
 
 def sealed(body):
-    return "p2pd1_" + base58.b58encode(body + invite_tokens._checksum(body)).decode()
+    return "p2pd1_" + base58.b58encode(body + invite_tokens._checksum(body, 1)).decode()
 
 
 def test_a_token_round_trips_and_enrols():

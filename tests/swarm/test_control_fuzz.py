@@ -68,7 +68,7 @@ def test_no_request_stops_the_daemon(cluster):
     attach = {"op": "attach", "attach_id": "0" * 16, "base_fingerprint": genesis["base"]["fingerprint"]}
     attach |= {name: genesis[name] for name in ("schema_hash", "layout_hash")}
     start = {"head": node.status()["head"], "parent": "0" * 64, "epoch": 0, "round": 0}
-    amendment = {"run": genesis["run"], "number": 1, "after": start["head"], "count": 5}
+    amendment = {"version": 2, "run": genesis["run"], "number": 1, "after": start["head"], "count": 5}
     talks = [
         [{"op": "heads", "limit": 5, "before_round": 3}],
         [{"op": "ping", "peer_id": node.peer_id, "count": 1}],
