@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from p2pd.control.learner_messages import Found
@@ -12,6 +13,7 @@ from p2pd.core.text import short
 from p2pd.learner.adapters import pinning
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import describe, fingerprint, frozen_weights, named_tensors
+from p2pd.learner.narrowing import saturated
 from p2pd.learner.ranks import Ranks, local, whole
 from p2pd.tensors.inventory import exchanged, require_same
 
@@ -32,6 +34,9 @@ def found(
         )
     adapter = pinning.pin(model, specs, base_id)
     weights = _collect(model, exchanged(specs), link.ranks)
+    for spec in specs:
+        if spec.role == "buffer" and spec.path in weights:  # float64's limits are past a head's
+            weights[spec.path] = saturated(weights[spec.path], torch.float32)
     # An adapter is exported alone. Any other model needs its frozen tensors to be whole again.
     frozen_specs = [spec for spec in specs if spec.role == "frozen" and spec.tied_to is None]
     frozen = {} if adapter else _collect(model, frozen_specs, link.ranks)

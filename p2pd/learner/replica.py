@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from p2pd.core.genesis import TensorSpec
 from p2pd.learner.hidden_matrices import hidden_matrices
 from p2pd.learner.model_state import named_tensors
+from p2pd.learner.narrowing import buffer_for_cut, buffer_from_head, require_fit
 from p2pd.learner.ranks import Ranks, local, whole
 from p2pd.learner.whitening import batches, whiten
 from p2pd.tensors.safetensors_file import Writer
@@ -39,6 +40,7 @@ class Replica:
         self._trainable = {spec.path for spec in exchanged if spec.role == "trainable"}
         self._ranks = ranks
         self._reference: dict[str, Tensor] = {}
+        self._head_buffers: Weights = {}
         hidden = hidden_matrices(model) if whitens else {}
         self._hidden = {spec.path: hidden[spec.path] for spec in exchanged if spec.path in hidden}
 
@@ -66,8 +68,9 @@ class Replica:
 
     def adopt(self, head: Weights) -> None:
         """Move onto a head, and keep the steps taken since the last mark."""
+        self._accept(head)
         for path, tensor in self._tensors():
-            values, new = local(tensor), self._ranks.spread(head.get(path), tensor).to(tensor.dtype)
+            values, new = local(tensor), self._rounded(head, path, tensor)
             if path not in self._trainable:
                 values.copy_(new)
                 continue
@@ -79,6 +82,7 @@ class Replica:
 
     def load(self, head: Weights) -> None:
         """Become exactly a head."""
+        self._accept(head)
         self._overwrite(head)
         self.mark()
 
@@ -105,8 +109,9 @@ class Replica:
             yield {path: self._delta(path, tensors[path]) for path in paths}
 
     def _delta(self, path: str, tensor: Tensor) -> Tensor:
-        part = self._progress(path, tensor) if path in self._trainable else local(tensor)
-        return whole(part.float(), tensor)
+        if path in self._trainable:
+            return whole(self._progress(path, tensor).float(), tensor)
+        return buffer_for_cut(whole(local(tensor), tensor), self._head_buffers.get(path))
 
     def _whitened(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         if batch.keys().isdisjoint(self._hidden):
@@ -123,7 +128,24 @@ class Replica:
 
     def _overwrite(self, head: Weights) -> None:
         for path, tensor in self._tensors():
-            local(tensor).copy_(self._ranks.spread(head.get(path), tensor))
+            local(tensor).copy_(self._rounded(head, path, tensor))
+
+    def _accept(self, head: Weights) -> None:
+        """Refuse a head that would turn the model infinite, since each reset would only load it again."""
+        tensors = self._tensors()
+
+        def check() -> None:
+            for path, tensor in tensors:
+                # A buffer saturates, which fails only if the model has since computed with that.
+                if path in self._trainable or (self._head_buffers and not _is_finite(local(tensor))):
+                    require_fit(path, head[path], tensor.dtype)
+
+        self._ranks.decide(check)
+        self._head_buffers = {path: values for path, values in head.items() if path not in self._trainable}
+
+    def _rounded(self, head: Weights, path: str, tensor: Tensor) -> Tensor:
+        new = self._ranks.spread(head.get(path), tensor)
+        return new.to(tensor.dtype) if path in self._trainable else buffer_from_head(new, local(tensor))
 
     def _progress(self, path: str, tensor: Tensor) -> Tensor:
         values = local(tensor)
