@@ -31,6 +31,7 @@ from p2pd.daemon.maintenance.loop import maintain
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.operator import http_server, logs, network_requests
+from p2pd.daemon.operator.buffer_watch import BufferWatch
 from p2pd.daemon.operator.event_log import EventLog
 from p2pd.daemon.operator.peer_report import peers_report
 from p2pd.daemon.operator.status_report import StatusReporter
@@ -104,7 +105,11 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             supervisor = Supervisor(home, settings, disk, driver, founder, seat)
 
             steering = Steering(store, driver, disk)
-            warnings = partial(about_the_home, home, settings, disk, pruner, repairer)
+            buffers = BufferWatch(store, identity.peer_id)
+
+            def warnings() -> list[str]:
+                return about_the_home(home, settings, disk, pruner, repairer) + buffers.warnings()
+
             status = StatusReporter(
                 identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings
             )
@@ -131,6 +136,7 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             notifier.send("READY=1")
             nursery.start_soon(notifier.beat, status.headline)
             nursery.start_soon(maintain, driver.has_genesis, ledger, disk, space, pruner, repairer)
+            nursery.start_soon(buffers.run, driver.has_genesis)
             for task in (driver.run, backfill.run, supervisor.run, event_log.run):
                 nursery.start_soon(task)
             await _obey(signals, reload, steering, notifier)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
 from p2pd.tensors import safetensors_file
+from p2pd.tensors.buffers import BufferOffer, Verdict, screen_buffer
 from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
@@ -38,6 +40,7 @@ class Term:
     paths: tuple[Path, ...]
     weight: float
     scale: float = 1.0
+    author: str | None = None  # the terms of one author have one vote on buffers
 
 
 def _trainable(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
@@ -179,6 +182,19 @@ def _require_terms(terms: Sequence[Term]) -> None:
             raise Refusal("bad_weight", f"A contribution has weight {term.weight} and scale {term.scale}.")
 
 
+def _offer(term: Term, latest: dict[str, Source]) -> BufferOffer:
+    return BufferOffer(term.author or object(), term.weight, latest)
+
+
+def screen_buffers(
+    parent: Path, terms: Sequence[Term], specs: Sequence[TensorSpec], codec: Codec
+) -> dict[str, Verdict]:
+    """What a merge in protocol 2 makes of each buffer."""
+    weights = _open_float32(parent, specs)
+    offers = [_offer(term, open_delta(term.paths[-1], specs, codec)) for term in terms]
+    return {spec.path: screen_buffer(spec.path, weights, offers) for spec in specs if spec.role == "buffer"}
+
+
 def outer_step(
     parent: Path,
     momentum: Path | None,
@@ -196,6 +212,7 @@ def outer_step(
     weights = _open_float32(parent, specs)
     velocities = _open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else {}
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
+    offers = [_offer(term, files[-1]) for term, files in opened]
     with ExitStack() as stack:
         head = stack.enter_context(Writer(weights_out, _float32(specs)))
         carry = None
@@ -210,6 +227,8 @@ def outer_step(
                 parts.append(Part([file[path] for file in counted], term.weight, term.scale))
             sink = partial(head.put, path)
             if not trained:
+                if settings.rule:  # protocol 1 has none, and merges every buffer
+                    parts = list(compress(parts, screen_buffer(path, weights, offers).kept))
                 return TensorMerge(path, "buffers", weights[path], parts, sink)
             carry_sink = partial(carry.put, path) if carry else None
             return TensorMerge(path, "deltas", weights[path], parts, sink, velocities.get(path), carry_sink)

@@ -91,6 +91,19 @@ def gain(weights, trim):
     return min(1 / math.sqrt(math.fsum(share * share for share in shares)), MAX_GAIN)
 
 
+def in_line(old, buffers, weights, floor):
+    """The indexes of the terms that count for a buffer. Each has an author of its own."""
+    before, *peaks = (max([floor, *map(abs, values)]) for values in (old, *buffers))
+    ranked, count = sorted(zip(peaks, weights, strict=True)), len(peaks)
+    halfway = (i for i in range(count) if total(w for _, w in ranked[: i + 1]) >= math.fsum(weights) / 2)
+    medians = [ranked[i][0] for i in sorted([(count - 1) // 2, count // 2, next(halfway, count - 1)])]
+    usual = max(medians, key=lambda m: 1 if m == before else min(m, before) / max(m, before))
+    heaviest = max(weight for peak, weight in ranked if peak == usual)
+    reaches = [usual + (usual - before) * (min(max(weight / heaviest, 1), 32) - 1) for weight in weights]
+    spans = [sorted([usual, reach]) for reach in reaches]
+    return [t for t, (low, high) in enumerate(spans) if peaks[t] <= 16 * high and low <= 16 * peaks[t]]
+
+
 def outer_step(parent, momentum, terms, tensors, settings):
     """Files in; the values of the next weights and momentum out. A term is (files, weight, scale)."""
     new_weights, new_momentum = {}, {}
@@ -103,11 +116,16 @@ def outer_step(parent, momentum, terms, tensors, settings):
             ([decode(f, tensor, settings["codec"], tensors) for f in files], scale)
             for files, _, scale in terms
         ]
-        heads, velocities = [], []
+        heads, velocities, kept = [], [], range(len(terms))
+        if is_buffer and settings.get("rule"):
+            has_spread = path.endswith("running_mean") and path[:-4] + "var" in tensors_of(parent)
+            spread = floats(tensors_of(parent)[path[:-4] + "var"]) if has_spread else []
+            floor = math.sqrt(max([0, *map(abs, spread)])) / 4
+            kept = in_line(olds, [d[-1] for d, _ in decoded], weights, floor)
         for i, old in enumerate(olds):
             if is_buffer:
                 values = [d[-1][i] if s == 1 else (d[-1][i] - old) * s + old for d, s in decoded]
-                heads.append(mean(values, weights, settings["trim"]))
+                heads.append(mean([values[t] for t in kept], [weights[t] for t in kept], settings["trim"]))
                 continue
             step = mean([total(each[i] for each in d) * s for d, s in decoded], weights, settings["trim"])
             if settings.get("rule") == "whitened":
