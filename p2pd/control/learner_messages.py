@@ -96,6 +96,16 @@ class Cut(Record):
     data: DatasetSize | None = added()
 
 
+NOTE_SUFFIX = ".note"
+
+
+class CutNote(Record):
+    """Left beside a cut's whole file, under its name and `NOTE_SUFFIX`. Any daemon can then publish it."""
+
+    attach_id: AttachId
+    cut: Cut
+
+
 class Progress(Record):
     """A sign of life from `step`, about once a second and before each cut. Totals are since attaching."""
 

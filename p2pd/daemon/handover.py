@@ -4,11 +4,15 @@ import os
 import secrets
 import shutil
 import stat
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
 import trio
+from pydantic import ValidationError
 
+from p2pd.control.learner_messages import NOTE_SUFFIX, CutNote
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.records import Head
@@ -17,6 +21,7 @@ from p2pd.store.artifacts import Artifacts
 log = structlog.get_logger()
 
 _HEADS_KEPT = 3
+_MAX_NOTE_BYTES = 1 << 16
 
 
 class Handover:
@@ -27,15 +32,22 @@ class Handover:
         self.base_folder = folder / "base"
         self._artifacts = artifacts
         self._heads: dict[Path, int] = {}  # oldest first, each with its artifact's time of change
-        shutil.rmtree(folder, ignore_errors=True)
+        if self.noted_cuts():
+            self.clear()
+            shutil.rmtree(self.base_folder, ignore_errors=True)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
         self.base_folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o2770)
 
     def clear(self) -> None:
-        """Remove whatever a learner that is gone has left, or was offered. Litter stops nothing."""
+        """Remove whatever a learner that is gone has left, but for noted cuts. Litter stops nothing."""
         self._heads.clear()
+        spared = {note.cut.file + suffix for note in self.noted_cuts() for suffix in ("", NOTE_SUFFIX)}
         try:
             for path in self.folder.iterdir():
+                if path.name in spared:
+                    continue
                 if path.is_symlink() or not path.is_dir():
                     path.unlink(missing_ok=True)
                 elif path != self.base_folder:
@@ -68,6 +80,25 @@ class Handover:
         except FileNotFoundError:
             pass
         raise UsageError("bad_handover", f"{path} is not a plain file.", "Write it before naming it.")
+
+    def noted_cuts(self) -> list[CutNote]:
+        """The whole cuts that have not been discarded, each learner's in their order."""
+        # Nothing here is synced, so after a power cut a note says nothing of its file's bytes.
+        booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        notes = []
+        for path in self.folder.glob(f"*{NOTE_SUFFIX}"):
+            with suppress(OSError, UsageError, ValidationError), self.taken(path.name).open("rb") as file:
+                note = CutNote.model_validate_json(file.read(_MAX_NOTE_BYTES))
+                written_at = self.taken(note.cut.file).stat().st_mtime
+                if path.name == note.cut.file + NOTE_SUFFIX and written_at > booted_at:
+                    notes.append(note)
+        return sorted(notes, key=lambda note: (note.attach_id, note.cut.sequence))
+
+    def discard(self, name: str) -> None:
+        """Remove a cut that is dealt with."""
+        for suffix in (NOTE_SUFFIX, ""):
+            with suppress(OSError):  # `clear` reports litter
+                (self.folder / f"{name}{suffix}").unlink()
 
     def _offer(self, artifact_id: str, path: Path) -> None:
         source = self._artifacts.path(artifact_id)

@@ -137,7 +137,7 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             nursery.start_soon(notifier.beat, status.headline)
             nursery.start_soon(maintain, driver.has_genesis, ledger, disk, space, pruner, repairer)
             nursery.start_soon(buffers.run, driver.has_genesis)
-            for task in (driver.run, backfill.run, supervisor.run, event_log.run):
+            for task in (driver.run, backfill.run, seat.rescue_cuts, supervisor.run, event_log.run):
                 nursery.start_soon(task)
             await _obey(signals, reload, steering, notifier)
             nursery.cancel_scope.cancel()

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -14,7 +14,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from p2pd.control.client import Client
-from p2pd.control.learner_messages import Attach, Cut, Describe, Description, Found, Orders
+from p2pd.control.learner_messages import (
+    NOTE_SUFFIX,
+    Attach,
+    Cut,
+    CutNote,
+    Describe,
+    Description,
+    Found,
+    Orders,
+)
 from p2pd.core.canonical import Record
 from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home
@@ -118,14 +127,14 @@ class DaemonLink:
         if not isinstance(report, Cut) or self._order is None:
             self._daemon.send(report)
             return
-        with ExitStack() as unless_sent:
-            try:
-                file = unless_sent.enter_context((self._handover / report.file).open("rb"))
-            except FileNotFoundError:  # a daemon empties the folder when it stops or starts
-                raise DaemonDownError("daemon_down", "The daemon has stopped.", "Start it again.") from None
+        try:
+            self._uncommitted.append((report, (self._handover / report.file).open("rb")))
+        except FileNotFoundError:  # a daemon empties the folder when it stops or starts
+            raise DaemonDownError("daemon_down", "The daemon has stopped.", "Start it again.") from None
+        self._leave_note(report)
+        # The next daemon will publish it, so the work must leave the hand even if this one is gone.
+        with suppress(DaemonDownError):  # listening meets that again
             self._daemon.send(report.replace(order=self._order))
-            self._uncommitted.append((report, file))
-            unless_sent.pop_all()
 
     def latest_orders(self, timeout_s: float) -> Orders | None:
         latest = None
@@ -167,6 +176,14 @@ class DaemonLink:
         while self._uncommitted and self._uncommitted[0][0].sequence < (orders.committed or 0):
             self._uncommitted.pop(0)[1].close()
         return orders
+
+    def _leave_note(self, cut: Cut) -> None:
+        """For the next daemon, in case this process dies with the present one."""
+        assert self._seat
+        path = self._handover / f"{cut.file}{NOTE_SUFFIX}"
+        with suppress(OSError):  # the cut itself can go without it
+            path.write_text(CutNote(attach_id=self._seat[0].attach_id, cut=cut).model_dump_json())
+            path.chmod(_HANDOVER_MODE)
 
     def _send_again(self, cut: Cut, file: BinaryIO) -> None:
         try:

@@ -5,6 +5,7 @@ python -m tests.swarm.faulty_daemon nan run --home DIR            publish a NaN,
 python -m tests.swarm.faulty_daemon backwards run --home DIR      publish deltas times -4 and -1000 in turn
 python -m tests.swarm.faulty_daemon die_at_cut:before run ...     SIGKILL before, or after, a cut's commit
 python -m tests.swarm.faulty_daemon no_history run --home DIR     supply no older heads
+python -m tests.swarm.faulty_daemon settle_until_round:N run ...  wait for ever for a rival of an earlier end
 """
 
 import ast
@@ -110,12 +111,25 @@ def withhold_history():
     inbox.page_of_heads = lambda *_: ()
 
 
+def settle_until_round(round_):
+    from p2pd.rounds.machine import Machine
+
+    sound = Machine._obstacle
+
+    def unsettled(machine, now, tip):
+        state = sound(machine, now, tip)
+        return None if state == "finished" and tip.round < int(round_) else state
+
+    Machine._obstacle = unsettled
+
+
 FAULTS = {
     "crash": lambda index: crash_at(int(index)),
     "nan": send_nan,
     "backwards": send_backwards,
     "die_at_cut": die_at_cut,
     "no_history": withhold_history,
+    "settle_until_round": settle_until_round,
 }
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """A cut's way through a real daemon, with the test as the learner wherever the order of things matters."""
 
+import os
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from p2pd.control.client import Client
-from p2pd.control.learner_messages import Cut, Orders, Reset
+from p2pd.control.learner_messages import NOTE_SUFFIX, Cut, CutNote, Orders, Reset
 from tests import scripted_learner
 from tests.harness import PATIENCE_S, until
 from tests.swarm.ordeals import FAULTY
@@ -78,6 +80,25 @@ def test_a_daemon_that_dies_around_a_cuts_commit_costs_no_step_and_counts_none_t
     # Each step added 1 to the weight, so a cut has the right tensor if its norm is its work.
     cuts = [each for head in node.heads() for each in head["candidates"]]
     assert [each["norm"] for each in cuts] == pytest.approx([each["work"] for each in cuts], rel=1e-3)
+
+
+def test_of_the_cuts_that_a_learner_leaves_unsent_the_whole_ones_are_published(cluster):
+    node = cluster.found(rounds={"window": "1h"}).start()
+    with closing(ManualLearner(node)) as learner:
+        folder, files = Path(learner.description.handover_folder), []
+        for sequence in range(6):
+            name = scripted_learner.hand_over(learner.description, DELTA)
+            cut = Cut(file=name, sequence=sequence, start=learner.orders.tip, work=1 << sequence)
+            files.append((folder / name, folder / f"{name}{NOTE_SUFFIX}"))
+            files[-1][1].write_text(CutNote(attach_id="0" * 16, cut=cut).model_dump_json())
+        os.truncate(files[0][0], 100)
+        os.truncate(files[1][1], 100)
+        os.utime(files[2][0], (1, 1))  # from before a power cut
+        files[3][0].unlink()
+    until(lambda: not list(folder.glob("scripted-*")), "the folder to be emptied")
+    status = node.status()
+    assert status["work"]["cut"] == 16 + 32
+    assert "A cut of work 1 that was left behind could not be published" in status["learner"]["last_error"]
 
 
 def test_a_stopping_daemon_does_not_take_an_earlier_cut_for_the_last(cluster):

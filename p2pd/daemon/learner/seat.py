@@ -10,11 +10,13 @@ from p2pd.control.server import ControlConnection
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.manifest import RunSettings
 from p2pd.core.text import short
+from p2pd.core.wakeup import Wakeup
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.founding import Founder
 from p2pd.daemon.learner.publisher import Publisher
+from p2pd.daemon.learner.rescue import CutRescuer
 from p2pd.daemon.learner.session import Session
 from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.signer import Signer
@@ -45,6 +47,17 @@ class LearnerSeat:
         self.was_taken = False
         self.last_error: str | None = None
         self._seat = trio.Lock()
+        self._vacated = Wakeup()
+        self._rescuer = CutRescuer(self._store, self._driver, self._signer, self._handover, self.note_error)
+
+    async def rescue_cuts(self) -> None:
+        """Publish what the last daemon or learner left behind, even if no other learner ever comes."""
+        while not self.ready:  # noqa: ASYNC110 - once in a daemon's life
+            await trio.sleep(_POLL_S)
+        while True:
+            if not self._seat.locked():
+                await self._rescuer.publish_left_cuts()
+            await self._vacated.wait()
 
     @property
     def ready(self) -> bool:
@@ -92,6 +105,7 @@ class LearnerSeat:
             remedy = "Stop it, or remove `data` or `script` from node.toml."
             raise P2pdError("learner_attached", "This node already has a learner.", remedy)
         try:
+            await self._rescuer.publish_left_cuts()
             with self._store.artifacts.draft() as residual:
                 publisher = Publisher(self._store, self._driver, self._signer, request.attach_id, residual)
                 self.session = Session(
@@ -109,6 +123,7 @@ class LearnerSeat:
             self.session = None
             self._seat.release()
             self._handover.clear()  # before the next learner's task can run
+            self._vacated.set()
             log.info("learner detached")
 
     def _check(self, request: Attach) -> None:

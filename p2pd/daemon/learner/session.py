@@ -139,8 +139,7 @@ class Session:
             await self._drop_work(f"Its cut was not published. {refusal.message}", order)
         else:
             log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
-        finally:
-            source.unlink(missing_ok=True)
+        self._handover.discard(cut.file)  # not if the daemon ends first: the next one publishes it
 
     async def _drop_work(self, why: str, order: int) -> None:
         self._on_error(why)

@@ -18,6 +18,7 @@ from p2pd.core.scripts import script_command
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.learner.founding import Founder
+from p2pd.daemon.learner.run_ends import EndWatch
 from p2pd.daemon.learner.seat import LearnerSeat
 from p2pd.daemon.settings import LiveSettings
 
@@ -56,13 +57,19 @@ class Supervisor:
                 continue
             started = trio.current_time()
             scripted = bool(self._settings.current.script) and not self._must_found()
-            error = await self._run_once(scripted)
+            end = EndWatch(self._driver.view())
+            error = await self._run_once(scripted, end)
             self._seat.clear_if_free()
-            if error is None and not self._wanted():
+            self._note(end)
+            if error is None and scripted and not end.has_moved:
+                log.info(
+                    "script ended", why="It exited with code 0, so only a raised budget starts it again."
+                )
+                while not end.has_moved:
+                    await trio.sleep(_WATCH_S)
+                    self._note(end)
+            if error is None and (end.has_moved or not self._wanted()):
                 continue
-            if error is None and scripted:
-                log.info("script ended", why="It exited with code 0, so it is not started again.")
-                return
             if error is None and self._settings.current.script and self._driver.has_genesis.is_set():
                 continue  # the built-in learner has made the genesis for it
             error = error or P2pdError("learner_exited", "The learner stopped before the run's end.")
@@ -85,6 +92,12 @@ class Supervisor:
             return trains or self._must_found()
         return trains and not (view.run_is_over or view.paused)
 
+    def _steps(self) -> int:
+        return self._seat.session.progress[-1].steps if self._seat.session else 0
+
+    def _note(self, end: EndWatch) -> None:
+        end.note(self._driver.view(), self._steps())
+
     def _run_is_over(self) -> bool:
         view = self._driver.view()
         return view is not None and view.run_is_over
@@ -92,7 +105,7 @@ class Supervisor:
     def _must_found(self) -> bool:
         return self._founder.may_found and self._settings.current.model_source is not None
 
-    async def _run_once(self, scripted: bool) -> P2pdError | None:
+    async def _run_once(self, scripted: bool, end: EndWatch) -> P2pdError | None:
         home = self._home.path
         arguments = ["p2pd.learner", "--home", str(home)]
         if scripted:
@@ -119,7 +132,7 @@ class Supervisor:
             nursery.start_soon(_read_lines, process.stdout, said, False)
             nursery.start_soon(_read_lines, process.stderr, complained, True)
             try:
-                hung = await self._watch(process, scripted)
+                hung = await self._watch(process, scripted, end)
             finally:
                 await _stop(process)
                 self.pid = None
@@ -132,7 +145,7 @@ class Supervisor:
             )
         return _failure(process.returncode or 0, "".join(said), "".join(complained))
 
-    async def _watch(self, process: trio.Process, scripted: bool) -> bool:
+    async def _watch(self, process: trio.Process, scripted: bool, end: EndWatch) -> bool:
         """Wait for the learner to exit. Returns True if it hangs instead."""
         alive_at = trio.current_time()
         while True:
@@ -140,8 +153,10 @@ class Supervisor:
                 await process.wait()
                 return False
             session = self._seat.session
+            self._note(end)
             # After the run, a script may evaluate or upload for as long as it likes.
-            if not self._seat.ready or self._seat.busy or (scripted and self._run_is_over()):
+            is_excused = scripted and (self._run_is_over() or end.wrapping_up(self._steps()))
+            if not self._seat.ready or self._seat.busy or is_excused:
                 alive_at = trio.current_time()
             elif session:
                 alive_at = max(alive_at, session.heard_at)
