@@ -40,6 +40,7 @@ from p2pd.daemon.operator.systemd import Notifier
 from p2pd.daemon.operator.warnings import about_the_home
 from p2pd.daemon.peers.backfill import Backfill
 from p2pd.daemon.peers.inbox import Inbox
+from p2pd.daemon.revocation_proof import revocation_proof
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.settings import LiveSettings
 from p2pd.daemon.signer import Signer
@@ -75,6 +76,7 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
     identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
     signer, notifier = Signer(key, identity.credential), Notifier()
     network = Network(key, identity, settings.current, store)
+    network.prove_revocations_with(partial(revocation_proof, ledger))
     handover = Handover(home.handover_folder, artifacts)
 
     def reload() -> None:

@@ -162,9 +162,12 @@ class Link:
             del self._pings[number]
         return trio.current_time() - started_at if answered.is_set() and self.is_open else None
 
-    def dismiss(self, why: P2pdError) -> None:
+    def dismiss(self, why: P2pdError, last_message: bytes = b"") -> None:
         """Stop serving the peer now, and close once it has had a moment to read why."""
-        self.post(OperatorNotice(problem=Problem.of(why)))
+        if last_message:  # a notice could overtake it, and make the peer hang up
+            self.send(last_message)
+        else:
+            self.post(OperatorNotice(problem=Problem.of(why)))
         self._leaving = LinkError(why.reason, why.message)
         self._scope.deadline = min(self._scope.deadline, trio.current_time() + LINGER_S)
 

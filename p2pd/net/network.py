@@ -14,7 +14,7 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
-from p2pd.core.membership import Revocations
+from p2pd.core.membership import Credential, Revocations
 from p2pd.core.network import Address, NetworkSettings
 from p2pd.core.text import printable, short
 from p2pd.net.diagnostics import speed
@@ -23,7 +23,7 @@ from p2pd.net.frames import MESSAGES, SPEED, Hello, OperatorNotice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
 from p2pd.net.peers.address_book import AddressBook
-from p2pd.net.peers.admission import REMEDIES, Admission, rejection
+from p2pd.net.peers.admission import REMEDIES, Admission, Revoked, rejection
 from p2pd.net.peers.connections import ConnectionManager
 from p2pd.net.peers.dialer import Dialer
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
@@ -104,6 +104,7 @@ class Network:
         self._caps = BandwidthCaps()
         self.reconfigure(settings)
         self._admission.suggested = self._book.learn
+        self._admission.heard_proof = lambda peer, proof: self._call(self._listener.gossiped, peer, proof)
         self._book.on_news = self._dialer.heard_of
         self._book.on_copy = self._on_copy
         self._fetcher.on_progress = self._seeder.changed.set
@@ -149,6 +150,9 @@ class Network:
         ]
 
     def warnings(self) -> list[str]:
+        if self._admission.revoked.cover(self._identity.credential):
+            revoked = "The owner revoked this node: peers that know of it refuse its links and its work."
+            return [f"{revoked} {REMEDIES['revoked']}", *self._warnings.texts()]
         return self._warnings.texts()
 
     def send(self, peer_id: str, payload: bytes) -> None:
@@ -167,14 +171,18 @@ class Network:
         """
         return await self._fetcher.fetch(ref, patience_s, prefer)
 
+    def prove_revocations_with(self, proof_for: Callable[[Credential], bytes]) -> None:
+        """A revoked peer gets that payload whenever it is turned away, and hands it to its listener."""
+        self._admission.proof_for = proof_for
+
     def set_revoked(self, revoked: Revocations) -> None:
         self._admission.revoked = revoked
         self._book.revoked = revoked
         for link in self._links.values():
             try:
                 self._admission.check_revoked(link.hello)
-            except Refusal as refusal:
-                link.dismiss(refusal)
+            except Revoked as refusal:
+                link.dismiss(refusal, refusal.proof)
                 for service in self._services:
                     service.detach(link)
         for peer_id in filter(self._book.is_revoked, self._dialer.bootstrap):
@@ -237,7 +245,7 @@ class Network:
         failure = await self._connections.dial(peer_id, addresses)
         if not isinstance(failure, LinkError) or isinstance(failure, Rejected):
             return failure  # a refusal by either side is reported already
-        if failure.reason == "duplicate" or peer_id in self._links:
+        if failure.reason == "duplicate" or peer_id in self._links or self._book.is_revoked(peer_id):
             return failure
         if peer_id in self._dialer.bootstrap and not self._links:
             remedy = remedy_for(addresses[0], failure)

@@ -22,7 +22,7 @@ from p2pd.core.canonical import Record, unpack
 from p2pd.core.errors import Refusal
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
-from p2pd.core.membership import Chain, Chains, Revocations, Voucher, time_text, vouches
+from p2pd.core.membership import Chain, Chains, Credential, Revocations, Voucher, time_text, vouches
 from p2pd.core.text import printable, short
 from p2pd.net import frames
 from p2pd.net.errors import LinkError, Rejected
@@ -60,6 +60,14 @@ class TooManyPeers(Refusal):
         self.peers = peers
 
 
+class Revoked(Refusal):
+    """A refusal that comes with the owner's own word, which the refused node can pass on."""
+
+    def __init__(self, message: str, proof: bytes) -> None:
+        super().__init__("revoked", message)
+        self.proof = proof
+
+
 def rejection(peer_id: str, problem: Problem) -> Rejected:
     message = f"Peer {short(peer_id)} refused this node: {printable(problem.message, 500)}"
     return Rejected(problem.reason, message, REMEDIES.get(problem.reason, ""))
@@ -85,6 +93,8 @@ class Admission:
         self.instance = secrets.token_hex(8)
         self.revoked = Revocations()
         self.suggested: Callable[[tuple[PeerRecord, ...]], None] = lambda records: None
+        self.proof_for: Callable[[Credential], bytes] = lambda credential: b""
+        self.heard_proof: Callable[[str, bytes], object] = lambda peer_id, proof: None
         self._key = key
         self._identity = identity
         self._ledger = ledger
@@ -133,8 +143,15 @@ class Admission:
         greeting = read_greeting(await stream.receive(frames.MAX_GREETING_BYTES))
         if greeting.refusal:
             self.suggested(greeting.peers or ())
+            if greeting.refusal.reason == "revoked" and self._manifest:
+                await self._receive_proof(connection, stream)
             raise rejection(connection.peer_id, greeting.refusal)
         return greeting
+
+    async def _receive_proof(self, connection: Connection, stream: Stream) -> None:
+        with trio.move_on_after(LINGER_S), suppress(LinkError):  # release 0.1.0 sends none
+            if proof := await stream.receive(frames.MAX_GREETING_BYTES):
+                self.heard_proof(connection.peer_id, proof)
 
     def _check(self, connection: Connection, greeting: Greeting, purpose: Purpose | None) -> Hello:
         hello = greeting.hello
@@ -160,11 +177,12 @@ class Admission:
         return hello
 
     def check_revoked(self, hello: Hello) -> None:
-        who = short(hello.credential.peer_id)
-        if hello.credential.grant.id in self.revoked.grants:
-            raise Refusal("revoked", f"The owner revoked the token that node {who} joined with.")
-        if hello.credential.peer_id in self.revoked.peers:
-            raise Refusal("revoked", f"The owner revoked node {who}.")
+        credential = hello.credential
+        if self.revoked.cover(credential):
+            what = f"node {short(credential.peer_id)}"
+            if credential.grant.id in self.revoked.grants:
+                what = f"the token that {what} joined with"
+            raise Revoked(f"The owner revoked {what}.", self.proof_for(credential))
 
     def _enrolled(self, hello: Hello) -> bool:
         if self._has_met(hello.credential.peer_id):
@@ -241,5 +259,7 @@ async def _sending_refusals(connection: Connection, stream: Stream) -> AsyncIter
         with trio.move_on_after(LINGER_S), suppress(LinkError):
             peers = refusal.peers if isinstance(refusal, TooManyPeers) else None
             await _send(stream, refusal=Problem.of(refusal), peers=peers)
+            if isinstance(refusal, Revoked):
+                await stream.send(refusal.proof)
             await connection.pipe.closed.wait()
         raise

@@ -10,6 +10,7 @@ from p2pd.core.errors import P2pdError
 from p2pd.core.network import Address
 from p2pd.core.wakeup import Wakeup
 from p2pd.net.peers.address_book import AddressBook
+from p2pd.net.peers.admission import Revoked
 
 TARGET_LINKS = 8
 MAX_DIALS = 8
@@ -44,6 +45,7 @@ class Dialer:
     bootstrap: dict[str, list[Address]] = field(default_factory=dict)
     _dialling: set[str] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
+    _told: set[str] = field(default_factory=set)  # of their revocation
     _backoffs: dict[str, _Backoff] = field(default_factory=dict)
     _wakeup: Wakeup = field(default_factory=Wakeup)
 
@@ -80,7 +82,9 @@ class Dialer:
         self._backoffs = {peer: backoff for peer, backoff in self._backoffs.items() if peer in known}
         waiting = {peer for peer, backoff in self._backoffs.items() if backoff.due_at > now}
         idle = known.difference(self.linked, self._dialling, waiting)
-        due = [peer for peer in idle if not self.book.is_revoked(peer)]
+        # A revoked hub may be the only way to other members, so it is dialled until it has heard why.
+        untold = self.bootstrap.keys() - self._told
+        due = [peer for peer in idle if peer in untold or not self.book.is_revoked(peer)]
         random.shuffle(due)
         due.sort(key=lambda peer: (peer not in self.bootstrap, not self.book.was_reached(peer)))
         # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
@@ -107,6 +111,8 @@ class Dialer:
     async def _attempt(self, peer_id: str, addresses: list[Address]) -> None:
         failure = await self.dial(peer_id, addresses)
         self._dialling.remove(peer_id)
+        if isinstance(failure, Revoked):
+            self._told.add(peer_id)
         if failure:
             lasting = failure.reason in ("revoked", "invite_expired", "wrong_run", "other_version", "full")
             self._back_off(peer_id, _MIN_REFUSED_RETRY_S if lasting else _FIRST_RETRY_S)
