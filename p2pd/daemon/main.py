@@ -31,6 +31,7 @@ from p2pd.daemon.maintenance.loop import maintain
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.operator import http_server, logs, network_requests
+from p2pd.daemon.operator.buffer_watch import BufferWatch
 from p2pd.daemon.operator.event_log import EventLog
 from p2pd.daemon.operator.peer_report import peers_report
 from p2pd.daemon.operator.status_report import StatusReporter
@@ -39,6 +40,7 @@ from p2pd.daemon.operator.systemd import Notifier
 from p2pd.daemon.operator.warnings import about_the_home
 from p2pd.daemon.peers.backfill import Backfill
 from p2pd.daemon.peers.inbox import Inbox
+from p2pd.daemon.revocation_proof import revocation_proof
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.settings import LiveSettings
 from p2pd.daemon.signer import Signer
@@ -74,6 +76,7 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
     identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
     signer, notifier = Signer(key, identity.credential), Notifier()
     network = Network(key, identity, settings.current, store)
+    network.prove_revocations_with(partial(revocation_proof, ledger))
     handover = Handover(home.handover_folder, artifacts)
 
     def reload() -> None:
@@ -104,7 +107,11 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             supervisor = Supervisor(home, settings, disk, driver, founder, seat)
 
             steering = Steering(store, driver, disk)
-            warnings = partial(about_the_home, home, settings, disk, pruner, repairer)
+            buffers = BufferWatch(store, identity.peer_id)
+
+            def warnings() -> list[str]:
+                return about_the_home(home, settings, disk, pruner, repairer) + buffers.warnings()
+
             status = StatusReporter(
                 identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings
             )
@@ -131,7 +138,8 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             notifier.send("READY=1")
             nursery.start_soon(notifier.beat, status.headline)
             nursery.start_soon(maintain, driver.has_genesis, ledger, disk, space, pruner, repairer)
-            for task in (driver.run, backfill.run, supervisor.run, event_log.run):
+            nursery.start_soon(buffers.run, driver.has_genesis)
+            for task in (driver.run, backfill.run, seat.rescue_cuts, supervisor.run, event_log.run):
                 nursery.start_soon(task)
             await _obey(signals, reload, steering, notifier)
             nursery.cancel_scope.cancel()
