@@ -38,6 +38,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Records are refused as {{ $labels.reason }} on {{ $labels.instance }}. See `p2pd peers`.
+      - alert: P2pdWorkLost
+        expr: delta(p2pd_work_lost[1h]) > 0.01 * increase(p2pd_work_cut_total[1h])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Training on {{ $labels.instance }} does not reach the head. `p2pd status` says why.
+      - alert: P2pdWorkCapped
+        expr: increase(p2pd_work_capped_total[1h]) > 0.1 * increase(p2pd_work_cut_total[1h])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The work of {{ $labels.instance }} is capped, and counts for less. `p2pd status` says why.
+      - alert: P2pdWorkLate
+        expr: increase(p2pd_work_late_total[1h]) > 0.33 * increase(p2pd_work_cut_total[1h])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The work of {{ $labels.instance }} comes late, and counts for less. `p2pd status` says why.
+      - alert: P2pdAuthorsAbsent
+        expr: p2pd_absent_authors > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The run has finished without some trainers. `p2pd status` on {{ $labels.instance }} names them.
       - alert: P2pdDiskLow
         expr: p2pd_disk_free_bytes < 1e9
         for: 10m

@@ -1,16 +1,32 @@
 """The chain as operators see it, for the daemon and for commands that read a home at rest."""
 
-from p2pd.control.messages import CandidateReport, GetHeads, HeadReport, HeadsReport
+from p2pd.control.messages import CandidateReport, GetHeads, HeadReport, HeadsReport, JoinReport
+from p2pd.core.recipe import Recipe
+from p2pd.core.records import SignedHead
 from p2pd.store.ledger import ChainEntry
 from p2pd.store.store import Store
 
 
 def heads_report(store: Store, request: GetHeads) -> HeadsReport:
     held, chain = store.artifacts.lengths(), store.ledger.chain(request.limit, request.before_round)
-    return HeadsReport(heads=tuple(_report(entry, entry.signed.head.weights.id in held) for entry in chain))
+    reports = (_report(e, e.signed.head.weights.id in held, _joined(store, e.signed)) for e in chain)
+    return HeadsReport(heads=tuple(reports))
 
 
-def _report(entry: ChainEntry, held: bool) -> HeadReport:
+def _joined(store: Store, signed: SignedHead) -> tuple[JoinReport, ...]:
+    if not (signed.head.joins and signed.branches):
+        return ()
+    parent = store.ledger.head(signed.head.parent)  # a node that is catching up may lack it for a moment
+    tally = Recipe(parent.head, signed.head.contributions, signed.candidates).tally if parent else None
+    reports = []
+    for join, branch in zip(signed.head.joins, signed.branches, strict=True):
+        authors = branch.head.counted.work_beyond(tally) if tally else {}
+        reports.append(JoinReport(head=join.head, round=branch.head.round, work=join.work, authors=authors))
+        tally = tally and tally.plus(branch.head.counted.authors, signed.head.round)
+    return tuple(reports)
+
+
+def _report(entry: ChainEntry, held: bool, joined: tuple[JoinReport, ...]) -> HeadReport:
     head = entry.signed.head
     by_id = {signed.candidate.id: signed.candidate for signed in entry.signed.candidates}
     candidates = tuple(
@@ -20,7 +36,7 @@ def _report(entry: ChainEntry, held: bool) -> HeadReport:
             work=by_id[id_].work,
             loss=by_id[id_].loss,
             norm=by_id[id_].norm,
-            rounds_late=head.round - 1 - by_id[id_].start.round,
+            rounds_late=abs(head.round - 1 - by_id[id_].start.round),
             capped=part.scale < 1 or part.work < sum(by_id[other].work for other in part.candidates),
         )
         for part in head.contributions
@@ -35,6 +51,7 @@ def _report(entry: ChainEntry, held: bool) -> HeadReport:
         work=head.work,
         proposer=entry.signed.proposer,
         candidates=candidates,
+        joined=joined,
         eval_loss=entry.eval_loss,
         adopted_at=entry.adopted_at,
         held=held,

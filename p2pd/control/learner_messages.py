@@ -114,6 +114,12 @@ class Reset(Record):
     work: Count
 
 
+class Farewell(Record):
+    """The learner has taken its last step. Only in runs of protocol 2."""
+
+    op: Literal["done"] = "done"
+
+
 class Evaluated(Record):
     op: Literal["evaluated"] = "evaluated"
     head: Id
@@ -132,4 +138,4 @@ class Reading(Record):
     empty: Count = 0
 
 
-Report = Annotated[Cut | Progress | Reset | Evaluated | Reading, Field(discriminator="op")]
+Report = Annotated[Cut | Progress | Reset | Farewell | Evaluated | Reading, Field(discriminator="op")]

@@ -63,6 +63,8 @@ class WorkReport(Record):
     merged: int
     open: int
     lost: int
+    capped: int = 0  # of what is merged; this and the next are since the daemon started
+    late: int = 0
 
 
 class DiskReport(Record):
@@ -113,6 +115,7 @@ class StatusReport(Record):
     eval_loss: float | None
     best_round: int | None = None
     best_eval_loss: float | None = None
+    absent: tuple[str, ...] = ()
     waiting_for: tuple[str, ...]
     timing: TimingReport | None
     learner: LearnerReport
@@ -171,6 +174,13 @@ class CandidateReport(Record):
     capped: bool
 
 
+class JoinReport(Record):
+    head: str
+    round: int
+    work: int
+    authors: dict[str, int]  # the work of each that came with it
+
+
 class HeadReport(Record):
     round: int
     epoch: int
@@ -180,6 +190,7 @@ class HeadReport(Record):
     work: int
     proposer: str
     candidates: tuple[CandidateReport, ...]
+    joined: tuple[JoinReport, ...] = ()
     eval_loss: float | None
     adopted_at: float | None
     held: bool

@@ -32,6 +32,14 @@ class Refusal(P2pdError):
     """Something from a peer broke a rule. It is counted and named, and never stops the node."""
 
 
+class BranchRefusal(Refusal):
+    """A merge failed because of one of the branches that it joins."""
+
+    def __init__(self, reason: str, message: str, head_id: str) -> None:
+        super().__init__(reason, message)
+        self.head_id = head_id
+
+
 def newer_format(what: str, found: int, known: int) -> UsageError:
     return UsageError(
         "newer_format",

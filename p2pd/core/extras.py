@@ -12,6 +12,7 @@ from pydantic import Field, StringConstraints, ValidationError
 from p2pd.core.canonical import Record
 
 MAX_EXTRAS_CHARS = 1024
+MAX_NAME_CHARS = 64
 
 ExtrasText = Annotated[str, StringConstraints(min_length=1, max_length=MAX_EXTRAS_CHARS)]
 DatasetId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
@@ -34,6 +35,7 @@ class DatasetSize(Record):
 
 
 class Extras(Record):
+    name: Annotated[str, StringConstraints(max_length=MAX_NAME_CHARS)] | None = None  # its author's own
     timing: Timing | None = None
     data: DatasetSize | None = None
 

@@ -15,6 +15,7 @@ from p2pd.core.learning import AdapterSettings, ModelSettings, TrainSettings
 from p2pd.core.units import Seconds, as_seconds
 
 MIN_WINDOW_S = 0.05
+MAX_WEIGHT = 2000.0  # leaves room for a machine 1,000 times faster than the median
 
 
 def _as_window(value: Any) -> Any:
@@ -32,11 +33,13 @@ Window = Annotated[
     Annotated[Seconds, Field(ge=MIN_WINDOW_S, le=7 * 86400)] | Literal["auto"], BeforeValidator(_as_window)
 ]
 MinPeers = Annotated[int, Field(ge=1, le=256)]
+MaxWeight = Annotated[float, Field(ge=1, le=1e9)]
 
 
 class RoundSettings(Budget):
     window: Window = 60.0
     min_peers: MinPeers = 1
+    max_weight: MaxWeight | None = added()
 
 
 class MergeSettings(Record):
@@ -68,6 +71,8 @@ class RunSettings(Record):
     def beyond_protocol_1(self) -> list[str]:
         """The settings that release 0.1.0 could not read, as a user would write them."""
         found = [f"rounds.{name}" for name in rounds_beyond_protocol_1(self.rounds, self.rounds.window)]
+        if self.rounds.max_weight:
+            found.append("rounds.max_weight")
         if self.merge.whitens:
             found.append('merge.rule = "whitened"')
         if self.merge.codec == "int2":

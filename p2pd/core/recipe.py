@@ -1,57 +1,128 @@
-"""What a head is merged from."""
+"""What a head is merged from, and everything in its record that follows from that."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_high, median_low
-from typing import Self
+from typing import Any, Self
 
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.records import Contribution, Head, SignedCandidate, SignedHead
+from p2pd.core.presence import SignedPresence
+from p2pd.core.records import Contribution, Head, Join, SignedBranch, SignedCandidate, SignedHead
+from p2pd.core.tally import AuthorTally, Tally
 
 
-@dataclass(frozen=True, slots=True)
+def join_of(branch: Head, tally: Tally, work: int) -> Join | None:
+    """What a branch would add to a chain with this tally and total work. None if nothing."""
+    theirs = sum(branch.counted.work_beyond(tally).values())
+    ours = sum(tally.work_beyond(branch.counted).values())
+    # A tally holds work as it was claimed. The totals hold it after the caps.
+    gained = min(theirs, branch.work - (work - ours))
+    if gained <= 0 or branch.work > work:
+        return None
+    return Join(head=branch.id, work=gained, own_work=min(ours, work))
+
+
+def join_reach(join: Join, travel: float, work: int, round_: int) -> float:
+    """How far a chain with these totals usually moves, in the work that the two sides did apart."""
+    return travel * max((join.work + join.own_work) / work, 1 / round_)
+
+
+@dataclass(frozen=True)
 class Recipe:
     parent: Head
     contributions: tuple[Contribution, ...]
     candidates: tuple[SignedCandidate, ...]
+    branches: tuple[SignedBranch, ...] = ()  # joined in this order, after the candidates are merged
+    presences: tuple[SignedPresence, ...] = ()
 
     @classmethod
     def of(cls, signed: SignedHead, parent: Head) -> Self:
-        return cls(parent, signed.head.contributions, signed.candidates)
+        more = signed.branches or (), signed.presences or ()
+        return cls(parent, signed.head.contributions, signed.candidates, *more)
 
     @property
     def inputs(self) -> tuple[ArtifactRef, ...]:
-        return (*self.parent.artifacts, *(signed.candidate.delta for signed in self.candidates))
+        deltas = (signed.candidate.delta for signed in self.candidates)
+        joined = (ref for branch in self.branches for ref in branch.head.artifacts)
+        return (*self.parent.artifacts, *deltas, *joined)
+
+    @property
+    def joins(self) -> tuple[Join, ...]:
+        """Of those branches that add anything."""
+        return self._counted[1] if self.branches else ()
+
+    @property
+    def tally(self) -> Tally:
+        return self._counted[0]
 
     @property
     def work(self) -> int:
-        return sum(part.work for part in self.contributions)
+        """The whole chain's."""
+        merged = sum(part.work for part in self.contributions)
+        return self.parent.work + merged + sum(join.work for join in self.joins)
 
-    @property
-    def clock_s(self) -> float | None:
-        """The medians here and in `passes` lean to the side on which one author cannot end the run."""
-        clocks = self._by_author("clock_s")
-        return max(self.parent.clock_s or 0.0, median_low(clocks)) if clocks else self.parent.clock_s
+    @cached_property
+    def travel(self) -> float:
+        norms = {signed.candidate.id: signed.candidate.norm for signed in self.candidates}
+        weighted = (
+            part.weight * part.scale * norms[id_] for part in self.contributions for id_ in part.candidates
+        )
+        mean = math.fsum(weighted) / math.fsum(part.weight for part in self.contributions)
+        return (self.parent.travel or 0.0) + mean
 
-    @property
-    def passes(self) -> float | None:
-        """Added up round by round, so that data which comes or goes never turns a run's progress back."""
-        sizes = self._by_author("pass_work")
-        return (self.parent.passes or 0.0) + self.work / median_high(sizes) if sizes else self.parent.passes
+    def reach(self, join: Join) -> float:
+        return join_reach(join, self.travel, self.work, self.parent.round + 1)
 
-    def head(self, amendments: int, weights: ArtifactRef, momentum: ArtifactRef | None = None) -> Head:
-        """The head that names what merging gave."""
+    def figures(self) -> dict[str, Any]:
+        """The fields that protocol 2 adds to a head, as far as they follow from this recipe."""
+        if self.parent.version == 1:
+            return {}
+        # These medians lean to the side on which one author cannot end the run.
+        clock_s, passes = self.parent.clock_s, self.parent.passes
+        if clocks := self._by_author("clock_s"):
+            clock_s = max(clock_s or 0.0, median_low(clocks))
+        if sizes := self._by_author("pass_work"):
+            # Added up round by round, so that data which comes or goes never turns the progress back.
+            passes = (passes or 0.0) + (self.work - self.parent.work) / median_high(sizes)
+        return {
+            "tally": self.tally,
+            "joins": self.joins or None,
+            "presences": tuple(signed.presence.id for signed in self.presences) or None,
+            "travel": self.travel,
+            "clock_s": clock_s,
+            "passes": passes,
+        }
+
+    def head(self, weights: ArtifactRef, momentum: ArtifactRef | None = None, **said: Any) -> Head:
+        """The head that names what merging gave. `said` has the fields that are the proposer's to choose."""
         return self.parent.replace(
             round=self.parent.round + 1,
             parent=self.parent.id,
-            amendments=amendments,
             contributions=self.contributions,
-            work=self.parent.work + self.work,
+            work=self.work,
             weights=weights,
             momentum=momentum,
-            passed_over=None,
-            clock_s=self.clock_s,
-            passes=self.passes,
+            **{"passed_over": None} | self.figures() | said,
         )
+
+    @cached_property
+    def _counted(self) -> tuple[Tally, tuple[Join, ...]]:
+        round_ = self.parent.round + 1
+        more = [
+            AuthorTally.of(credential, spans=(c.span,), work=c.work, left=c.last)
+            for c, credential in ((signed.candidate, signed.credential) for signed in self.candidates)
+        ]
+        for signed in self.presences:
+            if signed.presence.done_at is not None:
+                more.append(AuthorTally.of(signed.credential, done_at=signed.presence.done_at))
+        tally, joins = self.parent.counted.plus(more, round_), []
+        work = self.parent.work + sum(part.work for part in self.contributions)
+        for branch in self.branches:
+            if join := join_of(branch.head, tally, work):
+                tally, work = tally.plus(branch.head.counted.authors, round_), work + join.work
+                joins.append(join)
+        return tally, tuple(joins)
 
     def _by_author(self, field: str) -> list[float]:
         """Each author's greatest figure."""

@@ -3,21 +3,24 @@
 An id covers a record's body and no signature. A record's version is its run's protocol.
 """
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from p2pd.core.budget import Budget
-from p2pd.core.canonical import Addressed, Count, Id, Record, added, digest
+from p2pd.core.canonical import Count, Id, Record, added, digest
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.errors import Refusal
 from p2pd.core.extras import DatasetId, Elapsed, ExtrasText, PassWork
 from p2pd.core.genesis import Genesis
-from p2pd.core.keys import Key, PeerId, Signature, signed_by
-from p2pd.core.manifest import Manifest, MinPeers, Version, Window, rounds_beyond_protocol_1
+from p2pd.core.keys import Key, PeerId, Signature
+from p2pd.core.manifest import Manifest, MaxWeight, MinPeers, Version, Window, rounds_beyond_protocol_1
 from p2pd.core.membership import Credential
+from p2pd.core.presence import SignedPresence
+from p2pd.core.run_record import RunRecord, check_author, check_record, check_run, check_signature
+from p2pd.core.tally import EMPTY_TALLY, Span, Tally
 
 MAX_HEAD_CANDIDATES = 1024
+MAX_JOINS = 8  # in one head
 LOTS = 1024  # the parts in which nodes share a dataset out
 MAX_PASSES = 1 << 40
 MAX_WORK = 1 << 40  # per candidate
@@ -26,23 +29,6 @@ MAX_TOTAL = 1 << 62  # of a head's work or round, so that its child's still fit 
 AttachId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 Work = Annotated[int, Field(gt=0, le=MAX_WORK)]
 PeerIds = Annotated[tuple[PeerId, ...], Field(max_length=MAX_HEAD_CANDIDATES)]
-
-
-class RunRecord(Addressed):
-    """A record of one run. `since_2` lists the fields that protocol 1 lacks."""
-
-    since_2: ClassVar[tuple[str, ...]]
-
-    version: Version = 1
-    run: Id
-
-    @model_validator(mode="after")
-    def _fits_its_version(self) -> Self:
-        if self.version == 1:
-            for name in self.since_2:
-                if getattr(self, name) is not None:
-                    raise ValueError(f"version 1 has no `{name}`")
-        return self
 
 
 class Start(Record):
@@ -71,7 +57,7 @@ class Claim(Record):
 
 class Candidate(RunRecord):
     domain = "candidate"
-    since_2 = ("clock_s", "pass_work", "extras")
+    since_2 = ("offset", "clock_s", "pass_work", "extras")
 
     author: PeerId
     attach_id: AttachId
@@ -85,9 +71,22 @@ class Candidate(RunRecord):
     delta: ArtifactRef
     last: Literal[True] | None = None  # its author is stopping or pausing, and is not to be waited for
     coverage: Coverage | None = None
+    offset: Annotated[Count, Field(lt=MAX_TOTAL)] | None = added()  # the work that its author cut before it
     clock_s: Elapsed | None = added()  # how long the run has trained, by its author's clock
     pass_work: PassWork | None = added()  # its author's figure for one pass over all the swarm's data
     extras: ExtrasText | None = added()
+
+    @model_validator(mode="after")
+    def _has_its_offset(self) -> Self:
+        if self.version > 1 and self.offset is None:
+            raise ValueError("it needs an `offset`")
+        return self
+
+    @property
+    def span(self) -> Span:
+        """Where it lies on its author's line of work."""
+        offset = self.offset or 0
+        return offset, offset + self.work
 
     @property
     def slot(self) -> tuple[str, str, int]:
@@ -105,9 +104,17 @@ class Contribution(Record):
     scale: Annotated[float, Field(ge=0, le=1)]  # below 1 when the norm was capped
 
 
+class Join(Record):
+    """A further parent: the tip of a lighter branch. The head is the mean of both sides, by these weights."""
+
+    head: Id
+    work: Annotated[Count, Field(gt=0)]  # that the branch has, and this side lacks
+    own_work: Annotated[Count, Field(gt=0)]  # the other way round
+
+
 class Head(RunRecord):
     domain = "head"
-    since_2 = ("passed_over", "clock_s", "passes")
+    since_2 = ("last_amendment", "tally", "joins", "presences", "passed_over", "travel", "clock_s", "passes")
 
     epoch: Count
     round: Count
@@ -117,9 +124,15 @@ class Head(RunRecord):
     work: Count  # the whole chain's
     weights: ArtifactRef
     momentum: ArtifactRef | None = None
+    last_amendment: Id | None = added()  # of those
+    tally: Tally | None = added()
+    joins: Annotated[tuple[Join, ...], Field(min_length=1, max_length=MAX_JOINS)] | None = added()
+    presences: Annotated[tuple[Id, ...], Field(min_length=1, max_length=MAX_HEAD_CANDIDATES)] | None = added()
     # Ranked before the proposer, yet silent. The next round does not wait for them.
     passed_over: Annotated[PeerIds, Field(min_length=1)] | None = added()
-    clock_s: Elapsed | None = added()  # the whole chain's, like `passes`; None until there is any
+    # These are the whole chain's, and None until there is any.
+    travel: Annotated[float, Field(ge=0)] | None = added()  # the sum of each round's mean norm
+    clock_s: Elapsed | None = added()
     passes: Annotated[float, Field(gt=0)] | None = added()
 
     @classmethod
@@ -141,6 +154,19 @@ class Head(RunRecord):
         return Start(head=self.id, parent=self.parent, epoch=self.epoch, round=self.round)
 
     @property
+    def counted(self) -> Tally:
+        return self.tally or EMPTY_TALLY
+
+    def has_counted(self, candidate: Candidate) -> bool:
+        """Always False in protocol 1, which has no tally."""
+        return self.counted.covers(candidate.author, candidate.span)
+
+    def reopened(self, epoch: int, amendments: int) -> Self:
+        """The copy that a rollback to this head names."""
+        unset = dict.fromkeys(("momentum", "last_amendment", "joins", "presences"))
+        return self.replace(epoch=epoch, amendments=amendments, **unset)
+
+    @property
     def artifacts(self) -> tuple[ArtifactRef, ...]:
         return (self.weights, self.momentum) if self.momentum else (self.weights,)
 
@@ -149,13 +175,14 @@ class Amendment(RunRecord, Budget):
     """A numbered change by the owner. It binds the heads that count it, so earlier ones stay valid."""
 
     domain = "amendment"
-    since_2 = ("previous",)
+    since_2 = ("previous", "max_weight")
 
     number: Annotated[int, Field(ge=1, le=1 << 16)]
     after: Id  # the owner's tip at the time
     previous: Id | None = added()  # the amendment before this one
     window: Window | None = None
     min_peers: MinPeers | None = None
+    max_weight: MaxWeight | None = added()
     rollback: Id | None = None  # the head that opens the next epoch
     revoke_grant: Id | None = None
     revoke_peer: PeerId | None = None
@@ -167,32 +194,13 @@ class Amendment(RunRecord, Budget):
         return self
 
 
-def _check_signature(what: str, public: str, record_id: str, signature: str) -> None:
-    if not signed_by(public, record_id, signature):
-        raise Refusal("bad_signature", f"The signature on the {what} is wrong.")
-
-
-def _check_run(what: str, run: str, manifest: Manifest) -> None:
-    if run != manifest.id:
-        raise Refusal("wrong_run", f"The {what} is from another run.")
-
-
-def _check_record(record: RunRecord, manifest: Manifest) -> None:
-    _check_run(record.domain, record.run, manifest)
-    if record.version != manifest.version:
-        raise Refusal(
-            "wrong_version",
-            f"The {record.domain} has version {record.version}, in a run of protocol {manifest.version}.",
-        )
-
-
 class SignedGenesis(Record):
     genesis: Genesis
     signature: Signature
 
     def verify(self, manifest: Manifest) -> None:
-        _check_run("genesis", self.genesis.run, manifest)
-        _check_signature("genesis", manifest.owner, self.genesis.id, self.signature)
+        check_run("genesis", self.genesis.run, manifest)
+        check_signature("genesis", manifest.owner, self.genesis.id, self.signature)
 
 
 class SignedAmendment(Record):
@@ -200,8 +208,8 @@ class SignedAmendment(Record):
     signature: Signature
 
     def verify(self, manifest: Manifest) -> None:
-        _check_record(self.amendment, manifest)
-        _check_signature("amendment", manifest.owner, self.amendment.id, self.signature)
+        check_record(self.amendment, manifest)
+        check_signature("amendment", manifest.owner, self.amendment.id, self.signature)
 
 
 class SignedCandidate(Record):
@@ -214,11 +222,26 @@ class SignedCandidate(Record):
         return cls(candidate=candidate, credential=credential, signature=key.sign(candidate.id))
 
     def verify(self, manifest: Manifest) -> None:
-        _check_record(self.candidate, manifest)
-        self.credential.check(manifest.id, manifest.owner)
-        if self.credential.peer_id != self.candidate.author:
-            raise Refusal("not_a_member", "The candidate carries another peer's credential.")
-        _check_signature("candidate", self.candidate.author, self.candidate.id, self.signature)
+        check_author(self.candidate, self.candidate.author, self.credential, self.signature, manifest)
+
+
+class SignedBranch(Record):
+    """As much of a joined head's record as shows that a member proposed it."""
+
+    head: Head
+    credential: Credential
+    signature: Signature
+
+    def verify(self, manifest: Manifest) -> None:
+        _check_proposal(self.head, (), self.credential, self.signature, manifest)
+
+
+def _check_proposal(
+    head: Head, passed_over: tuple[str, ...], credential: Credential, signature: str, manifest: Manifest
+) -> None:
+    check_record(head, manifest)
+    credential.check(manifest.id, manifest.owner)
+    check_signature("head", credential.peer_id, digest("proposal", [head.id, passed_over]), signature)
 
 
 class SignedHead(Record):
@@ -229,12 +252,18 @@ class SignedHead(Record):
     passed_over: PeerIds  # in version 1, where the head has no place for it
     credential: Credential
     signature: Signature
+    branches: Annotated[tuple[SignedBranch, ...], Field(min_length=1)] | None = added()
+    presences: Annotated[tuple[SignedPresence, ...], Field(min_length=1)] | None = added()
 
     @model_validator(mode="after")
-    def _candidates_are_the_listed_ones(self) -> Self:
+    def _records_are_the_listed_ones(self) -> Self:
         listed = sorted(id_ for part in self.head.contributions for id_ in part.candidates)
         if listed != [signed.candidate.id for signed in self.candidates]:
             raise ValueError("the candidates must be those that the head lists, in id order")
+        if [join.head for join in self.head.joins or ()] != [each.head.id for each in self.branches or ()]:
+            raise ValueError("the branches must be those that the head joins, in its order")
+        if (self.head.presences or ()) != tuple(each.presence.id for each in self.presences or ()):
+            raise ValueError("the presences must be those that the head lists, in its order")
         if self.passed_over and self.head.version > 1:
             raise ValueError("`passed_over` belongs inside the head")
         return self
@@ -247,6 +276,8 @@ class SignedHead(Record):
         credential: Credential,
         candidates: tuple[SignedCandidate, ...] = (),
         passed_over: tuple[str, ...] = (),
+        branches: tuple[SignedBranch, ...] = (),
+        presences: tuple[SignedPresence, ...] = (),
     ) -> Self:
         signature = key.sign(digest("proposal", [head.id, passed_over]))
         return cls(
@@ -255,17 +286,20 @@ class SignedHead(Record):
             passed_over=passed_over,
             credential=credential,
             signature=signature,
+            branches=branches or None,
+            presences=presences or None,
         )
 
     @property
     def proposer(self) -> str:
         return self.credential.peer_id
 
+    @property
+    def as_branch(self) -> SignedBranch:
+        return SignedBranch(head=self.head, credential=self.credential, signature=self.signature)
+
     def verify(self, manifest: Manifest) -> None:
-        _check_record(self.head, manifest)
-        self.credential.check(manifest.id, manifest.owner)
-        _check_signature(
-            "head", self.proposer, digest("proposal", [self.head.id, self.passed_over]), self.signature
-        )
-        for signed in self.candidates:
-            signed.verify(manifest)
+        _check_proposal(self.head, self.passed_over, self.credential, self.signature, manifest)
+        for group in (self.candidates, self.branches or (), self.presences or ()):
+            for signed in group:
+                signed.verify(manifest)

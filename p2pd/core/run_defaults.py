@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from p2pd.core.canonical import Record
-from p2pd.core.manifest import MergeSettings, RunSettings, Version
+from p2pd.core.manifest import MAX_WEIGHT, MergeSettings, RunSettings, Version
 
 # These were measured together: see docs/learning.md.
 WHITENED_MERGE = {"rule": "whitened", "root_ema": 0.7, "momentum": 0.6, "codec": "int2"}
@@ -20,6 +20,7 @@ def with_defaults(settings: RunSettings, protocol: Version) -> RunSettings:
         merge, train = _filled(merge, WHITENED_MERGE), _filled(train, WHITENED_TRAIN)
     else:
         merge = merge.replace(rule="mean")
+    rounds = _filled(rounds, {"max_weight": MAX_WEIGHT})
     # A count of rounds says how long the run is only while the window is known.
     if rounds.count is None:
         rounds = _filled(rounds, {"window": "auto"})

@@ -72,7 +72,7 @@ def run(home: Home) -> None:
 
 async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: EventLog) -> None:
     identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
-    signer, notifier = Signer(key, identity.credential), Notifier()
+    signer, notifier = Signer(key, identity.credential, lambda: settings.current.name), Notifier()
     network = Network(key, identity, settings.current, store)
     handover = Handover(home.handover_folder, artifacts)
 

@@ -1,22 +1,37 @@
 """Signing records as this node."""
 
+from collections.abc import Callable
+
 from p2pd.core.keys import Key
 from p2pd.core.membership import Credential
-from p2pd.core.records import Candidate, Head, SignedCandidate, SignedHead
+from p2pd.core.presence import Presence, SignedPresence
+from p2pd.core.records import Candidate, Head, SignedBranch, SignedCandidate, SignedHead
 
 
 class Signer:
     """Owns the node's key."""
 
-    def __init__(self, key: Key, credential: Credential) -> None:
+    def __init__(self, key: Key, credential: Credential, name: Callable[[], str | None]) -> None:
         self.peer_id = credential.peer_id
+        self.name = name  # what the node calls itself, which a reload may change
         self._key = key
         self._credential = credential
 
     def head(
-        self, head: Head, candidates: tuple[SignedCandidate, ...] = (), passed_over: tuple[str, ...] = ()
+        self,
+        head: Head,
+        candidates: tuple[SignedCandidate, ...] = (),
+        passed_over: tuple[str, ...] = (),
+        branches: tuple[SignedBranch, ...] = (),
+        presences: tuple[SignedPresence, ...] = (),
     ) -> SignedHead:
-        return SignedHead.sign(head, self._key, self._credential, candidates, passed_over)
+        return SignedHead.sign(
+            head, self._key, self._credential, candidates, passed_over, branches, presences
+        )
+
+    def presence(self, presence: Presence) -> SignedPresence:
+        signature = self._key.sign(presence.id)
+        return SignedPresence(presence=presence, credential=self._credential, signature=signature)
 
     def candidate(self, candidate: Candidate) -> SignedCandidate:
         return SignedCandidate.sign(candidate, self._key, self._credential)

@@ -5,7 +5,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self, SupportsFloat, SupportsIndex
 
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 from torch.optim import Optimizer
 
-from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Reset
+from p2pd.control.learner_messages import Cut, Evaluated, Farewell, Orders, Progress, Reading, Reset
 from p2pd.core.budget import Budget
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
@@ -79,7 +79,7 @@ class Swarm:
         self._link, self._ranks = link, link.ranks
         self._replica = replica
         self._optimizer = optimizer
-        self._closed = False
+        self._closed = self._is_done = False
         self._resets = self._sequence = self._steps = self._total_work = self._work = 0
         self._cut_loss, self._recent_loss = _MeanLoss(), _MeanLoss()
         self._progress_due = 0.0
@@ -98,11 +98,15 @@ class Swarm:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._is_done |= failure is not None  # a script that has failed may well be started again
         self.close()
 
     def close(self) -> None:
         """Leave the run. Work since the last cut is not published."""
+        if not self._closed:
+            with suppress(P2pdError):
+                self._say_done()
         self._closed = True
         self._link.close()
 
@@ -187,6 +191,7 @@ class Swarm:
         if total > 0:
             self._require_dataset()
             self._steps += 1
+            self._is_done = False
             self._meter.step(int(total), took_s, self._data.work if self._data else None)
             if self._steps <= _EARLY_STEPS:
                 self._progress_due = 0.0
@@ -211,6 +216,7 @@ class Swarm:
         self._require_open()
         if self._work and not self._finished:
             self._cut()
+        self._say_done()
         idle_detector = IdleDetector(self._link.home, alone=not wait)
         while not self._finished:
             # Asked first, so that a head which it has seen is adopted before the end.
@@ -384,6 +390,12 @@ class Swarm:
         self._replica.mark()
         self._sequence += 1
         self._work = 0
+
+    def _say_done(self) -> None:
+        """Then `min_peers` counts this node without its candidates, so that its peers can go on."""
+        if self._link.protocol > 1 and not (self._is_done or self._finished):
+            self._is_done = True
+            self._report(Farewell())
 
     def _restart(self) -> None:
         self._replica.load(self._weights)

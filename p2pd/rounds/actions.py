@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from p2pd.core.budget import Budget
 from p2pd.core.errors import Refusal
+from p2pd.core.presence import SignedPresence
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
 from p2pd.rounds.messages import Records, Status, Want
@@ -34,12 +35,19 @@ class Adopt(NamedTuple):
 
     signed: SignedHead
     ancestors: tuple[SignedHead, ...]  # verified, and perhaps not yet in the ledger
+    displaced: tuple[str, ...]  # earlier tips that hold work which this one lacks
 
 
 class Amend(NamedTuple):
     """Commit an amendment."""
 
     signed: SignedAmendment
+
+
+class KeepDone(NamedTuple):
+    """Commit this node's word that it is done, since no peer may have heard it yet."""
+
+    signed: SignedPresence
 
 
 class LearnerOrders(NamedTuple):
@@ -62,6 +70,12 @@ class WorkLost(NamedTuple):
     """One of this node's candidates can no longer be merged."""
 
     candidate: Candidate
+    cause: str
+
+
+class BranchNotJoined(NamedTuple):
+    head: Head
+    refusal: Refusal
 
 
 class FetchJob(NamedTuple):
@@ -99,5 +113,16 @@ class DownloadJob(NamedTuple):
     patience_s: float
 
 
-Job = FetchJob | MergeJob | ForecastJob | RecomputeJob | DownloadJob
-Action = Send | Announce | Adopt | Amend | LearnerOrders | Refused | WorkLost | Job
+class BranchJob(NamedTuple):
+    """Pull a branch's artifacts, screen them beside the tip, and record it. Ends in `BranchScreened`."""
+
+    line: tuple[SignedHead, ...]  # its tip and that one's ancestors, newest first
+    tip: Head
+    donor: str | None
+    patience_s: float
+
+
+Job = FetchJob | MergeJob | ForecastJob | RecomputeJob | DownloadJob | BranchJob
+Action = (
+    Send | Announce | Adopt | Amend | KeepDone | LearnerOrders | Refused | WorkLost | BranchNotJoined | Job
+)

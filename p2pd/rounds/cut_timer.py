@@ -61,6 +61,9 @@ class CutTimer:
         ordered_at, self._unanswered_at = self._unanswered_at, None
         return None if ordered_at is None else now - ordered_at
 
+    def is_owed(self, now: float, patience_s: float) -> bool:
+        return self.attached and self._unanswered_at is not None and now < self._unanswered_at + patience_s
+
     def responsive(self, now: float, grace_s: float) -> bool:
         return self.attached and (self._unanswered_at is None or now < self._unanswered_at + grace_s)
 

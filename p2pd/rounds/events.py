@@ -48,6 +48,11 @@ class LearnerAttached(NamedTuple):
 class LearnerTimed(NamedTuple):
     step_s: float
     overhead_s: float  # of cutting and adopting, in one round
+    work_per_s: float
+
+
+class LearnerDone(NamedTuple):
+    offset: int  # where this node's last candidate ends
 
 
 class CutAnswered(NamedTuple):
@@ -73,6 +78,11 @@ class Followed(NamedTuple):
     outcome: Outcome
 
 
+class BranchScreened(NamedTuple):
+    head_id: str
+    outcome: Outcome
+
+
 class FollowTimed(NamedTuple):
     follow_s: float  # to get one round's candidates over this node's link
 
@@ -82,6 +92,8 @@ class MergeTimed(NamedTuple):
 
 
 PeerEvent = PeerConnected | PeerDisconnected | StatusHeard | RecordsReceived | PeerRefused
-LocalEvent = OwnerAmended | OperatorPaused | LearnerAttached | LearnerTimed | CutAnswered | ArtifactsLost
-JobEvent = Fetched | Merged | Followed | FollowTimed | MergeTimed
+LocalEvent = (
+    OwnerAmended | OperatorPaused | LearnerAttached | LearnerTimed | LearnerDone | CutAnswered | ArtifactsLost
+)
+JobEvent = Fetched | Merged | Followed | BranchScreened | FollowTimed | MergeTimed
 MachineEvent = PeerEvent | LocalEvent | JobEvent

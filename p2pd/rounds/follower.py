@@ -14,6 +14,7 @@ from p2pd.core.errors import Refusal
 from p2pd.core.holds import Holds
 from p2pd.core.records import Head, SignedHead
 from p2pd.rounds.actions import DownloadJob, JobResult, Outcome, RecomputeJob
+from p2pd.rounds.branches import Branches
 from p2pd.rounds.neighbours import Neighbours
 from p2pd.rounds.pool import Pool
 from p2pd.rounds.timeouts import Timeouts
@@ -32,6 +33,7 @@ class Follower:
         self, validator: Validator, timeouts: Timeouts, pool: Pool, neighbours: Neighbours, holds: Holds
     ) -> None:
         self.tree = Tree(validator)
+        self.branches = Branches(validator, timeouts, self.tree, pool, holds)
         self.tip: Head | None = None
         self.jobs: dict[str, RecomputeJob | DownloadJob] = {}
         self.better: list[HeadEntry] = []  # than the tip, best first, as of `judge_heads`
@@ -55,6 +57,7 @@ class Follower:
         for known in self.tree.known.values():
             if known.head is not self.tip and any(ref.id in artifact_ids for ref in known.head.artifacts):
                 known.held = False
+        self.branches.forget(artifact_ids)
         self.reconsider()
 
     def reconsider(self) -> None:
@@ -143,6 +146,10 @@ class Follower:
                     return True
         return False
 
+    def is_behind(self, now: float) -> bool:
+        prefers = self._validator.rules.prefers
+        return any(status.tip and prefers(status.tip, self.tip) for _, status in self._neighbours.fresh(now))
+
     def outvoted(self, known: HeadEntry, me: str) -> bool:
         """Whether this head shows that most authors trained from one that this node refused."""
         parent = self.tree.known.get(known.head.parent)
@@ -199,7 +206,8 @@ class Follower:
         backers = self._backing(now, signed.head.id)
         if isinstance(job, DownloadJob):
             return bool(backers)
-        if all(self._pool.has(each.candidate.id) for each in signed.candidates):
+        has_branches = all(self.branches.has(each.head.id) for each in signed.branches or ())
+        if has_branches and all(self._pool.has(each.candidate.id) for each in signed.candidates):
             return bool(backers) or self._validator.rules.prefers(signed.head, self.tip)
         if (known := self.tree.known.get(signed.head.id)) and known.retry_at > -math.inf:
             return False  # neither its candidates nor its bytes could be had before

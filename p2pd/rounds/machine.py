@@ -7,38 +7,55 @@
    proposes k takeover intervals later.
 4. Everyone else recomputes that head, and adopts it only if the bytes match and fork choice prefers it.
 5. A node that meets a later round before it has cut, cuts first. That candidate counts late.
+6. A tip that loses to a heavier one is kept, and a later head joins it as a second parent.
 """
 
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
 from types import MappingProxyType
+from typing import Any, Protocol
 
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.errors import Refusal
+from p2pd.core.errors import BranchRefusal, Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.holds import Holds
 from p2pd.core.manifest import Manifest
-from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
-from p2pd.rounds import actions, events
+from p2pd.core.presence import Presence, SignedPresence
+from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, SignedCandidate, SignedHead
+from p2pd.rounds import actions, events, remake, uplink
 from p2pd.rounds.actions import Action, JobResult, Outcome
 from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
-from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary, Want
+from p2pd.rounds.messages import MAX_AMENDMENTS, MAX_OPEN, Records, Status, TipSummary, Want
 from p2pd.rounds.neighbours import Neighbour, Neighbours
 from p2pd.rounds.pace import Stopwatch, reported_timing
-from p2pd.rounds.pool import Pool, Stage, within_reach
+from p2pd.rounds.pool import MAX_PER_AUTHOR, Pool, Stage, within_reach
+from p2pd.rounds.presences import Presences
 from p2pd.rounds.proposer import Proposal, Proposer
 from p2pd.rounds.rules import Rules
+from p2pd.rounds.setbacks import OwnWork
 from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.tree import SUFFIX, HeadEntry
 from p2pd.rounds.validity import Validator
 from p2pd.rounds.view import State, View
 from p2pd.rounds.weighing import MAX_BACKLOG
 
-Sign = Callable[[Head, tuple[SignedCandidate, ...], tuple[str, ...]], SignedHead]
-
 _TRAINING = ("training", "waiting_for_peers")
+_IDLE_ROUNDS = 3
+
+
+class Signs(Protocol):
+    def head(
+        self,
+        head: Head,
+        candidates: tuple[SignedCandidate, ...],
+        passed_over: tuple[str, ...],
+        branches: tuple[SignedBranch, ...],
+        presences: tuple[SignedPresence, ...],
+    ) -> SignedHead: ...
+
+    def presence(self, presence: Presence) -> SignedPresence: ...
 
 
 class Machine:
@@ -48,11 +65,11 @@ class Machine:
     actions in order, and polls again by `wake_at`. Everyone else reads a `view`.
     """
 
-    def __init__(self, manifest: Manifest, genesis: Genesis, me: str, sign: Sign, holds: Holds) -> None:
+    def __init__(self, manifest: Manifest, genesis: Genesis, me: str, signer: Signs, holds: Holds) -> None:
         self.state: State = "syncing"
         self.wake_at = -NEVER
         self._me = me
-        self._sign = sign
+        self._signer = signer
         self._validator = Validator(manifest, genesis)
         self._stopwatch = Stopwatch(self._validator.max_delta_bytes)
         self._pace = self._stopwatch.pace(self._rules.window)
@@ -61,14 +78,20 @@ class Machine:
         self._faults = Faults()
         self._neighbours = Neighbours()
         self._follower = Follower(self._validator, self._timeouts, self._pool, self._neighbours, holds)
+        self._branches = self._follower.branches
+        self._presences = Presences()
+        self._own_work = OwnWork(me)
         self._cut_timer = CutTimer()
         self._paused = self._disk_failed = self._said_training = False
         self._diverged: Refusal | None = None  # of a head that most authors build on
         self._proposer: Proposer | None = None
         self._proposal: Proposal | None = None  # while it is being merged
+        self._proposed_on: str | None = None  # the tip at that time
         self._proposed: str | None = None
         self._adopted_at = self._status_at = -NEVER
-        self._lost_cuts = 0
+        self._remake_at, self._cannot_remake = -NEVER, False
+        self._said_present: str | None = None  # on this tip
+        self._undelivered: list[Candidate] = []
         self._orders: actions.LearnerOrders | None = None
         self._out: list[Action] = []
 
@@ -79,21 +102,26 @@ class Machine:
         line: list[SignedHead],
         candidates: Iterable[SignedCandidate],
         stored: Callable[[str], bool],
+        displaced: Iterable[SignedHead] = (),
+        done: SignedPresence | None = None,
     ) -> None:
         """Resume from the ledger. `line` is the tip and its ancestors, newest first."""
         for signed in amendments:
             self._validator.amend(signed.amendment)
         self._set_pace()
+        if done:
+            self._presences.add(done)
         if not line:
             return
         for head in reversed(line):
             known = self._follower.learn(head)
             known.valid, known.held = True, all(stored(ref.id) for ref in head.head.artifacts)
-        for each in candidates:
+        for each in sorted(candidates, key=lambda each: line[0].head.has_counted(each.candidate)):
             if within_reach(each.candidate, line[0].head) and stored(each.candidate.delta.id):
                 revoked = self._rules.revoked.cover(each.credential)
                 self._pool.add(now, each, Stage.REFUSED if revoked else Stage.HELD)
         self._move_to(now, line[0].head, cut_first=False)
+        self._branches.move_to(line[0].head, displaced)
 
     def handle(self, now: float, event: events.MachineEvent) -> None:
         match event:
@@ -119,8 +147,10 @@ class Machine:
             case events.LearnerAttached(False):
                 self._cut_timer.detach()
                 self._orders = self._stopwatch.learner = None
-            case events.LearnerTimed(step_s, overhead_s):
-                self._stopwatch.learner = step_s, overhead_s
+            case events.LearnerDone(offset):
+                self._say_present(offset)
+            case events.LearnerTimed():
+                self._stopwatch.learner = event
                 if self._set_pace():
                     self._cut_timer.rewindow(now, self._pace)
             case events.CutAnswered(order, signed):
@@ -136,6 +166,10 @@ class Machine:
                 proposer = self._follower.followed(now, head_id, outcome).proposer
                 if isinstance(outcome, Refusal):
                     self._blame(now, proposer, outcome)
+            case events.BranchScreened(head_id, outcome):
+                self._out += self._branches.screened(now, head_id, outcome)
+                if outcome is JobResult.OK:
+                    self._status_at = -NEVER
             case events.FollowTimed(follow_s):
                 self._stopwatch.followed(follow_s)
             case events.MergeTimed(merge_s):
@@ -151,9 +185,12 @@ class Machine:
         follower.choose_heads_only(now, dials_only and not self._cut_timer.attached, self._adopted_at)
         if not disk_failed:
             self._out += follower.next_jobs(now)
+            self._out += self._branches.next_actions(now, self._neighbours)
         outvoted = (known.refusal for known in follower.better if follower.outvoted(known, self._me))
         self._diverged = next(outvoted, None)
         self.wake_at = NEVER
+        self._undelivered = self._slow_to_leave(now)
+        self._remake(now)
         self.state = self._play_round(now)
         self._stopwatch.set_training(now, self.state == "training")
         self._forecast(now)
@@ -181,13 +218,15 @@ class Machine:
             fresh_statuses=MappingProxyType(fresh),
             faults=MappingProxyType(Faults(self._faults)),
             pace=self._pace,
-            timing=self._stopwatch.timing(s.follow_s for s in fresh.values() if s.follow_s is not None),
+            timing=self._stopwatch.timing(status.trainer for status in fresh.values() if status.trainer),
             clock_s=self._stopwatch.clock_s(now),
             grace_s=self._timeouts.grace_s,
             takeover_s=self._timeouts.takeover_s,
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
-            open_work=sum(candidate.work for candidate in mine),
-            lost_cuts=self._lost_cuts,
+            open_work=self._open_work(),
+            setbacks=self._own_work.setbacks(),
+            displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
+            overruled=self._validator.amendments.overruled(),
             handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
         )
 
@@ -204,15 +243,22 @@ class Machine:
     def _hear(self, now: float, peer_id: str, status: Status) -> None:
         neighbour = self._neighbours.setdefault(peer_id, Neighbour())
         neighbour.status, neighbour.fresh_until = status, now + self._timeouts.silence_s
-        if status.amendments > self._rules.amendments:
-            self._send(peer_id, Want(amendments_after=self._rules.amendments))
+        amendments = self._validator.amendments
+        if status.amendments > len(amendments) or status.last_amendment not in amendments:
+            self._ask_for_amendments(peer_id, status.amendments)
+        for presence in status.presences or ():
+            self._presences.add(presence)
         if status.tip and self._rules.prefers(status.tip, self._tip):
             self._ask_for_ancestors(peer_id, status.tip)
-        elif status.tip and self._tip and status.tip.id == self._tip.id:
-            neighbour.doubted = False
-            unknown = tuple(id_ for id_ in status.open if id_ not in self._pool.entries)
-            if unknown and not self._follower.heads_only:
-                self._send(peer_id, Want(candidates=unknown))
+            return
+        shares_tip = bool(status.tip and self._tip and status.tip.id == self._tip.id)
+        neighbour.doubted &= not shares_tip
+        if self._follower.heads_only or not (shares_tip or self._rules.protocol.tallies):
+            return
+        if unknown := tuple(id_ for id_ in status.open if id_ not in self._pool.entries):
+            self._send(peer_id, Want(candidates=unknown))
+        for head_id in self._branches.hear(status):
+            self._send(peer_id, Want(head=head_id, depth=SUFFIX))
 
     def _receive(self, now: float, peer_id: str, records: Records) -> None:
         for amendment in records.amendments:
@@ -221,14 +267,18 @@ class Machine:
             self._meet_head(now, head)
         for candidate in records.candidates:
             self._meet_candidate(now, candidate)
+        for presence in records.presences or ():
+            self._presences.add(presence)
         newest = records.heads[0].head if records.heads else None
-        if newest and newest.id in self._follower.tree.known and self._rules.prefers(newest, self._tip):
+        if newest and self._validator.amendments.binding(newest) is None:
+            self._ask_for_amendments(peer_id, newest.amendments)
+        elif newest and newest.id in self._follower.tree.known and self._rules.prefers(newest, self._tip):
             self._ask_for_ancestors(peer_id, newest)
 
     def _meet_head(self, now: float, signed: SignedHead) -> None:
         head = signed.head
-        if head.id in self._follower.tree.known or head.amendments > self._rules.amendments:
-            return  # the next status brings the amendment, and then this head again
+        if head.id in self._follower.tree.known or self._validator.amendments.binding(head) is None:
+            return  # its amendments are asked for, and then the next status brings this head again
         try:
             self._validator.check_signers(signed)
         except Refusal as refusal:
@@ -240,8 +290,11 @@ class Machine:
                 self._meet_candidate(now, candidate)
 
     def _meet_candidate(self, now: float, signed: SignedCandidate) -> None:
-        candidate = signed.candidate
-        if candidate.id in self._pool.entries or not self._tip or not within_reach(candidate, self._tip):
+        candidate, tip = signed.candidate, self._tip
+        if candidate.id in self._pool.entries or tip is None or not within_reach(candidate, tip):
+            return
+        is_behind = candidate.start.round > tip.round + 1 and self._follower.is_behind(now)
+        if is_behind or tip.has_counted(candidate):
             return
         if self._rules.revoked.cover(signed.credential) or self._faults[candidate.author].quarantined(now):
             self._pool.add(now, signed, Stage.REFUSED)
@@ -261,8 +314,7 @@ class Machine:
         self._out.append(actions.Amend(signed))
         self._status_at = -NEVER
         self._follower.reconsider()
-        if signed.amendment.window:
-            self._set_pace()
+        if self._set_pace() or signed.amendment.window:
             self._cut_timer.rewindow(now, self._pace)
         for candidate_id, entry in self._pool.entries.items():
             if self._rules.revoked.cover(entry.signed.credential):
@@ -278,13 +330,27 @@ class Machine:
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
             self._out.append(actions.Announce(Records(candidates=(signed,))))
             self._status_at = -NEVER
+        elif signed:
+            self._lose(signed.candidate)
         else:
-            self._lose(signed.candidate if signed else None)
+            self._own_work.note_loss("dropped")
 
-    def _lose(self, candidate: Candidate | None) -> None:
-        self._lost_cuts += 1
-        if candidate:
-            self._out.append(actions.WorkLost(candidate))
+    def _lose(self, candidate: Candidate, cause: str | None = None) -> None:
+        if cause is None:
+            cause = "too_old" if self._tip and self._tip.epoch == candidate.start.epoch else "old_epoch"
+        self._own_work.note_loss(cause)
+        self._out.append(actions.WorkLost(candidate, cause))
+
+    def _say_present(self, done_at: int | None) -> None:
+        if (tip := self._tip) and self._rules.protocol.tallies:
+            presence = Presence(
+                run=tip.run, author=self._me, epoch=tip.epoch, round=tip.round, done_at=done_at
+            )
+            signed = self._signer.presence(presence)
+            self._presences.add(signed)
+            if done_at is not None:
+                self._out.append(actions.KeepDone(signed))
+            self._out.append(actions.Announce(Records(presences=(signed,))))
 
     def _fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
         entry = self._pool.entries.get(candidate_id)
@@ -302,18 +368,22 @@ class Machine:
         proposal, self._proposal = self._proposal, None
         assert proposal and self._proposer
         recipe = proposal.recipe
-        if not self._tip or recipe.parent.id != self._tip.id:
+        if not self._tip or self._tip.id != self._proposed_on:
             return  # another head came meanwhile, and a rival would only cost everyone a merge
-        if isinstance(result, Refusal):
+        if not isinstance(result, tuple):
+            self._remake_at = now + self._timeouts.patience_s
+        if isinstance(result, BranchRefusal):
+            self._out += self._branches.refuse(result.head_id, result)
+        elif isinstance(result, Refusal):
             self._refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
         elif isinstance(result, JobResult):
             self._proposer.not_before = now + self._timeouts.takeover_s
         else:
-            head = recipe.head(proposal.amendments, *result)
-            passed_over = proposal.passed_over
-            if self._rules.protocol.head_names_passed_over:
-                head, passed_over = head.replace(passed_over=passed_over or None), ()
-            known = self._follower.learn(self._sign(head, recipe.candidates, passed_over))
+            head, passed_over = proposal.head(result)
+            signed = self._signer.head(
+                head, recipe.candidates, passed_over, recipe.branches, recipe.presences
+            )
+            known = self._follower.learn(signed)
             known.held = known.valid = True
             self._proposed = head.id
 
@@ -324,20 +394,46 @@ class Machine:
             self._blame(now, proposer, refusal)
 
     def _adopt(self, now: float, best: HeadEntry) -> None:
-        head, old = best.head, self._tip
+        head, old, tree = best.head, self._tip, self._follower.tree
         if old and self._proposer and head.parent == old.id:
             merged = {each.candidate.id for each in best.signed.candidates}
-            for candidate_id, refusal in self._proposer.weighing().left_out.items():
+            for candidate_id, refusal in self._proposer.weighing(self._rules).left_out.items():
                 if candidate_id not in merged:
                     self._refuse(now, self._pool.entries[candidate_id].signed, refusal)
         old_id = old.id if old else None
-        ancestors = takewhile(lambda known: known.head.id != old_id, self._follower.tree.line(head.parent))
-        self._out.append(actions.Adopt(best.signed, tuple(known.signed for known in ancestors)))
+        ancestors = tuple(takewhile(lambda known: known.head.id != old_id, tree.line(head.parent)))
+        left = [tree.known[old.id].signed] if old and head.parent != old.id else []
+        self._branches.move_to(head, left)
+        displaced = tuple(each.id for each in self._branches.displaced)
+        self._out.append(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
         if head.id == self._proposed:
             self._out.append(actions.Announce(Records(heads=(best.signed,))))
-        is_next = old is not None and (head.epoch, head.round) == (old.epoch, old.round + 1)
-        trains_on = self.state == "training" and not self._rules.reached(head)
-        self._move_to(now, head, cut_first=is_next and trains_on)
+        if old:
+            self._note_own_work(old, [*reversed(ancestors), best])
+        self._move_to(now, head, cut_first=old is not None and self._cuts_first(now, old, head))
+
+    def _note_own_work(self, old: Head, line: list[HeadEntry]) -> None:
+        """`line` leads up to the new tip, from the old one if that is a known ancestor."""
+        head = line[-1].head
+        for known in line:
+            if known.head.round > old.round or known.head is head:
+                self._own_work.note_head(known.signed)
+        has_forked = line[0].head.parent != old.id and line[0].head.round <= old.round
+        if head.epoch != old.epoch:
+            self._own_work.note_loss("old_epoch", of_a_cut=False)
+        elif has_forked and head.parent != old.parent and not self._rules.protocol.tallies:
+            self._own_work.note_loss("lighter_branch", of_a_cut=False)
+
+    def _cuts_first(self, now: float, old: Head, head: Head) -> bool:
+        """So that the steps in hand go out with the head that they started from."""
+        if head.epoch != old.epoch or self._rules.reached(head) or self._undelivered:
+            return False
+        if self.state == "training" and head.round == old.round + 1:
+            return True
+        # A node that never catches up would else never cut.
+        has_room = len(self._pool.held_by(self._me)) < MAX_PER_AUTHOR // 2
+        is_due = self.state in ("training", "syncing") and now >= self._cut_timer.first_at
+        return self._rules.protocol.tallies and has_room and is_due
 
     def _move_to(self, now: float, head: Head, cut_first: bool) -> None:
         old, stopwatch = self._tip, self._stopwatch
@@ -353,13 +449,29 @@ class Machine:
             stopwatch.set_clock(now, head.clock_s or 0.0)
         self._follower.tip = head
         self._follower.reconsider()
-        self._adopted_at, self._status_at = now, -NEVER
-        for candidate in self._pool.move_to(context):
-            if candidate.author == self._me:
-                recent = (part for each in self._recent_heads() for part in each.contributions)
-                if not any(candidate.id in part.candidates for part in recent):
-                    self._lose(candidate)
-        self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours)
+        self._adopted_at, self._status_at, self._cannot_remake = now, -NEVER, False
+        in_step = self.state != "syncing" and old is not None and head.parent == old.id
+        for candidate in self._pool.move_to(context, lambda each: in_step and each not in self._undelivered):
+            if candidate.author == self._me and not self._is_counted(candidate):
+                self._lose(candidate)
+        self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours, self._presences)
+
+    def _is_counted(self, candidate: Candidate) -> bool:
+        heads = self._recent_heads()
+        if any(head.has_counted(candidate) for head in (heads[0], *self._branches.displaced)):
+            return True
+        return any(candidate.id in part.candidates for head in heads for part in head.contributions)
+
+    def _open_work(self) -> int:
+        """This node's that could yet join the chain, as candidates or in a branch."""
+        branches = [head for head in self._branches.displaced if not self._branches.why_not(head.id)]
+        mine = (
+            each for each in self._pool.held_by(self._me) if not any(b.has_counted(each) for b in branches)
+        )
+        if self._tip is None or not self._rules.protocol.tallies:
+            return sum(candidate.work for candidate in self._pool.held_of(self._me))
+        in_branches = sum(head.counted.work_beyond(self._tip.counted).get(self._me, 0) for head in branches)
+        return in_branches + sum(each.work for each in mine if not self._tip.has_counted(each))
 
     def _set_pace(self) -> bool:
         """Returns whether the window has changed."""
@@ -380,18 +492,49 @@ class Machine:
         else:
             backlog = [each for each in self._pool.held_of(self._me) if each.start.round == tip.round]
             paused = len(backlog) >= MAX_BACKLOG
-            if not paused:
+            if not (paused or self._undelivered):
                 timer.tick(now, self._pace.round_s)
-                self.wake_at = timer.next_at
-            enough_authors = self._propose(now)
-            if self._rules.min_peers > 1 and not (enough_authors and self._neighbours):
-                state = "waiting_for_peers"
+                self.wake_at = min(self.wake_at, timer.next_at)
+            state = self._take_part(now, tip)
         budget, progress = self._rules.budget, self._rules.progress(tip)
         orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress)
         if orders != self._orders:
             self._orders = orders
             self._out.append(orders)
         return state or "training"
+
+    def _take_part(self, now: float, tip: Head) -> State | None:
+        assert self._proposer
+        rules = self._rules
+        if rules.min_peers > 1 and self._said_present != tip.id and self._lags_in_steps(tip):
+            self._said_present = tip.id
+            self._say_present(None)
+        enough_authors = self._propose(now)
+        if rules.min_peers == 1 or (enough_authors and self._neighbours):
+            return None
+        is_enough_alone = len(self._proposer.present(rules) | {self._me}) >= rules.min_peers
+        return None if is_enough_alone else "waiting_for_peers"
+
+    def _lags_in_steps(self, tip: Head) -> bool:
+        """Whether a step outlasts the round here, and waiting for it would cost more than it brings."""
+        learner, round_s = self._stopwatch.learner, self._pace.round_s
+        most = max(
+            (part.work / len(part.candidates) for part in tip.contributions if part.author != self._me),
+            default=0,
+        )
+        return learner is not None and learner.step_s > round_s and 2 * learner.work_per_s * round_s < most
+
+    def _slow_to_leave(self, now: float) -> list[Candidate]:
+        if not any(each.status and each.status.arriving for each in self._neighbours.values()):
+            return []
+        statuses = [status for _, status in self._neighbours.fresh(now)]
+        found = uplink.undelivered(self._pool.held_by(self._me), statuses, self._follower.tree)
+        work_per_s = self._stopwatch.learner.work_per_s if self._stopwatch.learner else 0.0
+        return (
+            []
+            if found and uplink.does_most_work(self._me, work_per_s, statuses, self._recent_heads())
+            else found
+        )
 
     def _obstacle(self, now: float, tip: Head) -> State | None:
         """The state that keeps this node out of the round, if any does."""
@@ -406,15 +549,33 @@ class Machine:
         # A rival last head may be on its way, and the learner can load only one.
         settled_at = self._adopted_at + self._timeouts.takeover_s
         if now < settled_at:
-            self.wake_at = settled_at
+            self.wake_at = min(self.wake_at, settled_at)
             return None
-        return None if self._follower.expects_head(now) else "finished"
+        if self._proposal or self._follower.expects_head(now) or self._expects_work(now):
+            return None
+        return "finished"
+
+    def _expects_work(self, now: float) -> bool:
+        """Whether more is on its way into the last head."""
+        if (
+            not self._rules.protocol.tallies
+            or now >= self._adopted_at + _IDLE_ROUNDS * self._timeouts.patience_s
+        ):
+            return False
+        trainers = (status.trainer for _, status in self._neighbours.fresh(now) if status.trainer)
+        is_owed = self._owes_cut(now) or any(trainer.owes_cut for trainer in trainers)
+        is_open = self._pool.is_fetching() or (bool(self._pool.held()) and not self._cannot_remake)
+        return is_owed or is_open or self._branches.is_waiting()
+
+    def _owes_cut(self, now: float) -> bool:
+        step_s = self._stopwatch.learner.step_s if self._stopwatch.learner else 0.0
+        return self._cut_timer.is_owed(now, 2 * step_s + self._timeouts.grace_s)
 
     def _propose(self, now: float) -> bool:
         """Propose if it is this node's turn. Returns False if the round is overdue for want of authors."""
         assert self._proposer
         cut_at = self._cut_timer.first_at
-        if now < cut_at or self._proposal:
+        if now < cut_at or self._proposal or self._undelivered:
             return True
         due_at = self._proposer.due_at(now, cut_at, self._rules, self._timeouts, self._excused(now))
         if due_at is None:
@@ -422,40 +583,76 @@ class Machine:
         if now < due_at:
             self.wake_at = min(self.wake_at, due_at)
         elif not self._follower.expects_head(now):
-            self._proposal = self._proposer.proposal(self._rules)
-            if self._proposal is None:
+            proposal = self._proposer.proposal(self._rules, self._branches.to_join(now, self._neighbours))
+            if proposal is None:
                 return False
-            self._out.append(actions.MergeJob(self._proposal.recipe))
+            self._merge(proposal)
         return True
+
+    def _merge(self, proposal: Proposal) -> None:
+        assert self._tip
+        self._proposal, self._proposed_on = proposal, self._tip.id
+        self._out.append(actions.MergeJob(proposal.recipe))
+
+    def _remake(self, now: float) -> None:
+        """Work that comes after the last head, or a branch when nobody trains, goes into the tip itself."""
+        tip, tree = self._tip, self._follower.tree
+        if tip is None or not self._rules.protocol.tallies or self._proposal or now < self._remake_at:
+            return
+        is_over = self._rules.reached(tip)
+        idle_s = _IDLE_ROUNDS * self._pace.round_s + self._timeouts.patience_s
+        if not (is_over or now > self._adopted_at + idle_s) or self._validator.opens_epoch(tip):
+            return
+        parent, signed = tree.known.get(tip.parent), tree.known[tip.id].signed
+        if not (parent and parent.held) or self._disk_failed or self._follower.expects_head(now):
+            return
+        context = tree.context(tip.parent)
+        candidates = [each.signed for each in self._pool.held()] if is_over else []
+        branches = self._branches.to_join(now, self._neighbours)
+        if not (candidates or branches):
+            return
+        if proposal := remake.remade(signed, context, self._validator.rules_of(tip), candidates, branches):
+            self._merge(proposal)
+        else:
+            self._remake_at, self._cannot_remake = now + self._timeouts.status_s, True
 
     def _forecast(self, now: float) -> None:
         idle = self.state in ("training", "serving") and not (self._proposal or self._follower.jobs)
-        if not idle or self._proposer is None:
+        if not idle or self._proposer is None or (self._tip and self._rules.reached(self._tip)):
             return
-        if recipe := self._proposer.forecast(now, self._rules, self._excused(now)):
+        branches = self._branches.to_join(now, self._neighbours)
+        if recipe := self._proposer.forecast(now, self._rules, self._excused(now), branches):
             self._out.append(actions.ForecastJob(recipe))
 
     def _tell_neighbours(self, now: float) -> None:
-        training = self.state in _TRAINING and self._cut_timer.responsive(now, self._timeouts.grace_s)
+        is_responsive = self._cut_timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
+        training = self.state in _TRAINING and is_responsive
         if now >= self._status_at or training != self._said_training:
             self._status_at, self._said_training = now + self._timeouts.status_s, training
-            tip = self._tip
-            follow_s = None
-            if self._rules.protocol.measures and self._cut_timer.attached:
-                follow_s = self._stopwatch.follow_s(is_behind=self.state == "syncing")
-            status = Status(
-                tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
-                amendments=self._rules.amendments,
-                last_amendment=self._rules.last_amendment,
-                training=training,
-                open=tuple(entry.candidate.id for entry in self._pool.held()[:MAX_OPEN]),
-                lease=self._follower.lease(),
-                follow_s=follow_s,
-            )
+            status = self._status(now, training)
             for peer_id in self._neighbours:
                 notice = self._faults[peer_id].notice(now)
                 self._send(peer_id, status.replace(notice=notice) if notice else status)
         self.wake_at = min(self.wake_at, self._status_at)
+
+    def _status(self, now: float, training: bool) -> Status:
+        tip, rules = self._tip, self._rules
+        more: dict[str, Any] = {}
+        if rules.protocol.measures:
+            more["trainer"] = self._stopwatch.trainer(self.state == "syncing", self._owes_cut(now))
+            more["arriving"] = self._pool.arriving(now - self._timeouts.least_grace_s)[:MAX_OPEN] or None
+        if rules.protocol.tallies and tip:
+            more["branches"] = self._branches.offered() or None
+            more["presences"] = self._presences.to_pass_on(tip, rules, self._me) or None
+        return Status(
+            tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
+            amendments=len(self._validator.amendments),
+            last_amendment=rules.last_amendment,
+            training=training,
+            open=tuple(entry.candidate.id for entry in self._pool.held()[:MAX_OPEN]),
+            lease=self._follower.lease(),
+            **more,
+        )
 
     def _excused(self, now: float) -> set[str]:
         excused = {peer_id for peer_id, faults in self._faults.items() if faults.quarantined(now)}
@@ -470,10 +667,19 @@ class Machine:
     def _refuse(self, now: float, signed: SignedCandidate, refusal: Refusal) -> None:
         self._pool.add(now, signed, Stage.REFUSED)
         self._blame(now, signed.candidate.author, refusal)
+        if signed.candidate.author == self._me:
+            self._lose(signed.candidate, refusal.reason)
 
     def _blame(self, now: float, peer_id: str, refusal: Refusal) -> None:
         self._faults.note(now, peer_id, refusal, self._timeouts.memory_s)
         self._out.append(actions.Refused(peer_id, refusal))
+
+    def _ask_for_amendments(self, peer_id: str, theirs: int) -> None:
+        after = self._rules.amendments
+        if self._rules.protocol.chains_amendments:  # from before where a rival line may have parted
+            self._send(peer_id, Want(amendments_after=max(0, min(after, theirs) - MAX_AMENDMENTS // 2)))
+        elif theirs > after:
+            self._send(peer_id, Want(amendments_after=after))
 
     def _ask_for_ancestors(self, peer_id: str, head: Head | TipSummary) -> None:
         if gap := self._follower.tree.gap(head.id):

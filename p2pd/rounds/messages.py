@@ -6,11 +6,13 @@ from pydantic import Field, StringConstraints
 
 from p2pd.core.canonical import Count, Id, Name, Record, added
 from p2pd.core.extras import Elapsed
+from p2pd.core.presence import SignedPresence
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 
 MAX_OPEN = 1024
 MAX_PAGE = 64
 MAX_AMENDMENTS = 256
+MAX_BRANCHES = 16
 
 
 class TipSummary(Record):
@@ -32,17 +34,27 @@ class RefusalNotice(Record):
     message: Annotated[str, StringConstraints(max_length=400)]
 
 
+class TrainerStatus(Record):
+    follow_s: Elapsed  # to get hold of a round's candidates
+    work_per_s: Annotated[float, Field(ge=0, le=1e24)]
+    owes_cut: bool  # one is ordered, and its learner is still in that step
+
+
 class Status(Record):
     """Sent every few seconds and after each adoption, so that lost gossip costs only time."""
 
     tip: TipSummary | None = None
-    amendments: Count
-    last_amendment: Id | None = None  # shows an owner's key that was used on two nodes at once
+    amendments: Count  # how many it knows
+    last_amendment: Id | None = None  # of the line that holds
     training: bool  # a candidate of the sender's is worth waiting for
     open: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()  # held, and fit for the next head
     lease: Count | None = None  # the sender is catching up from this round: keep what follows
     notice: RefusalNotice | None = None
-    follow_s: Elapsed | None = added()  # a trainer's time to get a round's candidates; not in protocol 1
+    # Not in protocol 1.
+    trainer: TrainerStatus | None = added()
+    arriving: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] | None = added()  # and long in coming
+    branches: Annotated[tuple[Id, ...], Field(max_length=MAX_BRANCHES)] | None = added()  # held, to be joined
+    presences: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_OPEN)] | None = added()
 
 
 class Want(Record):
@@ -58,6 +70,7 @@ class Records(Record):
     amendments: Annotated[tuple[SignedAmendment, ...], Field(max_length=MAX_AMENDMENTS)] = ()
     heads: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] = ()
     candidates: Annotated[tuple[SignedCandidate, ...], Field(max_length=MAX_OPEN)] = ()
+    presences: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_OPEN)] | None = added()
 
 
 class Message(Record):

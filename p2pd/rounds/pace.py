@@ -9,6 +9,8 @@ from typing import Literal
 from p2pd.core.extras import Timing, read_extras
 from p2pd.core.manifest import MIN_WINDOW_S, Window
 from p2pd.core.records import SignedHead
+from p2pd.rounds.events import LearnerTimed
+from p2pd.rounds.messages import TrainerStatus
 
 ROUND_STEPS = 10
 MIN_WINDOW_STEPS = 2
@@ -17,6 +19,7 @@ ROUND_FOLLOWS = 1.25  # also for a node that nobody waits for
 CATCH_UP = 3  # a node that is behind asks for this many times the time that it needs
 ROUND_OVERHEADS = 10  # so that cutting and adopting take a tenth of a learner's time at most
 SLOW_LINK_ROUNDS = 4  # how far a minority's links may stretch the round
+KEEP_UP_SHARE = 0.6  # of the work: the round is as long as the links of those nodes need
 MAX_AUTO_S = 3600.0
 UNMEASURED_WINDOW_S = 60.0
 UNMEASURED_BYTES_PER_S = 10e6
@@ -69,8 +72,9 @@ def reported_timing(tip: SignedHead) -> Timing | None:
     return usual.replace(follow_s=min(slowest_s, allowed_s))
 
 
-def _weighted_median(weighted: Sequence[tuple[float, float]]) -> float:
-    left = sum(weight for _, weight in weighted) / 2
+def _weighted_median(weighted: Sequence[tuple[float, float]], share: float = 0.5) -> float:
+    """The least value with that share of the weight at or under it."""
+    left = share * sum(weight for _, weight in weighted)
     for value, weight in sorted(weighted):
         left -= weight
         if left <= 0:
@@ -82,7 +86,7 @@ class Stopwatch:
     """Owns this node's measurements of a round, which its candidates report, and the run's clock."""
 
     def __init__(self, candidate_bytes: int) -> None:
-        self.learner: tuple[float, float] | None = None  # its step, and its overhead in a round
+        self.learner: LearnerTimed | None = None
         self.reported: Timing | None = None  # by the tip's candidates
         self._guess_s = candidate_bytes / UNMEASURED_BYTES_PER_S
         self._exchanges_s: deque[float] = deque(maxlen=5)
@@ -98,18 +102,23 @@ class Stopwatch:
         timing = self.reported or self.timing(())
         return pace_for(timing) if timing else Pace(UNMEASURED_WINDOW_S, UNMEASURED_WINDOW_S, "unmeasured")
 
-    def follow_s(self, *, is_behind: bool = False) -> float:
-        """How long this node takes to get hold of one round's candidates."""
-        return median_high(self._follows_s or [0.0]) * (CATCH_UP if is_behind else 1)
-
-    def timing(self, neighbours_follow_s: Iterable[float]) -> Timing | None:
-        """A neighbour that cannot keep up has no candidate to say so in, so its need is reported for it."""
+    def trainer(self, is_behind: bool = False, owes_cut: bool = False) -> TrainerStatus | None:
         if self.learner is None:
             return None
-        exchange_s = median_low(self._exchanges_s) if self._exchanges_s else self._guess_s
-        follow_s = median_high([self.follow_s(), *neighbours_follow_s])
-        step_s, overhead_s = self.learner
-        return Timing(step_s=step_s, overhead_s=overhead_s, exchange_s=exchange_s, follow_s=follow_s)
+        follow_s = median_high(self._follows_s or [0.0]) * (CATCH_UP if is_behind else 1)
+        return TrainerStatus(follow_s=follow_s, work_per_s=self.learner.work_per_s, owes_cut=owes_cut)
+
+    def timing(self, neighbours: Iterable[TrainerStatus]) -> Timing | None:
+        """A neighbour that cannot keep up has no candidate to say so in, so its need is reported for it."""
+        if self.learner is None or (own := self.trainer()) is None:
+            return None
+        needs = [(each.follow_s, each.work_per_s) for each in (own, *neighbours)]
+        return Timing(
+            step_s=self.learner.step_s,
+            overhead_s=self.learner.overhead_s,
+            exchange_s=median_low(self._exchanges_s) if self._exchanges_s else self._guess_s,
+            follow_s=max(own.follow_s, _weighted_median(needs, KEEP_UP_SHARE)),
+        )
 
     def followed(self, took_s: float) -> None:
         self._follows_s.append(took_s)

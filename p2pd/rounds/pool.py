@@ -1,14 +1,20 @@
 """The candidates of the last few rounds, and how far this node has got with each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
 from p2pd.core.holds import Holds
 from p2pd.core.records import Candidate, Head, SignedCandidate
+from p2pd.rounds.protocols import PROTOCOLS
 from p2pd.rounds.weighing import MAX_BACKLOG, MAX_ROUNDS_LATE, Context
 
-MAX_PER_AUTHOR = MAX_BACKLOG * (MAX_ROUNDS_LATE + 4)
+MAX_PER_AUTHOR = 8 * MAX_BACKLOG
 MAX_ENTRIES = 8192
+# With a tally no candidate is too old for a head. These say for how many heads one is kept.
+KEPT_COUNTED = 3
+KEPT_OPEN = 16
+KEPT_REFUSED = 2 * KEPT_OPEN  # longer than anybody offers it
 
 
 class Stage(Enum):
@@ -23,11 +29,15 @@ class PoolEntry:
     candidate: Candidate
     stage: Stage
     seen_at: float
+    heads_counted: int = 0  # how many tips in a row have counted it
+    heads_missed: int = 0
 
 
 def within_reach(candidate: Candidate, tip: Head) -> bool:
     """Whether it could join the next head, or the one after, of a chain about as long as this one."""
-    return candidate.start.epoch == tip.epoch and -1 <= tip.round - candidate.start.round <= MAX_ROUNDS_LATE
+    if candidate.start.epoch != tip.epoch:
+        return False
+    return PROTOCOLS[tip.version].tallies or -1 <= tip.round - candidate.start.round <= MAX_ROUNDS_LATE
 
 
 class Pool:
@@ -47,12 +57,13 @@ class Pool:
     def add(self, now: float, signed: SignedCandidate, stage: Stage) -> bool:
         candidate = signed.candidate
         if candidate.id not in self.entries:
+            self._make_room(candidate.author)
             theirs = self._by_author.get(candidate.author, set())
             if len(theirs) >= MAX_PER_AUTHOR or len(self.entries) >= MAX_ENTRIES:
                 return False
             entry = self.entries[candidate.id] = PoolEntry(signed, candidate, Stage.REFUSED, now)
             self._by_author[candidate.author] = theirs | {candidate.id}
-            if self._context and not self._context.obstacle(candidate):
+            if self._is_open(candidate):
                 self._open[candidate.id] = entry
         self.set_stage(candidate.id, stage)
         return True
@@ -96,13 +107,55 @@ class Pool:
     def held_of(self, author: str) -> list[Candidate]:
         return [entry.candidate for entry in self.open_of(author) if entry.stage is Stage.HELD]
 
-    def move_to(self, context: Context) -> list[Candidate]:
-        """Follow a new tip. Returns the candidates that fell out of reach."""
+    def held_by(self, author: str) -> list[Candidate]:
+        """Open or not."""
+        entries = (self.entries[id_] for id_ in self._by_author.get(author, ()))
+        return [entry.candidate for entry in entries if entry.stage is Stage.HELD]
+
+    def is_fetching(self) -> bool:
+        return any(entry.stage is Stage.FETCHING for entry in self._open.values())
+
+    def arriving(self, before: float) -> tuple[str, ...]:
+        entries = self.entries.items()
+        return tuple(
+            id_ for id_, entry in entries if entry.stage is Stage.FETCHING and entry.seen_at < before
+        )
+
+    def move_to(self, context: Context, had_a_chance: Callable[[Candidate], bool]) -> list[Candidate]:
+        """Follow a new tip. Returns the candidates that are given up, but for those that were refused."""
         self._context = context
-        candidates = [entry.candidate for entry in self.entries.values()]
-        expired = [candidate for candidate in candidates if not within_reach(candidate, context.parent)]
-        for candidate in expired:
-            self.remove(candidate.id)
-        self._open = {id_: e for id_, e in self.entries.items() if not context.obstacle(e.candidate)}
+        aged = [entry for entry in self.entries.values() if _ages_out(entry, context.parent, had_a_chance)]
+        expired = [entry.candidate for entry in aged if entry.stage is not Stage.REFUSED]
+        for entry in aged:
+            self.remove(entry.candidate.id)
+        self._open = {id_: entry for id_, entry in self.entries.items() if self._is_open(entry.candidate)}
         self.changed_authors = set(self._by_author)
         return expired
+
+    def _is_open(self, candidate: Candidate) -> bool:
+        """One that started from the tip's child belongs in the head after that."""
+        context = self._context
+        return bool(
+            context and candidate.start.parent != context.parent.id and not context.obstacle(candidate)
+        )
+
+    def _make_room(self, author: str) -> None:
+        if len(theirs := self._by_author.get(author, ())) >= MAX_PER_AUTHOR:
+            entries = (self.entries[id_] for id_ in theirs)
+            spare = [entry for entry in entries if entry.heads_counted or entry.heads_missed > KEPT_OPEN]
+            if spare:
+                self.remove(min(spare, key=lambda entry: (entry.seen_at, entry.candidate.id)).candidate.id)
+
+
+def _ages_out(entry: PoolEntry, tip: Head, had_a_chance: Callable[[Candidate], bool]) -> bool:
+    candidate = entry.candidate
+    if not within_reach(candidate, tip):
+        return True
+    if not PROTOCOLS[tip.version].tallies:
+        return False
+    entry.heads_counted = entry.heads_counted + 1 if tip.has_counted(candidate) else 0
+    if entry.heads_counted:
+        return entry.heads_counted > KEPT_COUNTED
+    if entry.stage is not Stage.FETCHING and had_a_chance(candidate):
+        entry.heads_missed += 1
+    return entry.heads_missed > (KEPT_REFUSED if entry.stage is Stage.REFUSED else KEPT_OPEN)

@@ -9,12 +9,30 @@ from p2pd.core.manifest import Version
 class Protocol:
     version: Version  # of its candidates, heads and amendments
     finished_wins: bool  # in fork choice, a chain that has reached its count outranks a heavier one
+    tallies: bool  # heads say whose work they count, so that late work and lighter branches can still join
+    work_vouches_for_norm: bool  # and the other way round, in weighing
     head_names_passed_over: bool  # else only the proposer's signature covers it
-    chains_amendments: bool  # each names the one before it
+    chains_amendments: bool  # each names the one before it, and of rivals all nodes pick the same
     measures: bool  # candidates and statuses say how long things take, and how much data there is
 
 
 PROTOCOLS: dict[Version, Protocol] = {
-    1: Protocol(1, finished_wins=True, head_names_passed_over=False, chains_amendments=False, measures=False),
-    2: Protocol(2, finished_wins=False, head_names_passed_over=True, chains_amendments=True, measures=True),
+    1: Protocol(
+        version=1,
+        finished_wins=True,
+        tallies=False,
+        work_vouches_for_norm=False,
+        head_names_passed_over=False,
+        chains_amendments=False,
+        measures=False,
+    ),
+    2: Protocol(
+        version=2,
+        finished_wins=False,
+        tallies=True,
+        work_vouches_for_norm=True,
+        head_names_passed_over=True,
+        chains_amendments=True,
+        measures=True,
+    ),
 }

@@ -29,6 +29,9 @@ class Ranking:
         for peer_id in self.punctual:
             self.place(peer_id, in_front=True)
 
+    def __len__(self) -> int:
+        return len(self._order)
+
     def place(self, peer_id: str, *, in_front: bool) -> None:
         self.remove(peer_id)
         lot = blake3(f"{self._tip_id}{peer_id}".encode()).digest()

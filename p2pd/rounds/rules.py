@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from p2pd.core.budget import Budget
-from p2pd.core.manifest import Manifest, Window
+from p2pd.core.manifest import MAX_WEIGHT, Manifest, Window
 from p2pd.core.membership import Revocations
 from p2pd.core.records import Amendment, Head
 from p2pd.rounds.messages import TipSummary
@@ -16,6 +16,7 @@ class Rules:
     window: Window
     budget: Budget
     min_peers: int
+    max_weight: float
     amendments: int = 0
     last_amendment: str | None = None
     rollbacks: frozenset[str] = frozenset()
@@ -24,7 +25,8 @@ class Rules:
     @classmethod
     def first(cls, manifest: Manifest) -> "Rules":
         settings = manifest.settings.rounds
-        return cls(PROTOCOLS[manifest.version], settings.window, settings.budget, settings.min_peers)
+        limits = settings.min_peers, settings.max_weight or MAX_WEIGHT
+        return cls(PROTOCOLS[manifest.version], settings.window, settings.budget, *limits)
 
     @property
     def count(self) -> int | None:
@@ -39,11 +41,17 @@ class Rules:
             window=amendment.window or self.window,
             budget=amendment.budget if amendment.unit else self.budget,
             min_peers=amendment.min_peers or self.min_peers,
+            max_weight=amendment.max_weight or self.max_weight,
             amendments=amendment.number,
             last_amendment=amendment.id,
             rollbacks=rollbacks,
             revoked=self.revoked.plus(amendment.revoke_grant, amendment.revoke_peer),
         )
+
+    @property
+    def seniority(self) -> tuple[int, int, int]:
+        """Of rival lines of amendments the greatest holds. Rollbacks come first, since epochs count them."""
+        return len(self.rollbacks), self.amendments, -int(self.last_amendment or "0", 16)
 
     def spent(self, head: Head) -> tuple[float, float] | None:
         """How much of the budget a chain has used, and the budget, in the same unit."""

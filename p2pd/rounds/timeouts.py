@@ -38,7 +38,8 @@ class Timeouts:
         round_s = self.round_s
         # Wait for the slowest link, but not so long that one link sets everyone's pace.
         transfer_s = min(1.5 * max(self._transfers_s), 3 * median(self._transfers_s) + round_s / 2)
-        self.grace_s = max(round_s / 4, 0.5) + transfer_s + min(max(self._cuts_s), round_s)
+        self.least_grace_s = max(round_s / 4, 0.5)
+        self.grace_s = self.least_grace_s + transfer_s + min(max(self._cuts_s), round_s)
         # A daemon that was frozen during a merge has timed the freeze.
         merge_s = min(max(self._merges_s), 3 * median_low(self._merges_s) + 4 * round_s)
         self.takeover_s = max(round_s / 8, 0.5) + 2 * merge_s

@@ -4,43 +4,50 @@ A verdict depends on the record, its ancestors, the manifest and the amendments,
 a node has seen.
 """
 
+from pydantic import ValidationError
+
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
+from p2pd.core.membership import Revocations
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import MAX_TOTAL, Amendment, Candidate, Head, SignedHead
+from p2pd.core.tally import MAX_AUTHORS, Tally
 from p2pd.core.text import short
+from p2pd.rounds.amendment_tree import AmendmentTree
+from p2pd.rounds.presences import quorum_of
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.weighing import Context, weigh
 from p2pd.tensors.exchange import max_bytes
 
 
 class Validator:
-    """Owns the rules as each amendment left them, and gives verdicts under those."""
+    """Owns the amendments, and gives verdicts under those."""
 
     def __init__(self, manifest: Manifest, genesis: Genesis) -> None:
+        self.amendments = AmendmentTree(manifest)
+        self.max_delta_bytes = max_bytes(genesis.exchanged, manifest.settings.merge.codec)
+        self._max_head_bytes = max_bytes(genesis.exchanged, "fp32")
         self._genesis = genesis
         self._first = Head.first(genesis, manifest.version).id
         self._has_momentum = manifest.settings.merge.momentum > 0
-        self.max_delta_bytes = max_bytes(genesis.exchanged, manifest.settings.merge.codec)
-        self._max_head_bytes = max_bytes(genesis.exchanged, "fp32")
-        self._rules = [Rules.first(manifest)]
 
     @property
     def rules(self) -> Rules:
         """Under every amendment known."""
-        return self._rules[-1]
+        return self.amendments.rules
 
     def amend(self, amendment: Amendment) -> bool:
-        """Take the next amendment in order. Returns False for any other."""
-        if amendment.number != len(self._rules):
-            return False
-        self._rules.append(self.rules.amended(amendment))
-        return True
+        return self.amendments.add(amendment)
+
+    def rules_of(self, head: Head) -> Rules:
+        rules = self.amendments.binding(head)
+        assert rules, "no head is learnt before its amendments"
+        return rules
 
     def opens_epoch(self, head: Head) -> bool:
         """The owner vouches for these heads, so nothing before them matters."""
-        return head.id == self._first or head.id in self.rules.rollbacks
+        return head.id == self._first or self.amendments.is_rollback(head)
 
     def screen(self, candidate: Candidate) -> None:
         for name in ("schema_hash", "layout_hash"):
@@ -54,43 +61,77 @@ class Validator:
                 f"Its delta has {candidate.delta.length} bytes; at most {self.max_delta_bytes} fit.",
             )
 
+    def screen_branch(self, branch: Head, epoch: int, tally: Tally, revoked: Revocations) -> None:
+        """For joining it to a chain in that epoch, which has counted `tally`."""
+        if branch.epoch != epoch:
+            raise Refusal("old_epoch", f"Branch {short(branch.id)} is from before a rollback.")
+        self._check_artifacts(branch)
+        beyond = branch.counted.work_beyond(tally)
+        for each in branch.counted.authors:
+            if each.author in beyond and each.is_revoked(revoked):
+                raise Refusal(
+                    "revoked_branch",
+                    f"Branch {short(branch.id)} holds work of {short(each.author)}, who has been revoked.",
+                )
+
     def check_signers(self, signed: SignedHead) -> None:
         """Credentials are outside a head's id, so this condemns one copy of a head, not the head."""
         if self.opens_epoch(signed.head):
             return
-        rules = self._rules[signed.head.amendments]
-        for credential in (signed.credential, *(each.credential for each in signed.candidates)):
-            if rules.revoked.cover(credential):
-                raise Refusal("revoked", f"It involves {short(credential.peer_id)}, who had been revoked.")
+        revoked = self.rules_of(signed.head).revoked
+        for group in ([signed], signed.candidates, signed.branches or (), signed.presences or ()):
+            for each in group:
+                if revoked.cover(credential := each.credential):
+                    raise Refusal(
+                        "revoked", f"It involves {short(credential.peer_id)}, who had been revoked."
+                    )
 
     def check_head(self, signed: SignedHead, context: Context) -> None:
         """For any head that does not open an epoch."""
         head, parent = signed.head, context.parent
-        rules = self._rules[head.amendments]
+        rules = self.rules_of(head)
         if (head.epoch, head.round) != (parent.epoch, parent.round + 1) or head.epoch > len(rules.rollbacks):
             raise Refusal("bad_round", "Its epoch and round do not follow its parent's.")
         if max(head.work, head.round) >= MAX_TOTAL:
             raise Refusal("too_large", "Its round or its total work is beyond any run's.")
-        if head.amendments < parent.amendments:
+        # Rival amendments may name one rollback, and then either is its own.
+        if rules.seniority < self.rules_of(parent).seniority and parent.id not in rules.rollbacks:
             raise Refusal("bad_round", "It ignores an amendment that its parent obeyed.")
         if rules.reached(parent):
             raise Refusal("past_count", f"The run ends at {rules.budget.text}.")
-        if (head.momentum is not None) != self._has_momentum:
-            raise Refusal("bad_momentum", "Whether it has a momentum contradicts the manifest.")
-        if any(ref.length > self._max_head_bytes for ref in head.artifacts):
-            raise Refusal("too_large", "Its artifacts are larger than the model.")
+        self._check_artifacts(head)
         candidates = [each.candidate for each in signed.candidates]
         for candidate in candidates:
             self.screen(candidate)
             if obstacle := context.obstacle(candidate):
                 raise Refusal(obstacle, f"Candidate {short(candidate.id)} may not join round {head.round}.")
-        weighing = weigh(context, candidates)
-        if weighing.contributions != head.contributions or head.work != parent.work + weighing.work:
-            raise Refusal(
-                "wrong_weighing", "Its weights or its total work do not follow from its candidates."
-            )
         recipe = Recipe.of(signed, parent)
-        if (head.clock_s, head.passes) != (recipe.clock_s, recipe.passes):
-            raise Refusal("wrong_progress", "Its clock or its passes do not follow from its candidates.")
-        if weighing.authors < rules.min_peers:
-            raise Refusal("too_few_peers", f"It has {weighing.authors} authors, and needs {rules.min_peers}.")
+        if not candidates:
+            raise Refusal("too_few_peers", "It has no author.")
+        if weigh(context, candidates, rules).contributions != head.contributions:
+            raise Refusal("wrong_weighing", "Its weights do not follow from its candidates.")
+        try:
+            self._check_figures(head, recipe, rules)
+        except ValidationError:
+            raise Refusal(
+                "too_large", f"It counts more than {MAX_AUTHORS} authors, or too much work."
+            ) from None
+        if (quorum := len(quorum_of(recipe, rules))) < rules.min_peers:
+            raise Refusal("too_few_peers", f"It has {quorum} authors, and needs {rules.min_peers}.")
+
+    def _check_artifacts(self, head: Head) -> None:
+        if (head.momentum is not None) != self._has_momentum:
+            raise Refusal("bad_momentum", "Whether it has a momentum contradicts the manifest.")
+        if any(ref.length > self._max_head_bytes for ref in head.artifacts):
+            raise Refusal("too_large", "Its artifacts are larger than the model.")
+
+    def _check_figures(self, head: Head, recipe: Recipe, rules: Rules) -> None:
+        for branch in recipe.branches:
+            self.screen_branch(branch.head, head.epoch, recipe.parent.counted, rules.revoked)
+        if head.work != recipe.work:
+            raise Refusal("wrong_weighing", "Its total work does not follow from its candidates.")
+        for name, figure in recipe.figures().items():
+            if getattr(head, name) != figure:
+                raise Refusal(
+                    "wrong_figures", f"Its `{name}` does not follow from its parent and candidates."
+                )

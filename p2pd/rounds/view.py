@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from p2pd.core.extras import Timing
-from p2pd.core.records import Candidate, Head
+from p2pd.core.records import Amendment, Candidate, Head
 from p2pd.rounds.faults import PeerFaults
 from p2pd.rounds.messages import Status
 from p2pd.rounds.pace import Pace
 from p2pd.rounds.rules import Rules
+from p2pd.rounds.setbacks import Setbacks
 
 State = Literal["syncing", "waiting_for_peers", "training", "serving", "paused", "diverged", "finished"]
 
@@ -37,8 +38,15 @@ class View:
     takeover_s: float
     until_cut_s: float | None
     open_work: int  # this node's, that could join the next head
-    lost_cuts: int  # how often this node's work was dropped, or could no longer be merged
+    setbacks: Setbacks
+    displaced: tuple[tuple[Head, str | None], ...]  # earlier tips, each with why it cannot be joined, if so
+    overruled: tuple[Amendment, ...]  # by rival amendments
     handing_over: bool  # work would leave with this node, though a neighbour could take it
+
+    @property
+    def lost_cuts(self) -> int:
+        """How often this node's work was dropped, or could no longer be merged."""
+        return self.setbacks.lost_cuts
 
     @property
     def run_is_over(self) -> bool:

@@ -4,7 +4,8 @@ All of it is a function of the candidates and the last few ancestors, so that a 
 that checks it reach the same numbers.
 """
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,13 +14,16 @@ from typing import NamedTuple
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import MAX_HEAD_CANDIDATES, Candidate, Contribution, Head, SignedHead
+from p2pd.core.tally import MAX_AUTHORS
+from p2pd.rounds.protocols import PROTOCOLS
+from p2pd.rounds.rules import Rules
 
 LOOKBACK = 4  # ancestors that a head's validity depends on
-MAX_ROUNDS_LATE = 2
+MAX_ROUNDS_LATE = 2  # without a tally
 MAX_BACKLOG = 4  # candidates in one contribution
 MAX_CONTRIBUTIONS = 3  # per author and head
 
-# Multiples of what is typical. They let an honest node be ten times faster than the rest.
+# Multiples of what is typical, or of what the other figure explains.
 WORK_CAP = 10
 NORM_CAP = 5.0
 FAR = 100
@@ -63,15 +67,23 @@ class Context:
     def __init__(self, line: Sequence[SignedHead]) -> None:
         self.line = line
         self.parent: Head = line[0].head
+        self._tallies = PROTOCOLS[self.parent.version].tallies
         self._counted = {each.candidate.slot for signed in line for each in signed.candidates}
 
     def rounds_late(self, candidate: Candidate) -> int:
-        return self.parent.round - candidate.start.round
+        """One from another branch may be ahead, which is as far off."""
+        return abs(self.parent.round - candidate.start.round)
 
     def obstacle(self, candidate: Candidate) -> str | None:
         """Why a candidate cannot join the next head, if it cannot."""
-        late = self.rounds_late(candidate)
-        if candidate.start.epoch != self.parent.epoch or late < 0:
+        if candidate.start.epoch != self.parent.epoch:
+            return "off_chain"
+        if self._tallies:
+            tally = self.parent.counted
+            if len(tally.authors) == MAX_AUTHORS and tally.of(candidate.author) is None:
+                return "too_many_authors"
+            return "counted_twice" if self.parent.has_counted(candidate) else None
+        if (late := self.parent.round - candidate.start.round) < 0:
             return "off_chain"
         if late > MAX_ROUNDS_LATE:
             return "too_old"
@@ -102,25 +114,83 @@ class Weighing:
         return sum(part.work for part in self.contributions)
 
 
-def weigh(context: Context, candidates: Iterable[Candidate]) -> Weighing:
+class _Limits:
+    """What a contribution may be, beside one that is typical."""
+
+    def __init__(self, typical: Sequence[Size], rules: Rules) -> None:
+        self._typical = typical  # it is judged by whichever allows most
+        self._vouches = rules.protocol.work_vouches_for_norm
+        self._max_weight = rules.max_weight
+
+    def work(self, norm: float, times: int) -> float:
+        """A norm grows at least with the square root of the steps behind it."""
+        if not self._vouches:
+            return times * self._typical[0].work
+        ratios = [(each.work, max(1.0, norm / each.norm) if each.norm else 1.0) for each in self._typical]
+        return max(times * work * ratio * ratio for work, ratio in ratios)
+
+    def weight(self) -> float:
+        return self._max_weight * max(each.work for each in self._typical) if self._vouches else math.inf
+
+    def norm(self, work: int, times: float) -> float:
+        """And at most in proportion to them. Beside a norm of zero, any is allowed."""
+        if not any(each.norm for each in self._typical):
+            return math.inf
+        if not self._vouches:
+            return times * self._typical[0].norm
+        counted = min(work, self.weight())
+        return max(times * each.norm * max(1.0, counted / each.work) for each in self._typical)
+
+    def refusal(self, candidate: Candidate) -> Refusal | None:
+        typical = self._typical[0]
+        if candidate.work > self.work(candidate.norm, FAR):
+            return Refusal(
+                "work_outlier", f"It claims work {candidate.work}, where {typical.work} is typical."
+            )
+        if candidate.norm > self.norm(candidate.work, FAR):
+            message = f"Its norm is {candidate.norm:.3g}, where {typical.norm:.3g} is typical."
+            return Refusal("norm_outlier", message)
+        return None
+
+
+def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> Weighing:
     """Weigh candidates that have no obstacle. Weighing just those that it kept gives the same result."""
-    groups = _group(candidates)
+    groups, vouches = _group(candidates), rules.protocol.work_vouches_for_norm
     left_out: dict[str, Refusal] = {}
     while groups:
         here = _median((group[0].author, _size(group)) for group in groups)
         recent = context.recent or here
-        if len({group[0].author for group in groups}) < MIN_AUTHORS_FOR_MEDIAN:
-            return Weighing(_contributions(context, groups, context.recent), left_out)
         # Recent heads are a floor too: several short cuts must not make a normal one look huge.
         floor = Size(max(here.work, recent.work), max(here.norm, recent.norm))
-        far = {c.id: refusal for group in groups for c in group if (refusal := _far_above(c, floor))}
-        if not far:
-            norm = min(floor.norm, MAX_GROWTH * recent.norm) if recent.norm else floor.norm
-            typical = Size(min(floor.work, MAX_GROWTH * recent.work), norm)
-            return Weighing(_contributions(context, groups, typical), left_out)
-        left_out |= far
-        groups = [kept for group in groups if (kept := [c for c in group if c.id not in far])]
+        has_median = _authors(groups) >= MIN_AUTHORS_FOR_MEDIAN
+        if has_median:
+            limits = _Limits([here, recent] if vouches else [floor], rules)
+            far = {c.id: refusal for group in groups for c in group if (refusal := limits.refusal(c))}
+            rest = [kept for group in groups if (kept := [c for c in group if c.id not in far])]
+            # Leaving out an author whom the head needs would stall the run, so it is only capped.
+            if far and not (vouches and _authors(rest) < rules.min_peers):
+                groups, left_out = rest, left_out | far
+                continue
+        if vouches:
+            typical = [_grown(here, recent), recent]
+        elif has_median:
+            typical = [_grown(floor, recent)]
+        else:
+            typical = [context.recent] if context.recent else []
+        return Weighing(
+            _contributions(context, groups, _Limits(typical, rules) if typical else None), left_out
+        )
     return Weighing((), left_out)
+
+
+def _authors(groups: list[list[Candidate]]) -> int:
+    return len({group[0].author for group in groups})
+
+
+def _grown(size: Size, recent: Size) -> Size:
+    """As far towards `size` as what is typical may grow in one round."""
+    norm = min(size.norm, MAX_GROWTH * recent.norm) if recent.norm else size.norm
+    return Size(min(size.work, MAX_GROWTH * recent.work), norm)
 
 
 def _group(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
@@ -128,9 +198,12 @@ def _group(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
     groups: dict[tuple[str, str, str], list[Candidate]] = {}
     per_author: Counter[str] = Counter()
     slots: set[tuple[str, str, int]] = set()
+    taken: dict[str, list[Candidate]] = defaultdict(list)
     for candidate in sorted(candidates, key=lambda c: (c.start.round, c.sequence, c.id)):
         key = candidate.author, candidate.attach_id, candidate.start.head
         if candidate.slot in slots or len(slots) == MAX_HEAD_CANDIDATES:
+            continue
+        if candidate.offset is not None and any(_overlap(candidate, other) for other in taken[key[0]]):
             continue
         if key not in groups and per_author[candidate.author] < MAX_CONTRIBUTIONS:
             per_author[candidate.author] += 1
@@ -138,30 +211,25 @@ def _group(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
         if key in groups and len(groups[key]) < MAX_BACKLOG:
             groups[key].append(candidate)
             slots.add(candidate.slot)
+            taken[candidate.author].append(candidate)
     return list(groups.values())
 
 
-def _far_above(candidate: Candidate, typical: Size) -> Refusal | None:
-    if candidate.work > FAR * typical.work:
-        return Refusal("work_outlier", f"It claims work {candidate.work}, where {typical.work} is typical.")
-    if typical.norm and candidate.norm > FAR * typical.norm:
-        return Refusal(
-            "norm_outlier", f"Its norm is {candidate.norm:.3g}, where {typical.norm:.3g} is typical."
-        )
-    return None
+def _overlap(one: Candidate, other: Candidate) -> bool:
+    return one.span[0] < other.span[1] and other.span[0] < one.span[1]
 
 
 def _contributions(
-    context: Context, groups: list[list[Candidate]], typical: Size | None
+    context: Context, groups: list[list[Candidate]], limits: _Limits | None
 ) -> tuple[Contribution, ...]:
     parts = []
     for group in groups:
         work, norm = _size(group)
         scale = 1.0
-        if typical:
-            work = min(work, WORK_CAP * typical.work)
-            if norm > NORM_CAP * typical.norm > 0:
-                scale = NORM_CAP * typical.norm / norm
+        if limits:
+            work = int(min(work, limits.work(norm, WORK_CAP), limits.weight()))
+            if norm > (allowed := limits.norm(work, NORM_CAP)):
+                scale = allowed / norm
         parts.append(
             Contribution(
                 author=group[0].author,

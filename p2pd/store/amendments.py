@@ -18,7 +18,10 @@ def verify(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -
 
 
 def commit(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:
-    if signed.amendment.number != len(store.ledger.amendments()) + 1:
+    new, earlier = signed.amendment, [each.amendment for each in store.ledger.amendments()]
+    before = [each for each in earlier if each.number == new.number - 1 and new.previous in (None, each.id)]
+    rivals = [each for each in earlier if (each.number, each.previous) == (new.number, new.previous)]
+    if rivals or (new.number > 1 and not before):
         raise P2pdError("amendment_raced", "Another amendment came first.", "Try again.")
     if signed.amendment.rollback != (rollback.head.id if rollback else None):
         raise P2pdError("bad_rollback", "The head is not the one that the amendment names.")

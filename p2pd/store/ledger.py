@@ -1,14 +1,15 @@
 """A run's history as this node knows it. Records are verified before they come here."""
 
+import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from sqlite3 import Connection
 from typing import NamedTuple, TypeVar
 
-from p2pd.core.canonical import Record
+from p2pd.core.canonical import Id, Record
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
@@ -29,6 +30,10 @@ class ChainEntry:
     adopted_at: float | None  # Unix time, for people only; None if the node never held it
     eval_loss: float | None
     pinned: bool
+
+
+class _Displaced(Record):
+    heads: tuple[Id, ...]
 
 
 class Run(NamedTuple):
@@ -75,6 +80,7 @@ class Ledger:
             self._adopt(db, first)
 
     def amendments(self) -> list[SignedAmendment]:
+        """Each after the one that it follows."""
         rows = self._db.rows("SELECT record FROM amendments ORDER BY number")
         return [SignedAmendment.decode(record) for (record,) in rows]
 
@@ -86,8 +92,11 @@ class Ledger:
 
     def add_amendment(self, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
         with self._db.transaction() as db:
+            # Rows are numbered as they come, which differs from the amendments' numbers only with rivals.
             db.execute(
-                "INSERT OR IGNORE INTO amendments VALUES (?, ?)", (signed.amendment.number, signed.encode())
+                "INSERT INTO amendments (record) SELECT ?1"
+                " WHERE NOT EXISTS (SELECT 1 FROM amendments WHERE record = ?1)",
+                (signed.encode(),),
             )
             if rollback:
                 self._adopt(db, rollback)
@@ -129,12 +138,29 @@ class Ledger:
             yield from page
             start = page[-1].signed.head.round + 1
 
-    def adopt(self, signed: SignedHead, ancestors: tuple[SignedHead, ...] = ()) -> None:
-        """Make a head the tip. The heads that it displaces stay on record."""
+    def adopt(
+        self, signed: SignedHead, ancestors: tuple[SignedHead, ...] = (), displaced: tuple[str, ...] = ()
+    ) -> None:
+        """Make a head the tip. Earlier tips stay on record, and those that are `displaced` are to be kept."""
         with self._db.transaction() as db:
             for ancestor in ancestors:
                 self._insert_head(db, ancestor)
             self._adopt(db, signed)
+            db.execute("DELETE FROM facts WHERE name = 'displaced'")
+            if displaced:
+                db.execute(
+                    "INSERT INTO facts VALUES ('displaced', ?)", (_Displaced(heads=displaced).encode(),)
+                )
+
+    def displaced(self) -> list[SignedHead]:
+        found = self.fact("displaced", _Displaced)
+        return [signed for head_id in (found.heads if found else ()) if (signed := self.head(head_id))]
+
+    def add_heads(self, line: tuple[SignedHead, ...]) -> None:
+        """Of another branch, for neighbours to ask for."""
+        with self._db.transaction() as db:
+            for signed in line:
+                self._insert_head(db, signed)
 
     def extend_history(self, page: tuple[SignedHead, ...]) -> Head | None:
         """Put older heads under their child on the chain. If that narrows a gap, returns its upper end."""
@@ -218,14 +244,26 @@ class Ledger:
         rows = self._db.rows("SELECT record FROM candidates WHERE round >= ? ORDER BY id", since_round)
         return [SignedCandidate.decode(record) for (record,) in rows]
 
-    def forget_candidates(self, before_round: int) -> None:
-        """Those that were merged live on inside their heads."""
-        self._db.write("DELETE FROM candidates WHERE round < ?", before_round)
+    def forget_candidates(self, before_round: int, keep: Collection[str] = ()) -> None:
+        """Those that were merged live on inside their heads. The last cut may not be pooled yet."""
+        last = self.last_cut()
+        kept = json.dumps([*keep, *([last.id] if last else [])])
+        query = "DELETE FROM candidates WHERE round < ? AND id NOT IN (SELECT value FROM json_each(?))"
+        self._db.write(query, before_round, kept)
 
     def own_work(self) -> tuple[int, int]:
         """The work that this node has cut, and how much of that is on the chain."""
-        cut = self._db.value("SELECT value FROM counters WHERE name = 'cut_work'")
-        return cut or 0, self._survey()[1]
+        cut = self._db.value("SELECT value FROM counters WHERE name = 'cut_work'") or 0
+        if (tip := self.tip()) and tip.signed.head.tally:
+            counted = tip.signed.head.tally.of(self._peer_id)
+            return cut, counted.work if counted else 0
+        return cut, self._survey()[1]
+
+    def next_offset(self) -> int:
+        """Where this node's next candidate begins. The tip knows more if the home came from a backup."""
+        last, tip = self.last_cut(), self.tip()
+        counted = tip.signed.head.counted.of(self._peer_id) if tip else None
+        return max(last.span[1] if last else 0, counted.end if counted else 0)
 
     def _survey(self) -> tuple[int, int]:
         """The round just above the chain's highest gap, and the own work. It reads only what is new."""

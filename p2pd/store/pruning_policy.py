@@ -38,8 +38,10 @@ def milestones(tip_round: int) -> list[int]:
     return sorted(rounds, reverse=True)
 
 
-def _deltas(signed: SignedHead) -> list[ArtifactRef]:
-    return [each.candidate.delta for each in signed.candidates]
+def _inputs(signed: SignedHead) -> list[ArtifactRef]:
+    """What it was merged from, besides its parent."""
+    joined = [ref for branch in signed.branches or () for ref in branch.head.artifacts]
+    return [each.candidate.delta for each in signed.candidates] + joined
 
 
 def retention(ledger: Ledger, leases: Iterable[int]) -> Retention:
@@ -55,13 +57,13 @@ def retention(ledger: Ledger, leases: Iterable[int]) -> Retention:
     tip = entry.signed.head
     recent = ledger.ancestry(tip.id, RECENT_ROUNDS + 1)
     # The tip's parent and candidates let a neighbour recompute it, and this node a rival of it.
-    needed += [*_deltas(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
+    needed += [*_inputs(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
     if leased := {round_ for round_ in leases if 0 <= tip.round - round_ <= MAX_LEASE_ROUNDS}:
         for signed in reversed(ledger.ancestry(tip.id, tip.round - min(leased) + 1)):
             wanted += signed.head.artifacts if signed.head.round in leased else ()
-            wanted += _deltas(signed)
+            wanted += _inputs(signed)
     for signed in recent:
-        wanted += [*signed.head.artifacts, *_deltas(signed)]
+        wanted += [*signed.head.artifacts, *_inputs(signed)]
     # A node that was away, or was led onto another branch, keeps the nearest heads that it does have.
     stored = ledger.held_weights()
     for milestone in milestones(tip.round):

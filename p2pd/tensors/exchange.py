@@ -44,7 +44,7 @@ def _trainable(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in specs if spec.role == "trainable"]
 
 
-def _float32(specs: Sequence[TensorSpec]) -> list[Entry]:
+def float32_entries(specs: Sequence[TensorSpec]) -> list[Entry]:
     return [Entry(spec.path, "F32", spec.shape) for spec in specs]
 
 
@@ -63,7 +63,7 @@ def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     return {name: array.reshape(-1) for name, array in arrays.items()}
 
 
-def _open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+def open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
     header = safetensors_file.read_header(mapped(path), "parent")
     require_storage(header, specs, "fp32", "parent")
     return {name: array.reshape(-1) for name, array in header.views().items()}
@@ -98,7 +98,7 @@ def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
 def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
     """Make a head's weights from a safetensors file in any float dtypes."""
     arrays = _open_floats(source, specs)
-    with Writer(out, _float32(specs)) as writer, np.errstate(all="ignore"):
+    with Writer(out, float32_entries(specs)) as writer, np.errstate(all="ignore"):
         for name, flat in arrays.items():
             for start, stop in spans(flat.size, COPY_BLOCK):
                 values = flat[start:stop].astype(np.float32, copy=False)
@@ -108,7 +108,7 @@ def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
 
 def screen_weights(path: Path, specs: Sequence[TensorSpec]) -> None:
     _require_size(path, specs, "fp32")
-    for name, flat in _open_float32(path, specs).items():
+    for name, flat in open_float32(path, specs).items():
         for start, stop in spans(flat.size, COPY_BLOCK):
             require_finite(flat[start:stop], name)
 
@@ -138,12 +138,14 @@ def encode_delta(
     be the same file. "fp32" touches neither.
     """
     arrays, lossy = _open_floats(source, specs), codec != "fp32"
-    carried = _open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
+    carried = open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
     entries, metadata = delta_plan(specs, codec)
     stored = places(specs, codec)
     with ExitStack() as stack:
         writer = stack.enter_context(Writer(out, entries, metadata=metadata))
-        rewriter = Writer(residual_out, _float32(_trainable(specs)), in_place=residual_in == residual_out)
+        rewriter = Writer(
+            residual_out, float32_entries(_trainable(specs)), in_place=residual_in == residual_out
+        )
         errors = stack.enter_context(rewriter) if lossy else None
 
         def encode(spec: TensorSpec, start: int, stop: int) -> float:
@@ -193,14 +195,14 @@ def outer_step(
 ) -> None:
     """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum."""
     _require_terms(terms)
-    weights = _open_float32(parent, specs)
-    velocities = _open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else {}
+    weights = open_float32(parent, specs)
+    velocities = open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else {}
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
     with ExitStack() as stack:
-        head = stack.enter_context(Writer(weights_out, _float32(specs)))
+        head = stack.enter_context(Writer(weights_out, float32_entries(specs)))
         carry = None
         if settings.momentum:
-            carry = stack.enter_context(Writer(momentum_out, _float32(_trainable(specs))))
+            carry = stack.enter_context(Writer(momentum_out, float32_entries(_trainable(specs))))
 
         def merge_of(spec: TensorSpec) -> TensorMerge:
             path, trained = spec.path, spec.role == "trainable"

@@ -2,7 +2,6 @@
 
 import errno
 import sys
-from functools import partial
 
 from p2pd.core.holds import Holds
 from p2pd.core.records import Head
@@ -19,7 +18,7 @@ def lines_run_in_a_round(peers):
     """From the first announcement until the machine has every candidate, with a poll after each event."""
     manifest, genesis = records.found("bounds", window=10.0)
     me, first = records.credential(0), Head.first(genesis)
-    machine = Machine(manifest, genesis, me.peer_id, partial(records.sign, me), Holds())
+    machine = Machine(manifest, genesis, me.peer_id, records.signer(me), Holds())
     machine.restore(0, [], [records.sign(me, first)], [], lambda _: True)
     machine.handle(0, events.LearnerAttached(True))
     cuts = [records.candidate(records.credential(index), first) for index in range(1, peers)]

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import MAX_TOTAL, Amendment, Head
+from p2pd.rounds.rules import Rules
 from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, WORK_CAP, Context, weigh
 from tests.simulation import records
@@ -15,9 +16,9 @@ MANIFEST, GENESIS = records.found("rules", count=9, min_peers=2)
 A, B, C, D = map(records.credential, range(4))
 
 
-def extend(line, candidates):
+def extend(line, candidates, manifest=MANIFEST):
     """`line` is newest first."""
-    weighing = weigh(Context(line[:LOOKBACK]), [each.candidate for each in candidates])
+    weighing = weigh(Context(line[:LOOKBACK]), [each.candidate for each in candidates], Rules.first(manifest))
     return [records.child(A, line[0].head, weighing, candidates), *line]
 
 
@@ -130,8 +131,8 @@ def test_a_heads_clock_and_passes_must_follow_from_its_candidates():
     manifest, genesis = records.found("rules", protocol=2, epochs=1.0)
     judge, line = Validator(manifest, genesis), [records.sign(A, Head.first(genesis, 2))]
     for clock_s in (5.0, 9.0):
-        line = extend(line, cuts(line, A, B, clock_s=clock_s, pass_work=400))
+        line = extend(line, cuts(line, A, B, clock_s=clock_s, pass_work=400), manifest)
 
     assert (line[0].head.clock_s, line[0].head.passes, verdict(line, judge)) == (9, 1, "valid")
-    assert verdict(line, judge, clock_s=1e9) == verdict(line, judge, passes=None) == "wrong_progress"
-    assert verdict(extend(line, cuts(line, A, B)), judge) == "past_count"
+    assert verdict(line, judge, clock_s=1e9) == verdict(line, judge, passes=None) == "wrong_figures"
+    assert verdict(extend(line, cuts(line, A, B), manifest), judge) == "past_count"

@@ -5,19 +5,32 @@ import sys
 import time
 from functools import partial
 from multiprocessing import Pool
+from typing import NamedTuple
 
 from tests.simulation.chaos import play
 
+PROMISED_SHARE = 0.99  # of the work that honest nodes cut, over all seeds
 
-def attempt(size, seed):
-    """The peers and heads of a seed that passes, or None; and its CPU time."""
+
+class Outcome(NamedTuple):
+    seed: int
+    peers: int
+    heads: int
+    share: float  # of its work that the last head holds
+    cpu_s: float
+
+
+def attempt(size, protocol, seed):
+    """None if the seed breaks a promise."""
     started = time.process_time()
     try:
-        world = play(seed, size)
+        world = play(seed, size, protocol)
     except Exception as error:  # noqa: BLE001 - listed, and the seed replays it with its traceback
         print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-        return None, time.process_time() - started
-    return (len(world.hosts), len(world.referee.heads)), time.process_time() - started
+        return None
+    return Outcome(
+        seed, len(world.hosts), len(world.referee.heads), world.kept_share, time.process_time() - started
+    )
 
 
 def main():
@@ -25,21 +38,32 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int, nargs="?", help="the seed after the last")
     parser.add_argument("--size", type=int, help="this many peers, in place of the seed's own choice")
+    parser.add_argument("--protocol", type=int, default=2)
+    parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     if options.end is None:
-        world = play(options.first, options.size)
-        print(f"Passed: {len(world.hosts)} peers, {len(world.referee.heads)} heads, {world.now:.0f} s.")
+        world = play(options.first, options.size, options.protocol)
+        heads = len(world.referee.heads)
+        print(
+            f"{len(world.hosts)} peers, {heads} heads, {world.now:.0f} s, {world.kept_share:.2%} of the work."
+        )
         return 0
-    with Pool() as pool:
-        results = pool.map(partial(attempt, options.size), range(options.first, options.end), chunksize=10)
-    passed = [result for result, _ in results if result]
-    sizes, failed = [size for size, _ in passed], len(results) - len(passed)
+    with Pool(options.processes) as pool:
+        seeds = range(options.first, options.end)
+        outcomes = pool.map(partial(attempt, options.size, options.protocol), seeds, chunksize=10)
+    if not (passed := [outcome for outcome in outcomes if outcome]):
+        return 1
+    # Each seed counts alike, or the few with 1,000 times the work would hide the rest.
+    share, failed = sum(each.share for each in passed) / len(passed), len(outcomes) - len(passed)
+    worst = ", ".join(f"{each.seed} ({each.share:.1%})" for each in sorted(passed, key=lambda o: o.share)[:5])
     print(
-        f"{len(passed)} passed and {failed} failed, with {min(sizes, default=0)} to {max(sizes, default=0)}"
-        f" peers and {sum(heads for _, heads in passed)} heads in all,"
-        f" in {sum(cpu_s for _, cpu_s in results):.0f} s of CPU."
+        f"{len(passed)} passed and {failed} failed, with up to {max(each.peers for each in passed)} peers"
+        f" and {sum(each.heads for each in passed)} heads in all,"
+        f" in {sum(each.cpu_s for each in passed):.0f} s of CPU.\n"
+        f"The last head holds {share:.2%} of the honest work, and under {PROMISED_SHARE:.0%} in"
+        f" {sum(each.share < PROMISED_SHARE for each in passed)} seeds. The worst are {worst}."
     )
-    return bool(failed)
+    return bool(failed) or share < PROMISED_SHARE
 
 
 if __name__ == "__main__":

@@ -15,8 +15,11 @@ def swarm_size(chance):
     return chance.randint(low, high)
 
 
-def play(seed, size=None):
-    """Raises `AssertionError` if a promise is broken. Returns the world as it ended."""
+def play(seed, size=None, protocol=2):
+    """Raises `AssertionError` if a promise is broken. Returns the world as it ended, with its `kept_share`.
+
+    Protocol 1 is spared what it is known to stall or split on.
+    """
     chance = random.Random(f"swarm {seed}")
     size = size or swarm_size(chance)
     shapes = ["mesh"] if size > 8 else ["full", "full", "mesh", "star", "line"]
@@ -24,17 +27,22 @@ def play(seed, size=None):
     world = World(
         size,
         seed=seed,
-        protocol=1,
+        protocol=protocol,
+        auto=chance.random() < 0.25 and protocol > 1,
         window=chance.choice([1.0, 2.0, 2.0, 8.0, 8.0, 30.0] if size <= 8 else [2.0, 8.0]),
         shape=chance.choice(shapes),
         count=chance.choice([None, None, chance.randint(3, 12)]),
         min_peers=chance.choice([1, 1, 2, chance.randint(1, min(trainers, 8))]) if trainers > 1 else 1,
     )
     _vary(world, trainers)
+    faults = FAULTS
+    if protocol > 1:
+        _make_unequal(world)
+        faults += (_finish_early, _rival_amendments)
     world.start([host for host in world.hosts if host.index == 0 or chance.random() < 0.85])
     for _ in range(chance.randint(2, 6 if size <= 16 else 3)):
         for _ in range(chance.randint(1, 2)):
-            chance.choice(FAULTS)(world)
+            chance.choice(faults)(world)
         if chance.random() < 0.5:
             check_progress(world)
         # Now and then long enough for a fork to outgrow what nodes remember and keep.
@@ -65,47 +73,71 @@ def _vary(world, trainers):
         host.disk_s = window_s * chance.choice([0, 0, 0.001, 0.02])
 
 
+def _make_unequal(world):
+    chance, window_s = world.random, world.window_s
+    if chance.random() < 0.3:
+        ratio = chance.choice([30, 400, 1000])
+        for host in world.hosts:
+            host.speed = 1000 / window_s * chance.choice([1, ratio])
+    if chance.random() < 0.2:
+        chance.choice(world.hosts).step_s = window_s * chance.uniform(1.5, 8)
+    if chance.random() < 0.2 and len(world.hosts) <= 8:
+        setattr(
+            chance.choice(world.hosts), chance.choice(["up_s", "down_s"]), window_s * chance.uniform(0.5, 3)
+        )
+
+
 # The checks
 
 
 def check_progress(world):
-    """Every group that can talk, and has `min_peers` learners, gets past the best head that it holds."""
+    """Every group that can talk, and has `min_peers` learners, adopts work that is cut from now on."""
     world.run(0)  # so that what was just mended counts
-    standing = world.referee.standing
-    best = {host: host.tip for host in world.hosts}
+    referee, cuts = world.referee, world.referee.cuts
 
     def stuck(group):
-        tips = [best[host] for host in group if best[host]]
-        if not tips:
+        if not any(host.tip for host in group):
             return False
-        rules = max((host.machine._rules for host in group), key=lambda each: each.amendments)
+        rules = max((host.machine._rules for host in group), key=lambda each: each.seniority)
         idle = [host.machine._paused or (host.learner and host.learner.hung) for host in group]
         learners = sum(host.trains and not is_idle for host, is_idle in zip(group, idle, strict=True))
-        to_beat = max(standing(tip, rules.amendments) for tip in tips)
-        now = [host.tip and standing(host.tip, rules.amendments) for host in group]
-        if all(each and each[1] for each in now):
+        done = sum(host.has_said_done for host in group)
+        if not learners or learners + done < rules.min_peers:
             return False
-        return learners >= rules.min_peers and not all(each and each > to_beat for each in now)
+        return not all(h.tip and (rules.reached(h.tip) or referee.has_later_work(h.tip, cuts)) for h in group)
 
     world.until(lambda: not any(map(stuck, world.network.groups())), "progress")
 
 
 def check_agreement(world):
-    """A run with an end gets there. Otherwise, once learners stop, all hold the best head there is."""
-    hosts = world.hosts
-    if count := hosts[0].view.rules.count:
+    """A run with an end gets there. Otherwise learners stop after a while. Then all hold one head."""
+    hosts, owner = world.hosts, world.hosts[0]
+    world.until(lambda: len({host.machine._rules.last_amendment for host in hosts}) == 1, "one set of rules")
+    if count := owner.view.rules.count:
         world.until_round(count)
         world.until(lambda: all(host.machine.state == "finished" for host in hosts), "end")
-    else:
-        for host in hosts:
-            host.trains = False
-            host.runtime.after(0, host.detach)
-        world.run(world.window_s / 4)
+    cuts = [cut for host in hosts for cut in host.cuts]
+    _wait_for_work(world, cuts)
+    for host in hosts:
+        host.trains = False
+        host.runtime.after(0, host.detach)
+    world.run(world.window_s / 4)
     world.until_agreed()
-    best = max((each.head for each in world.referee.heads.values()), key=world.referee.standing)
-    assert hosts[0].tip.id == best.id, "the swarm agreed on a head that is not the best"
-    rollbacks = sum(each.amendment.rollback is not None for each in hosts[0].ledger.amendments())
-    assert hosts[0].tip.epoch == rollbacks, "a rollback was ignored"
+    _wait_for_work(world, cuts)
+    world.until_agreed()
+    kept, total = world.referee.kept(owner.tip, cuts)
+    world.kept_share = kept / total if total else 1.0
+    assert owner.tip.epoch == len(owner.view.rules.rollbacks), "a rollback was ignored"
+
+
+def _wait_for_work(world, cuts):
+    """For as long as any of it could still be on its way."""
+    give_up_at = world.now + (world.patience_s() if world.protocol > 1 else 0)
+    while world.now < give_up_at:
+        kept, total = world.referee.kept(world.hosts[0].tip, cuts)
+        if kept >= 0.9999 * total:
+            return
+        world.run(2 * world.window_s)
 
 
 def check_memory(world):
@@ -214,9 +246,20 @@ def _disk_fails(world):
             host.corrupt(world.random.choice(sorted(spare)))
 
 
-def _amend(world):
-    owner, chance = world.hosts[0], world.random
-    if not owner.awake:
+def _finish_early(world):
+    if others := [host for host in world.hosts if host.trains][1:]:
+        world.random.choice(others).run_out_of_steps()
+
+
+def _rival_amendments(world):
+    """The owner's key is used on two nodes at once."""
+    for owner in world.random.sample(world.hosts, 2):
+        _amend(world, owner)
+
+
+def _amend(world, owner=None):
+    owner, chance = owner or world.hosts[0], world.random
+    if not (owner.awake and owner.tip):
         return
     held = [
         each for each in owner.ledger.ancestry(owner.tip.id, 4) if owner.artifacts.has(each.head.weights.id)

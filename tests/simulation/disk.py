@@ -3,7 +3,7 @@
 import errno
 from types import SimpleNamespace
 
-from p2pd.core.errors import Refusal
+from p2pd.core.errors import BranchRefusal, Refusal
 from p2pd.core.holds import Holds
 from p2pd.core.membership import Revocations
 from p2pd.store.ledger import ChainEntry, Run
@@ -67,6 +67,8 @@ class Ledger:
         self._disk = disk
         self._heads = {}
         self._amendments = []
+        self._displaced = ()
+        self._facts = {}
 
     def genesis(self):
         return SimpleNamespace(genesis=self.run.genesis)
@@ -79,7 +81,7 @@ class Ledger:
 
     def add_amendment(self, signed, rollback=None):
         self._disk.write()
-        if signed.amendment.number > len(self._amendments):
+        if signed not in self._amendments:
             self._amendments.append(signed)
             self._host.world.referee.amended(signed.amendment)
         if rollback:
@@ -88,8 +90,24 @@ class Ledger:
     def tip(self):
         return self.signed_tip and ChainEntry(self.signed_tip, None, None, False)
 
-    def adopt(self, signed, ancestors=()):
+    def fact(self, name, _kind):
+        return self._facts.get(name)
+
+    def set_fact(self, name, record):
         self._disk.write()
+        self._facts[name] = record
+
+    def displaced(self):
+        return [self._heads[head_id] for head_id in self._displaced]
+
+    def add_heads(self, line):
+        self._disk.write()
+        for each in line:
+            self._heads.setdefault(each.head.id, each)
+
+    def adopt(self, signed, ancestors=(), displaced=()):
+        self._disk.write()
+        self._displaced = displaced
         if self.signed_tip is None or self.signed_tip.head.id != signed.head.id:
             self._host.world.referee.adopting(self._host, signed)
             self._host.adoptions.append((self._host.world.now, signed.head))
@@ -117,8 +135,10 @@ class Ledger:
     def candidates(self, since_round):
         return [each for each in self.by_id.values() if each.candidate.start.round >= since_round]
 
-    def forget_candidates(self, before_round):
-        self.by_id = {each.candidate.id: each for each in self.candidates(before_round)}
+    def forget_candidates(self, before_round, keep):
+        keep = {*keep, *(cut.id for cut in self._host.cuts[-1:])}
+        keep |= {each.candidate.id for each in self.candidates(before_round)}
+        self.by_id = {id_: each for id_, each in self.by_id.items() if id_ in keep}
 
     # Old heads play no part in rounds.
 
@@ -145,11 +165,17 @@ class Tensors:
         self._host.runtime.takes(self._host.merge_s)
         if not self.inputs_sound(recipe):
             raise FileNotFoundError(recipe.parent.id)
-        refs = self._host.merge(recipe.parent, recipe.contributions)
+        for branch in recipe.branches:
+            self.screen_branch(branch.head, recipe.parent)
+        refs = self._host.merge(recipe.parent, recipe.contributions, recipe.branches)
         if expected in (None, refs):
             hold.add(*refs)
             self._artifacts.add(*refs)
         return refs
+
+    def screen_branch(self, branch, _tip):
+        if branch.id in self._host.world.poisoned:
+            raise BranchRefusal("harmful_branch", "It is far from the tip.", branch.id)
 
     def candidate(self, candidate):
         if candidate.id in self._host.world.poisoned:

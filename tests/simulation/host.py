@@ -1,8 +1,6 @@
 """A simulated daemon: the real driver, jobs and pruner, on a clock, disk and network of ours."""
 
 from contextlib import suppress
-from functools import partial
-from types import SimpleNamespace
 
 from p2pd.core.errors import P2pdError
 from p2pd.core.holds import Hold, Holds
@@ -15,6 +13,7 @@ from p2pd.daemon.driver.merges import Merges
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.peers.record_requests import wanted_records
 from p2pd.rounds import actions, events
+from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.rounds.messages import Status, Want
 from tests.simulation import records
 from tests.simulation.disk import Disk, Tensors
@@ -54,7 +53,7 @@ class Host:
         self.learner = None
         self.adoptions = []  # (time, head)
         self.refusals = []  # (peer id, reason)
-        self.cuts, self.lost, self.forecasts = [], [], []
+        self.cuts, self.lost, self.forecasts, self.not_joined = [], [], [], []
         # What kind of machine it is.
         self.trains = True
         self.dials_only = False
@@ -62,6 +61,8 @@ class Host:
         self.pass_work = None
         self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
+        self.up_s = self.down_s = 0.0  # a thin link takes this long for each artifact, one after another
+        self.up_free_at = self.down_free_at = 0.0
         self.merge_s = world.window_s / 100
         self.disk_s = 0.0
         self.clock_rate = 1.0
@@ -70,6 +71,7 @@ class Host:
         self.merge = records.merge
         self.announce_head = None  # called once, in place of announcing its next head
         self.corrupted = set()
+        self.has_said_done = False
         self._attaches = 0
 
     def __repr__(self):
@@ -94,6 +96,10 @@ class Host:
     def awake(self):
         return self.driver is not None and self.runtime.frozen is None
 
+    @property
+    def has_long_steps(self):
+        return self.world.protocol > 1 and self.step_s > self.world.window_s / 2
+
     def post(self, event, delay_s=0):
         self.runtime.after(delay_s, self.driver.events.post, event)
 
@@ -104,7 +110,7 @@ class Host:
             return
         network, disk, tensors, port = self.world.network, self.disk, Tensors(self), Port(self)
         self.artifacts.holds = Holds()
-        signer = SimpleNamespace(peer_id=self.peer_id, head=partial(records.sign, self.credential))
+        signer = records.signer(self.credential)
         runtime = self.runtime = Runtime(self.world, self.clock_rate)
         queue = EventQueue(runtime)
         health = self.health = DiskHealth(runtime, queue.wake_driver)
@@ -148,6 +154,19 @@ class Host:
         self.learner = None
         self.driver.events.post(events.LearnerAttached(False))
 
+    def run_out_of_steps(self):
+        """As a script that calls `settle`, and then exits."""
+        if self.learner and self.awake and not self.learner.hung and not self.disk.full:
+            self.trains = False
+            self.runtime.spawn(self._settle, self.learner.last_cut())
+
+    async def _settle(self, signed):
+        if signed:
+            await self.publish(signed, 0)
+        self.has_said_done = True
+        await self.driver.events.send(events.LearnerDone(self._offset()))
+        self.detach()
+
     def pause(self):
         self.post(events.OperatorPaused(True))
 
@@ -174,16 +193,15 @@ class Host:
 
     def amend(self, back_to=None, **changes):
         """As the owner's commands do."""
-        earlier, opener = self.ledger.amendments(), None
-        number = len(earlier) + 1
+        earlier = (each.amendment for each in self.ledger.amendments())
+        rules, opener = AmendmentTree(self.world.manifest, earlier).senior, None
+        number = rules.amendments + 1
         if back_to:
-            epoch = 1 + sum(each.amendment.rollback is not None for each in earlier)
-            head = back_to.head.replace(epoch=epoch, amendments=number, momentum=None)
+            head = back_to.head.reopened(len(rules.rollbacks) + 1, number)
             opener = records.sign(self.credential, head, back_to.candidates)
             changes["rollback"] = head.id
-        changes["version"] = self.world.protocol
-        if earlier and self.world.protocol > 1:
-            changes["previous"] = earlier[-1].amendment.id
+        if self.world.protocol > 1:
+            changes |= {"version": self.world.protocol, "previous": rules.last_amendment}
         amendment = Amendment(run=self.world.genesis.run, number=number, after=self.tip.id, **changes)
         signed = SignedAmendment(amendment=amendment, signature=records.UNSIGNED)
 
@@ -205,22 +223,32 @@ class Host:
             self.driver.events.post(events.RecordsReceived(sender.peer_id, message))
 
     async def publish(self, signed, order):
-        if self.sends_nan:
-            self.world.poisoned.add(signed.candidate.id)
         with Hold(self.artifacts.holds, [signed.candidate.delta]):
-            await self.health.retry_write(self._store_cut, signed)
-            await self.driver.events.send(events.CutAnswered(order, signed))
+            stored = []
+            await self.health.retry_write(lambda: stored.append(self._store_cut(signed)))
+            await self.driver.events.send(events.CutAnswered(order, stored[0]))
 
     def _store_cut(self, signed):
+        if self.world.protocol > 1:
+            signed = signed.replace(candidate=signed.candidate.replace(offset=self._offset()))
         self.artifacts.add(signed.candidate.delta)
         self.ledger.add_candidate(signed)
         self.cuts.append(signed.candidate)
+        self.world.referee.cut(signed.candidate)
+        if self.sends_nan:
+            self.world.poisoned.add(signed.candidate.id)
+        return signed
+
+    def _offset(self):
+        return self.cuts[-1].span[1] if self.cuts else 0
 
     async def _maintain(self, pruner):
         while True:
             await self.health.wake_maintenance.wait()
             self.fill_disk(self.disk.full)  # a write may have failed just before there was room again
             await pruner.prune()
+            for head in self.machine._branches.displaced:
+                assert self.artifacts.has_all(head.artifacts), f"{self} pruned a displaced tip"
             assert not self.tip or self.artifacts.has_all(self.tip.artifacts), f"{self} pruned its tip"
             for candidate in self.machine._pool.held_of(self.peer_id):
                 sound = self.artifacts.has(candidate.delta.id) or candidate.delta.id in self.corrupted
@@ -236,7 +264,9 @@ class Host:
                 self.learner.direct(action)
             case actions.Refused(peer_id, refusal):
                 self.refusals.append((peer_id, refusal.reason))
-            case actions.WorkLost(candidate):
+            case actions.WorkLost(candidate, _):
                 self.lost.append(candidate)
+            case actions.BranchNotJoined(head, refusal):
+                self.not_joined.append((head.id, refusal.reason))
             case actions.ForecastJob(recipe):
                 self.forecasts.append(recipe)

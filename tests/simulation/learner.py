@@ -22,7 +22,7 @@ class Learner:
         self._orders = orders
         if self._served is None:
             self._served = orders.cuts
-            self._host.post(LearnerTimed(self._host.step_s, 0.0), 2 * self._host.step_s)
+            self._host.post(LearnerTimed(self._host.step_s, 0.0, self._host.speed), 2 * self._host.step_s)
         self._wake()
 
     def _wake(self):
@@ -38,19 +38,27 @@ class Learner:
         if host.disk.full:
             self._wake()
             return
-        if self._since is not None:
-            self._trained_s += now - self._since
+        self._train_until(now)
         self._since = None if orders.paused else now
         if self._tip is None or self._tip.epoch != orders.tip.epoch:
             self._trained_s = 0.0
         if orders.cuts > self._served and self._trained_s:
-            self._cut()
+            host.runtime.spawn(host.publish, self._cut(), self._served)
         if self._tip is None or self._tip.id != orders.tip.id:
             self._tip, self._served = orders.tip, orders.cuts
         if orders.finished:
             host.detach()
         elif orders.cuts > self._served and not orders.paused:
             self._wake()
+
+    def last_cut(self):
+        self.hung = True
+        self._train_until(self._host.world.now)
+        return self._cut() if self._tip and self._trained_s else None
+
+    def _train_until(self, now):
+        if self._since is not None:
+            self._trained_s += now - self._since
 
     def _cut(self):
         host = self._host
@@ -70,4 +78,4 @@ class Learner:
             **measured,
         )
         self._served, self._sequence, self._trained_s = self._orders.cuts, self._sequence + 1, 0.0
-        host.runtime.spawn(host.publish, signed, self._served)
+        return signed

@@ -115,8 +115,15 @@ class Port:
         while not host.artifacts.has(ref.id):
             if host.world.now > deadline:
                 return False
-            if donor := next((each for each in network.donors(host) if each.artifacts.has(ref.id)), None):
-                await host.runtime.sleep(network.latency_s() + max(host.transfer_s, donor.transfer_s))
+            if holders := [each for each in network.donors(host) if each.artifacts.has(ref.id)]:
+                now = host.world.now
+                donor = min(holders, key=lambda each: max(now, each.up_free_at) + each.up_s)
+                donor.up_free_at = max(now, donor.up_free_at) + donor.up_s
+                host.down_free_at = max(now, host.down_free_at) + host.down_s
+                queued_s = max(donor.up_free_at, host.down_free_at) - now
+                await host.runtime.sleep(
+                    network.latency_s() + queued_s + max(host.transfer_s, donor.transfer_s)
+                )
                 if donor in network.donors(host) and donor.artifacts.has(ref.id):
                     host.artifacts.add(ref)
             else:

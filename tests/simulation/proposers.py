@@ -23,12 +23,13 @@ def announces_two_heads(host, signed):
     """Half of its neighbours hear first of a rival that leaves one contribution out."""
     network, context = host.world.network, host.machine._follower.tree.context(signed.head.parent)
     dropped = signed.head.contributions[0].candidates
-    weighing = weigh(context, [c.candidate for c in signed.candidates if c.candidate.id not in dropped])
+    rest = [each.candidate for each in signed.candidates if each.candidate.id not in dropped]
+    weighing = weigh(context, rest, host.machine._validator.rules_of(signed.head))
     neighbours = network.neighbours(host)
     network.gossip(host, Records(heads=(signed,)), neighbours[::2])
     if weighing.contributions:
-        rival = records.child(host.credential, context.parent, weighing, signed.candidates)
-        rival = rival.replace(head=rival.head.replace(amendments=signed.head.amendments))
+        said = {"amendments": signed.head.amendments, "last_amendment": signed.head.last_amendment}
+        rival = records.child(host.credential, context.parent, weighing, signed.candidates, **said)
         network.gossip(host, Records(heads=(rival,)), neighbours[1::2])
 
 

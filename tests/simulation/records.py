@@ -1,6 +1,7 @@
 """Real records around symbolic tensors: an artifact's id is the hash of what it was merged from."""
 
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 
 from blake3 import blake3
 
@@ -9,6 +10,7 @@ from p2pd.core.genesis import Base, Genesis, TensorSpec
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RoundSettings, RunSettings
 from p2pd.core.membership import Credential, Grant
+from p2pd.core.presence import SignedPresence
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, SignedCandidate, SignedHead
 
@@ -42,6 +44,8 @@ def found(name, protocol=1, **rounds):
 
 
 def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, **more):
+    if start.version > 1:
+        more.setdefault("offset", sequence * work)
     body = Candidate(
         version=start.version,
         run=start.run,
@@ -59,27 +63,44 @@ def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, **more
     return SignedCandidate(candidate=body, credential=author, signature=UNSIGNED)
 
 
-def merge(parent, contributions):
+def merge(parent, contributions, branches=()):
     parts = [(part.candidates, part.weight, part.scale) for part in contributions]
-    weights = artifact([ref.id for ref in parent.artifacts], parts)
+    weights = artifact([ref.id for ref in parent.artifacts], parts, [each.head.id for each in branches])
     return weights, artifact("momentum", weights.id)
 
 
-def wrong_merge(parent, contributions):
+def wrong_merge(parent, contributions, branches=()):
     """What a machine with a faulty CPU computes."""
-    return tuple(artifact("wrong", ref.id) for ref in merge(parent, contributions))
+    return tuple(artifact("wrong", ref.id) for ref in merge(parent, contributions, branches))
 
 
-def sign(proposer, head, candidates=(), passed_over=()):
+def sign(proposer, head, candidates=(), passed_over=(), branches=(), presences=()):
     return SignedHead(
-        head=head, candidates=candidates, passed_over=passed_over, credential=proposer, signature=UNSIGNED
+        head=head,
+        candidates=candidates,
+        passed_over=passed_over,
+        credential=proposer,
+        signature=UNSIGNED,
+        branches=branches or None,
+        presences=presences or None,
     )
 
 
-def child(proposer, parent, weighing, candidates):
+def signer(author):
+    """Stands in for the daemon's."""
+    return SimpleNamespace(
+        peer_id=author.peer_id, head=partial(sign, author), presence=partial(_sign_presence, author)
+    )
+
+
+def _sign_presence(author, presence):
+    return SignedPresence(presence=presence, credential=author, signature=UNSIGNED)
+
+
+def child(proposer, parent, weighing, candidates, branches=(), presences=(), **said):
     """The head that a sound proposer would make of `weighing`."""
     listed = {id_ for part in weighing.contributions for id_ in part.candidates}
     kept = sorted((each for each in candidates if each.candidate.id in listed), key=lambda c: c.candidate.id)
-    recipe = Recipe(parent, weighing.contributions, tuple(kept))
-    head = recipe.head(parent.amendments, *merge(parent, weighing.contributions))
-    return sign(proposer, head, recipe.candidates)
+    recipe = Recipe(parent, weighing.contributions, tuple(kept), branches, presences)
+    head = recipe.head(*merge(parent, weighing.contributions, branches), **said)
+    return sign(proposer, head, recipe.candidates, (), branches, presences)

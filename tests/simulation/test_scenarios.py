@@ -349,7 +349,7 @@ def test_a_peer_that_mends_its_ways_counts_again_after_its_quarantine():
 
 
 def test_moderate_excess_is_capped_and_not_refused():
-    world = steady(5)
+    world = steady(5, protocol=1)
     greedy = world.hosts[4]
     greedy.work_times, greedy.norm_times = 50, 50
     world.until_round(5)

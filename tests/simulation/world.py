@@ -68,7 +68,7 @@ class World:
 
     def until_round(self, round_, hosts=None):
         hosts = hosts or [host for host in self.hosts if host.awake]
-        within_s = self.patience_s() + 3 * round_ * self.window_s
+        within_s = self.patience_s() * (1 + round_ / 5)
         self.until(lambda: all(h.tip and h.tip.round >= round_ for h in hosts), f"round {round_}", within_s)
 
     def until_agreed(self, hosts=None, within_s=None):
@@ -79,7 +79,9 @@ class World:
 
     def patience_s(self):
         """Long enough for a few transfers to time out, and for every rank to have its turn."""
-        return 60 + 15 * self.window_s + len(self.hosts) * max(1.0, self.window_s / 4)
+        slowest_s = max(4 * host.step_s + 30 * (host.up_s + host.down_s) for host in self.hosts)
+        turns_s = len(self.hosts) * max(1.0, self.window_s / 4)
+        return 60 + 15 * self.window_s + turns_s + len(self.hosts) * slowest_s
 
     def _wire(self, shape):
         hosts = self.hosts

@@ -22,7 +22,16 @@ from p2pd.store.store import Store
 
 _MAX_HEADS = 20_000
 _MAX_EVENT_ROWS = 200
-_NOTABLE = {"started", "stopped", "amended", "peer connected", "peer disconnected", "paused", "resumed"}
+_NOTABLE = {
+    "started",
+    "stopped",
+    "amended",
+    "joined",
+    "peer connected",
+    "peer disconnected",
+    "paused",
+    "resumed",
+}
 _STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 920px; margin: 2em auto; padding: 0 1em; }
@@ -97,6 +106,10 @@ def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None]) -> 
             by_peer[candidate.peer_id].append(candidate)
             last_round[candidate.peer_id] = head.round
     work = Counter({peer_id: sum(each.work for each in own) for peer_id, own in by_peer.items()})
+    for head in heads:
+        for join in head.joined:
+            work.update(join.authors)
+            last_round |= {author: max(head.round, last_round.get(author, 0)) for author in join.authors}
     rows = (
         (
             short(peer_id),

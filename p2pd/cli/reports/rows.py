@@ -186,6 +186,8 @@ def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tu
 
 def head_row(head: HeadReport) -> Row:
     held = "yes" if head.held else "no"
+    authors = ",".join(sorted({short(each.peer_id) for each in head.candidates}))
+    joined = "".join(f", joins {short(each.head)} ({each.work:,} work)" for each in head.joined)
     return (
         head.round,
         short(head.head),
@@ -194,5 +196,5 @@ def head_row(head: HeadReport) -> Row:
         loss_text(mean_loss(head)),
         loss_text(head.eval_loss),
         "pinned" if head.pinned else held,
-        ",".join(sorted({short(each.peer_id) for each in head.candidates})) or None,
+        authors + joined or None,
     )

@@ -15,6 +15,7 @@ from p2pd.core.home import Home
 from p2pd.core.lock import locked
 from p2pd.core.records import Amendment, SignedAmendment, SignedHead
 from p2pd.core.text import short
+from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.rounds.rules import Rules
 from p2pd.store.amendments import commit, no_manifest, verify
 from p2pd.store.store import Store
@@ -26,26 +27,23 @@ def submit(
     """Sign the next amendment and spread it. With the daemon down, it spreads at the next start."""
     owner, identity = home.owner_key(owner_key_path), home.identity()
     with Store(home) as store:
-        earlier, tip = store.ledger.amendments(), store.ledger.tip()
-        number, rollback = len(earlier) + 1, None
-        if back_to is not None:
-            target = store.head_files(back_to).signed
-            epoch = 1 + len([signed for signed in earlier if signed.amendment.rollback])
-            head = target.head.replace(epoch=epoch, amendments=number, momentum=None)
-            rollback = SignedHead.sign(head, home.node_key(), identity.credential, target.candidates)
-            changes["rollback"] = head.id
-        manifest = store.ledger.manifest()
+        manifest, tip = store.ledger.manifest(), store.ledger.tip()
         if manifest is None:
             raise no_manifest()
+        rules = AmendmentTree(manifest, (each.amendment for each in store.ledger.amendments())).senior
+        number, rollback = rules.amendments + 1, None
+        if back_to is not None:
+            target = store.head_files(back_to).signed
+            head = target.head.reopened(len(rules.rollbacks) + 1, number)
+            rollback = SignedHead.sign(head, home.node_key(), identity.credential, target.candidates)
+            changes["rollback"] = head.id
         fields: dict[str, Any] = {
             "version": manifest.version,
             "run": identity.run,
             "number": number,
             "after": tip.signed.head.id if tip else identity.run,
+            "previous": rules.last_amendment if rules.protocol.chains_amendments else None,
         }
-        rules = Rules.first(manifest)
-        if earlier and rules.protocol.chains_amendments:
-            fields["previous"] = earlier[-1].amendment.id
         amendment = check_settings(fields | changes, Amendment, "The amendment")
         if tip and amendment.unit:
             _check_budget(rules.amended(amendment), tip.signed)
@@ -94,18 +92,21 @@ def amend(
     min_peers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Authors that a head needs.")
     ] = None,
+    max_weight: Annotated[
+        float | None, typer.Option(metavar="N", help="The most that an author counts, in median authors.")
+    ] = None,
     owner_key: OwnerKeyOption = None,
     home: HomeOption = None,
 ) -> None:
     """Change the round settings for every peer. Only the owner can."""
     budget = {"work": work, "epochs": epochs, "duration": duration, "count": count}
-    given = budget | {"window": window, "min_peers": min_peers}
+    given = budget | {"window": window, "min_peers": min_peers, "max_weight": max_weight}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not changes:
         raise UsageError(
             "nothing_to_amend",
             "Nothing to change.",
-            "Give --work, --epochs, --duration, --count, --window or --min-peers.",
+            "Give a budget such as --work, or see --help.",
         )
     amendment = submit(Home.locate(home), owner_key, **changes)
     changed = ", ".join(f"{name} is {value}" for name, value in changes.items())

@@ -85,7 +85,7 @@ def _check_head(
         raise Refusal("broken_chain", "Its parent's record is missing.")
     if validator.opens_epoch(head):
         return
-    if head.round == 0 or head.amendments > validator.rules.amendments:
+    if head.round == 0 or validator.amendments.binding(head) is None:
         raise Refusal("not_the_owners", "It rests on nothing that the owner signed.")
     validator.check_signers(signed)
     opener = next((at for at, each in enumerate(ancestors) if validator.opens_epoch(each.head)), None)

@@ -9,7 +9,7 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe
-from p2pd.core.records import SignedCandidate
+from p2pd.core.records import Head, SignedCandidate
 from p2pd.core.text import short
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
@@ -18,7 +18,7 @@ from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.net.network import Network
 from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
-from p2pd.rounds.events import Fetched, Followed, FollowTimed, Merged
+from p2pd.rounds.events import BranchScreened, Fetched, Followed, FollowTimed, Merged
 from p2pd.store.screening import Screener
 from p2pd.store.store import Store
 
@@ -60,6 +60,9 @@ class Jobs:
                 case actions.DownloadJob(signed):
                     outcome = await self._outcome(self._download(job, hold))
                     await self._events.send(Followed(signed.head.id, outcome))
+                case actions.BranchJob(line):
+                    outcome = await self._outcome(self._get_branch(job, hold))
+                    await self._events.send(BranchScreened(line[0].head.id, outcome))
 
     async def _outcome(self, work: Awaitable[T]) -> T | Outcome:
         try:
@@ -114,6 +117,8 @@ class Jobs:
                 break
             if not await self._pull_all(recipe.candidates, job.patience_s):
                 break
+            if not all([await self._pull_head(each.head, job.patience_s, None) for each in recipe.branches]):
+                break
             if await self.merges.forecast_of(recipe) == expected and self._has(expected):
                 return JobResult.OK
             try:
@@ -136,15 +141,30 @@ class Jobs:
         deltas = [each.candidate.delta for each in job.signed.candidates]
         hold.add(*head.artifacts, *deltas)
         began = self._runtime.now()
-        for ref in head.artifacts:
-            if not await self._network.fetch(ref, patience_s=job.patience_s, prefer=job.donor):
-                return JobResult.UNAVAILABLE
+        if not await self._pull_head(head, job.patience_s, job.donor):
+            return JobResult.UNAVAILABLE
         if deltas:
             share = sum(ref.length for ref in deltas) / max(1, sum(ref.length for ref in head.artifacts))
             self._events.post(FollowTimed(min(1.0, share) * (self._runtime.now() - began)))
+        return JobResult.OK
+
+    async def _get_branch(self, job: actions.BranchJob, hold: Hold) -> JobResult:
+        head = job.line[0].head
+        hold.add(*head.artifacts, job.tip.weights)
+        if not await self._pull_head(head, job.patience_s, job.donor):
+            return JobResult.UNAVAILABLE
+        if self._has([job.tip.weights]):  # else the run has gone on, and the merge will tell
+            await self.merges.screen_branch(head, job.tip)
+        await self._runtime.in_thread(self._store.ledger.add_heads, job.line)
+        return JobResult.OK
+
+    async def _pull_head(self, head: Head, patience_s: float, donor: str | None) -> bool:
+        for ref in head.artifacts:
+            if not await self._network.fetch(ref, patience_s=patience_s, prefer=donor):
+                return False
         async with self._screening:
             await self._runtime.in_thread(self._screener.head, head)
-        return JobResult.OK
+        return True
 
     def _is_screened(self, signed: SignedCandidate) -> bool:
         return self._store.ledger.has_candidate(signed.candidate.id) and self._has([signed.candidate.delta])

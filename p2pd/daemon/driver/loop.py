@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from p2pd.core.holds import Hold
+from p2pd.core.presence import SignedPresence
 from p2pd.core.records import SignedAmendment, SignedHead
 from p2pd.core.text import short
 from p2pd.daemon.disk_health import DiskHealth
@@ -21,6 +22,8 @@ from p2pd.rounds.tree import SUFFIX
 from p2pd.rounds.view import View
 from p2pd.store import amendments
 from p2pd.store.store import Store
+
+_DONE = "done"  # the ledger's name for this node's word that it is
 
 
 @dataclass
@@ -85,11 +88,18 @@ class Driver:
         self._network.set_revoked(ledger.revocations())
         if ledger.genesis() is None:
             return None
-        machine = Machine(*ledger.run, self._signer.peer_id, self._signer.head, artifacts.holds)
+        machine = Machine(*ledger.run, self._signer.peer_id, self._signer, artifacts.holds)
         tip = ledger.tip()
         line = ledger.ancestry(tip.signed.head.id, SUFFIX) if tip else []
-        candidates = ledger.candidates(line[-1].head.round) if line else []
-        machine.restore(self._runtime.now(), ledger.amendments(), line, candidates, artifacts.has)
+        machine.restore(
+            self._runtime.now(),
+            ledger.amendments(),
+            line,
+            ledger.candidates(0),
+            artifacts.has,
+            ledger.displaced(),
+            ledger.fact(_DONE, SignedPresence),
+        )
         self.has_genesis.set()
         return machine
 
@@ -113,8 +123,8 @@ class Driver:
                 self._sender.send(peer_id, message)
             case actions.Announce(records):
                 self._sender.announce(records)
-            case actions.Adopt(signed, ancestors):
-                await self._disk.retry_write(ledger.adopt, signed, ancestors)
+            case actions.Adopt(signed, ancestors, displaced):
+                await self._disk.retry_write(ledger.adopt, signed, ancestors, displaced)
                 self._jobs.merges.drop_forecast()
                 self._disk.wake_maintenance.set()
                 log.info(
@@ -125,6 +135,8 @@ class Driver:
                     authors=len({part.author for part in signed.head.contributions}),
                     proposer=short(signed.proposer),
                 )
+                for join in signed.head.joins or ():
+                    log.info("joined", branch=short(join.head), work=join.work)
             case actions.Amend(amendment):
                 await self._disk.retry_write(ledger.add_amendment, amendment)
                 self._network.set_revoked(ledger.revocations())
@@ -132,12 +144,21 @@ class Driver:
                     exclude_none=True, exclude={"version", "run", "after", "previous"}
                 )
                 log.info("amended", **changes)
+            case actions.KeepDone(presence):
+                await self._disk.retry_write(ledger.set_fact, _DONE, presence)
+                log.info("learner done")
             case actions.LearnerOrders():
                 self.orders = action
                 self.wake_learner.set()
             case actions.Refused(peer_id, refusal):
                 log.warning("refused", peer=short(peer_id), reason=refusal.reason, why=refusal.message)
-            case actions.WorkLost(candidate):
-                log.warning("work lost", work=candidate.work, started_from_round=candidate.start.round)
+            case actions.WorkLost(candidate, cause):
+                log.warning(
+                    "work lost", work=candidate.work, started_from_round=candidate.start.round, cause=cause
+                )
+            case actions.BranchNotJoined(head, refusal):
+                log.warning(
+                    "branch not joined", head=short(head.id), reason=refusal.reason, why=refusal.message
+                )
             case _:
                 self._runtime.spawn(self._jobs.run, action)

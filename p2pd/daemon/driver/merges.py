@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe
+from p2pd.core.records import Head
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.runtime import Flag, Runtime
 from p2pd.rounds.events import MergeTimed
@@ -46,6 +47,9 @@ class Merges:
     async def inputs_sound(self, recipe: Recipe) -> bool:
         return await self._runtime.in_thread(self._merger.inputs_sound, recipe)
 
+    async def screen_branch(self, branch: Head, tip: Head) -> None:
+        await self._runtime.in_thread(self._merger.screen_branch, branch, tip)
+
     async def forecast(self, recipe: Recipe, hold: Hold) -> None:
         """Returns only after `drop_forecast`, so the result is held for as long as it can be of use."""
         forecast = self._forecast = _Forecast(recipe, self._runtime.flag(), self._runtime.flag())
@@ -58,7 +62,7 @@ class Merges:
         forecast = self._forecast
         if forecast is None or forecast.recipe.parent.id != recipe.parent.id:
             return None
-        if forecast.recipe.contributions != recipe.contributions:
+        if (forecast.recipe.contributions, forecast.recipe.joins) != (recipe.contributions, recipe.joins):
             return None
         await forecast.done.wait()
         return forecast.refs

@@ -5,7 +5,7 @@ from pathlib import Path
 import trio
 
 from p2pd.control.learner_messages import Cut
-from p2pd.core.extras import Extras
+from p2pd.core.extras import MAX_NAME_CHARS, Extras
 from p2pd.core.holds import Hold
 from p2pd.core.records import Candidate, SignedCandidate
 from p2pd.daemon.driver.loop import Driver
@@ -70,12 +70,14 @@ class Publisher:
             delta=descriptor.ref,
             last=True if view.paused else None,
             coverage=cut.coverage,
+            offset=self._store.ledger.next_offset() if view.rules.protocol.tallies else None,
         )
         if view.rules.protocol.measures:
+            name = self._signer.name()
             candidate = candidate.replace(
                 clock_s=view.clock_s,
                 pass_work=self._data.pass_work(view, candidate.author, cut.data) if cut.data else None,
-                extras=Extras(timing=view.timing, data=cut.data).text(),
+                extras=Extras(name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data).text(),
             )
         signed = self._signer.candidate(candidate)
         self._store.ledger.add_candidate(signed)

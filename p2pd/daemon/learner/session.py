@@ -8,7 +8,7 @@ import structlog
 import trio
 from pydantic import TypeAdapter
 
-from p2pd.control.learner_messages import Cut, Evaluated, Orders, Progress, Reading, Report, Reset
+from p2pd.control.learner_messages import Cut, Evaluated, Farewell, Orders, Progress, Reading, Report, Reset
 from p2pd.control.server import ControlConnection, parse
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.records import MAX_TOTAL, Claim
@@ -17,7 +17,7 @@ from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.publisher import Publisher
 from p2pd.daemon.learner.step_timer import StepTimer
-from p2pd.rounds.events import CutAnswered, LearnerAttached
+from p2pd.rounds.events import CutAnswered, LearnerAttached, LearnerDone
 from p2pd.store.store import Store
 
 log = structlog.get_logger()
@@ -115,6 +115,8 @@ class Session:
                     case Reset(work=work):
                         why = f"It went non-finite, dropped work {work} and reloaded the tip."
                         await self._drop_work(why, self._cuts_told)
+                    case Farewell():
+                        await self._driver.events.send(LearnerDone(self._store.ledger.next_offset()))
                     case Evaluated(head=head, loss=loss, sample=sample):
                         await self._disk.retry_write(self._store.ledger.set_eval_loss, head, loss, sample)
                     case Reading() as reading:

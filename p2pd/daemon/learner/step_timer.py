@@ -24,10 +24,11 @@ class StepTimer:
         if last is None:
             return None
         trained_s = (progress.elapsed_s - last.elapsed_s) - (progress.waited_s - last.waited_s)
-        if trained_s <= 0:  # a learner need not give its times
+        if trained_s < 1e-5:  # a learner need not give its times
             return None
         self._steps_s.append(trained_s / (progress.steps - last.steps))
-        return LearnerTimed(median_low(self._steps_s), median_low(self._overheads_s or [0.0]))
+        step_s, step_work = median_low(self._steps_s), progress.work / progress.steps
+        return LearnerTimed(step_s, median_low(self._overheads_s or [0.0]), step_work / step_s)
 
     def note_overhead(self, overhead_s: float) -> None:
         self._overheads_s.append(overhead_s)

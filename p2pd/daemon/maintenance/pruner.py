@@ -26,7 +26,9 @@ class Pruner:
         keep, rest = await self.plan()
         if doomed := self._artifacts.holds.condemn(rest):
             self._driver.events.post(ArtifactsLost(frozenset(doomed)))
-            await self._runtime.in_thread(self._remove, doomed, keep)
+            view = self._driver.view()
+            pooled = [candidate.id for candidate in view.candidates] if view else []
+            await self._runtime.in_thread(self._remove, doomed, keep, pooled)
 
     async def plan(self) -> tuple[set[str], set[str]]:
         """The artifacts to keep, stored or not, and the other stored ones."""
@@ -40,8 +42,8 @@ class Pruner:
         keep, self.needed_bytes = retention(self._ledger, leases).keep(held, lengths, self._budget())
         return keep, lengths.keys() - keep
 
-    def _remove(self, doomed: set[str], keep: set[str]) -> None:
+    def _remove(self, doomed: set[str], keep: set[str], pooled: list[str]) -> None:
         self._artifacts.remove(doomed)
         if tip := self._ledger.tip():
-            self._ledger.forget_candidates(tip.signed.head.round - SUFFIX)
+            self._ledger.forget_candidates(tip.signed.head.round - SUFFIX, pooled)
             self._artifacts.remove_partial_downloads(keep | self._artifacts.holds.held())

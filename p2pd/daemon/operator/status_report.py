@@ -7,13 +7,16 @@ from typing import Literal
 
 from p2pd import __version__
 from p2pd.control import messages
+from p2pd.core.extras import read_extras
 from p2pd.core.home import Identity
+from p2pd.core.tally import AuthorTally
+from p2pd.core.text import printable, short
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.learner.seat import LearnerSeat
 from p2pd.daemon.learner.supervisor import Supervisor
 from p2pd.daemon.maintenance.disk_space import DiskSpace
-from p2pd.daemon.operator import warnings
+from p2pd.daemon.operator import warnings, work_warnings
 from p2pd.daemon.settings import LiveSettings
 from p2pd.net.network import Network
 from p2pd.rounds.view import View
@@ -51,6 +54,8 @@ class StatusReporter:
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
         best, session = ledger.best(), self._seat.session
+        work = self._work(view)
+        absent = work_warnings.absent_authors(view, self._identity.peer_id) if view else []
         return messages.StatusReport(
             version=__version__,
             peer_id=self._identity.peer_id,
@@ -74,10 +79,11 @@ class StatusReporter:
             eval_loss=ledger.latest_eval_loss(),
             best_round=best.signed.head.round if best else None,
             best_eval_loss=best.eval_loss if best else None,
+            absent=tuple(each.author for each in absent),
             waiting_for=tuple(sorted(view.awaited)) if view else (),
             timing=_timing(view) if view else None,
             learner=self._learner(),
-            work=self._work(view),
+            work=work,
             transfers=tuple(
                 messages.TransferReport(
                     artifact=each.ref.id,
@@ -92,6 +98,8 @@ class StatusReporter:
             warnings=(
                 *self._home_warnings(),
                 *(warnings.about_rounds(view, self._identity.peer_id) if view else ()),
+                *(work_warnings.about_own_work(view, work) if view else ()),
+                *work_warnings.about_the_absent(absent, self._name_of),
                 *warnings.about_learning(ledger, session.reading if session else None),
                 *self._network.warnings(),
                 *filter(None, [self._settings.warning]),
@@ -133,8 +141,24 @@ class StatusReporter:
 
     def _work(self, view: View | None) -> messages.WorkReport:
         cut, merged = self._ledger.own_work()
-        open_ = view.open_work if view and not view.run_is_over else 0
-        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
+        open_ = view.open_work if view and view.state != "finished" else 0
+        return messages.WorkReport(
+            cut=cut,
+            merged=merged,
+            open=open_,
+            lost=max(0, cut - merged - open_),
+            capped=view.setbacks.capped_work if view else 0,
+            late=view.setbacks.late_work if view else 0,
+        )
+
+    def _name_of(self, absent: AuthorTally) -> str:
+        """With the name that it gave in the last head that holds a candidate of its own."""
+        entry, peer_id = self._ledger.at_round(absent.round), absent.author
+        for signed in entry.signed.candidates if entry else ():
+            name = read_extras(signed.candidate.extras).name or signed.credential.grant.name
+            if signed.candidate.author == peer_id and name:
+                return f"{printable(name)} {short(peer_id)}"
+        return short(peer_id)
 
 
 def _timing(view: View) -> messages.TimingReport:

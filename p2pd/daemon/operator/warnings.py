@@ -1,6 +1,7 @@
 """What needs an operator's attention, in plain words."""
 
 from p2pd.control.learner_messages import Reading
+from p2pd.core.budget import UNITS
 from p2pd.core.home import Home
 from p2pd.core.text import short, size_text
 from p2pd.daemon.disk_health import DiskHealth
@@ -73,12 +74,23 @@ def about_rounds(view: View, own_id: str) -> list[str]:
             " Start more, or have the owner run `p2pd amend --min-peers N`."
         )
     for peer_id, status in view.fresh_statuses.items():
-        if status.amendments == rules.amendments and status.last_amendment != rules.last_amendment:
+        has_rival = status.amendments == rules.amendments and status.last_amendment != rules.last_amendment
+        if has_rival and not rules.protocol.chains_amendments:
             warnings.append(
                 f"Peer {short(peer_id)} holds another amendment {rules.amendments}: the owner's key was used"
                 " on two nodes that had not heard from each other. Make both changes again, on one node."
             )
             break
+    for amendment in view.overruled:
+        changes = amendment.model_dump(
+            exclude_none=True, include={*UNITS, "window", "min_peers", "max_weight"}
+        )
+        if changes:
+            said = ", ".join(f"{name} = {value}" for name, value in changes.items())
+            warnings.append(
+                f"Amendment {amendment.number} ({said}) does not hold: the owner's key was used on"
+                " another node at the same time, and that one's won. Make the change again if it is wanted."
+            )
     if view.paused:
         warnings.append("Training is paused. `p2pd resume` starts it again.")
     notices = {"This node": view.faults[own_id].notice(view.now)}

@@ -10,6 +10,7 @@ from p2pd.core.records import Head, SignedAmendment, SignedGenesis
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.net.network import Network
+from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.rounds.messages import Message, Records, Want
 from p2pd.store.ledger import Ledger
 
@@ -64,7 +65,10 @@ class Backfill:
 
     def _commit_genesis(self, genesis: SignedGenesis, amendments: tuple[SignedAmendment, ...]) -> None:
         """Revocations come first, so that a joiner never serves a revoked peer."""
+        manifest = self._ledger.manifest()
+        assert manifest, "admission brings the manifest"
+        known = AmendmentTree(manifest, (signed.amendment for signed in self._ledger.amendments()))
         for signed in amendments:
-            if signed.amendment.number == len(self._ledger.amendments()) + 1:
+            if known.add(signed.amendment):
                 self._ledger.add_amendment(signed)
         self._ledger.set_fact("genesis", genesis)

@@ -54,6 +54,8 @@ class Inbox:
         if message.name:
             self.names[peer_id] = message.name
         if message.status:
+            for presence in message.status.presences or ():
+                presence.verify(self._manifest)
             self._events.post(events.StatusHeard(peer_id, message.status))
             self._backfill.heard_from(peer_id)
         if message.want:
@@ -69,7 +71,7 @@ class Inbox:
             self._backfill.take(peer_id, Records(heads=message.history))
 
     def _take(self, peer_id: str, records: Records) -> None:
-        for group in (records.amendments, records.heads, records.candidates):
+        for group in (records.amendments, records.heads, records.candidates, records.presences or ()):
             for signed in group:
                 signed.verify(self._manifest)
         if self._has_genesis.is_set():

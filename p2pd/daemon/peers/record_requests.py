@@ -18,7 +18,10 @@ def page_of_heads(ledger: Ledger, head_id: str, depth: int) -> tuple[SignedHead,
 
 
 def wanted_records(ledger: Ledger, want: Want) -> Records:
-    amendments = [] if want.amendments_after is None else ledger.amendments()[want.amendments_after :]
+    amendments = []
+    if (after := want.amendments_after) is not None:
+        amendments = [signed for signed in ledger.amendments() if signed.amendment.number > after]
+        amendments.sort(key=lambda signed: signed.amendment.number)
     return Records(
         genesis=ledger.genesis() if want.genesis else None,
         amendments=tuple(amendments[:MAX_AMENDMENTS]),

@@ -1,0 +1,68 @@
+"""What has become of this node's own work, where that is less than all of it counting in full."""
+
+from collections import deque
+from typing import Literal, NamedTuple
+
+from p2pd.core.records import SignedHead
+from p2pd.rounds.tree import SUFFIX
+
+
+class OwnPart(NamedTuple):
+    """This node's part in one head."""
+
+    work: int
+    capped: int  # the work that counted for less than it claimed
+    cap: Literal["work", "norm"] | None
+    late: int
+    rounds_late: int
+
+
+class Setbacks(NamedTuple):
+    recent: tuple[OwnPart, ...]  # of the last heads that hold any of this node's work
+    capped_work: int  # this and the next are totals since the daemon started
+    late_work: int
+    lost_cuts: int
+    last_loss: str | None  # its cause
+    rounds_since_loss: int
+
+
+class OwnWork:
+    """Owns the account of this node's setbacks."""
+
+    def __init__(self, own_id: str) -> None:
+        self._own_id = own_id
+        self._recent: deque[OwnPart] = deque(maxlen=SUFFIX)
+        self._capped_work = self._late_work = self._lost_cuts = self._rounds_since_loss = 0
+        self._last_loss: str | None = None
+
+    def setbacks(self) -> Setbacks:
+        totals = self._capped_work, self._late_work, self._lost_cuts
+        return Setbacks(tuple(self._recent), *totals, self._last_loss, self._rounds_since_loss)
+
+    def note_loss(self, cause: str, *, of_a_cut: bool = True) -> None:
+        self._lost_cuts += of_a_cut
+        self._last_loss, self._rounds_since_loss = cause, 0
+
+    def note_head(self, signed: SignedHead) -> None:
+        self._rounds_since_loss += 1
+        own = {
+            each.candidate.id: each.candidate
+            for each in signed.candidates
+            if each.candidate.author == self._own_id
+        }
+        work = capped = late = most_late = 0
+        cap: Literal["work", "norm"] | None = None
+        for part in signed.head.contributions:
+            if part.author != self._own_id:
+                continue
+            claimed = sum(own[id_].work for id_ in part.candidates)
+            rounds_late = abs(signed.head.round - 1 - own[part.candidates[0]].start.round)
+            work += claimed
+            if part.scale < 1 or part.work < claimed:
+                capped, cap = capped + claimed, "norm" if part.scale < 1 else "work"
+            if rounds_late:
+                late, most_late = late + claimed, max(most_late, rounds_late)
+        if work:
+            self._recent.append(OwnPart(work, capped, cap, late, most_late))
+            self._capped_work += capped
+            self._late_work += late
