@@ -15,7 +15,7 @@ from p2pd.core.learning import AdapterSettings, ModelSettings, TrainSettings
 from p2pd.core.units import Seconds, as_seconds
 
 MIN_WINDOW_S = 0.05
-MAX_WEIGHT = 2000.0  # leaves room for a machine 1,000 times faster than the median
+MAX_WEIGHT = 10_000.0  # room for a machine 1,000 times faster than the median, with a backlog
 
 
 def _as_window(value: Any) -> Any:

@@ -438,7 +438,7 @@ class Machine:
     def _move_to(self, now: float, head: Head, cut_first: bool) -> None:
         old, stopwatch = self._tip, self._stopwatch
         context = self._follower.tree.context(head.id)
-        stopwatch.reported = reported_timing(context.line[0])
+        stopwatch.reported = reported_timing(context.line)
         has_new_pace = self._set_pace()
         if old is None or (head.epoch, head.round) != (old.epoch, old.round):
             stopwatch.next_round(self._cut_timer.since_cut_s(now))

@@ -1,6 +1,6 @@
 """How long a round is: the run's window, or with `window = "auto"` about ten steps, as the links allow."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median_high, median_low
@@ -51,14 +51,17 @@ def pace_for(timing: Timing) -> Pace:
     return Pace(bounds[limit], bounds[limit] + exchange_s, limit, timing)
 
 
-def reported_timing(tip: SignedHead) -> Timing | None:
-    """The swarm's, from the tip alone, so that all nodes on it agree."""
-    by_id = {each.candidate.id: each.candidate for each in tip.candidates}
-    reports = [
-        (timing, part.weight)
-        for part in tip.head.contributions
-        if (timing := read_extras(by_id[part.candidates[-1]].extras).timing)
-    ]
+def reported_timing(line: Sequence[SignedHead]) -> Timing | None:
+    """The swarm's, from a tip and its last few ancestors, so that all nodes on it agree."""
+    latest: dict[str, Timing] = {}
+    weights: dict[str, float] = defaultdict(float)
+    for signed in reversed(line):
+        for candidate in sorted((each.candidate for each in signed.candidates), key=lambda each: each.span):
+            if timing := read_extras(candidate.extras).timing:
+                latest[candidate.author] = timing
+        for part in signed.head.contributions:
+            weights[part.author] += part.weight
+    reports = [(timing, weights[author]) for author, timing in latest.items()]
     if not reports:
         return None
     usual = Timing(

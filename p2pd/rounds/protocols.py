@@ -10,6 +10,7 @@ class Protocol:
     version: Version  # of its candidates, heads and amendments
     finished_wins: bool  # in fork choice, a chain that has reached its count outranks a heavier one
     tallies: bool  # heads say whose work they count, so that late work and lighter branches can still join
+    max_contributions: int  # of one author in one head
     work_vouches_for_norm: bool  # and the other way round, in weighing
     head_names_passed_over: bool  # else only the proposer's signature covers it
     chains_amendments: bool  # each names the one before it, and of rivals all nodes pick the same
@@ -21,6 +22,7 @@ PROTOCOLS: dict[Version, Protocol] = {
         version=1,
         finished_wins=True,
         tallies=False,
+        max_contributions=3,
         work_vouches_for_norm=False,
         head_names_passed_over=False,
         chains_amendments=False,
@@ -30,6 +32,7 @@ PROTOCOLS: dict[Version, Protocol] = {
         version=2,
         finished_wins=False,
         tallies=True,
+        max_contributions=16,
         work_vouches_for_norm=True,
         head_names_passed_over=True,
         chains_amendments=True,

@@ -21,7 +21,6 @@ from p2pd.rounds.rules import Rules
 LOOKBACK = 4  # ancestors that a head's validity depends on
 MAX_ROUNDS_LATE = 2  # without a tally
 MAX_BACKLOG = 4  # candidates in one contribution
-MAX_CONTRIBUTIONS = 3  # per author and head
 
 # Multiples of what is typical, or of what the other figure explains.
 WORK_CAP = 10
@@ -155,7 +154,10 @@ class _Limits:
 
 def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> Weighing:
     """Weigh candidates that have no obstacle. Weighing just those that it kept gives the same result."""
-    groups, vouches = _group(candidates), rules.protocol.work_vouches_for_norm
+    groups, vouches = (
+        _group(candidates, rules.protocol.max_contributions),
+        rules.protocol.work_vouches_for_norm,
+    )
     left_out: dict[str, Refusal] = {}
     while groups:
         here = _median((group[0].author, _size(group)) for group in groups)
@@ -193,7 +195,7 @@ def _grown(size: Size, recent: Size) -> Size:
     return Size(min(size.work, MAX_GROWTH * recent.work), norm)
 
 
-def _group(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
+def _group(candidates: Iterable[Candidate], max_contributions: int) -> list[list[Candidate]]:
     """One group per learner and start, within the limits. The oldest go first; the rest stay open."""
     groups: dict[tuple[str, str, str], list[Candidate]] = {}
     per_author: Counter[str] = Counter()
@@ -205,7 +207,7 @@ def _group(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
             continue
         if candidate.offset is not None and any(_overlap(candidate, other) for other in taken[key[0]]):
             continue
-        if key not in groups and per_author[candidate.author] < MAX_CONTRIBUTIONS:
+        if key not in groups and per_author[candidate.author] < max_contributions:
             per_author[candidate.author] += 1
             groups[key] = []
         if key in groups and len(groups[key]) < MAX_BACKLOG:
@@ -223,11 +225,14 @@ def _contributions(
     context: Context, groups: list[list[Candidate]], limits: _Limits | None
 ) -> tuple[Contribution, ...]:
     parts = []
+    counted: Counter[str] = Counter()
     for group in groups:
         work, norm = _size(group)
         scale = 1.0
         if limits:
-            work = int(min(work, limits.work(norm, WORK_CAP), limits.weight()))
+            left = limits.weight() - counted[group[0].author]
+            work = max(1, int(min(work, limits.work(norm, WORK_CAP), left)))
+            counted[group[0].author] += work
             if norm > (allowed := limits.norm(work, NORM_CAP)):
                 scale = allowed / norm
         parts.append(

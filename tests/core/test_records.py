@@ -14,6 +14,7 @@ from p2pd.core.keys import Key
 from p2pd.core.records import Head, SignedCandidate, SignedHead
 from p2pd.core.text import printable
 from p2pd.rounds.messages import Message, Records
+from p2pd.rounds.rules import Rules
 from p2pd.rounds.weighing import Context, weigh
 from tests.simulation import records
 
@@ -31,7 +32,7 @@ def proposal(key=AUTHOR, credential=None):
     candidate = SignedCandidate.sign(
         records.candidate(member(AUTHOR), FIRST).candidate, AUTHOR, member(AUTHOR)
     )
-    weighing = weigh(Context([records.sign(credential, FIRST)]), [candidate.candidate])
+    weighing = weigh(Context([records.sign(credential, FIRST)]), [candidate.candidate], Rules.first(MANIFEST))
     head = records.child(credential, FIRST, weighing, [candidate]).head
     return SignedHead.sign(head, key, credential, (candidate,))
 

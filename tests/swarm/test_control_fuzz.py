@@ -80,7 +80,7 @@ def test_no_request_stops_the_daemon(cluster):
         [attach, {"op": "evaluated", "head": start["head"], "loss": 1.0}],
     ]
 
-    reasons = set()
+    reasons = {answer["error"]["reason"] for answer in converse(node, *talks[2])}  # it is sound, but unsigned
     for _ in range(examples):
         *sound, last = chance.choice(talks)
         answers = converse(node, *sound, spoilt(last, chance))
