@@ -156,7 +156,7 @@ def _move_schedule(scheduler: Any, step: float) -> None:
     groups = scheduler.optimizer.param_groups
     for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
         group["lr"] = base * factor(step)  # type: ignore[arg-type, operator]
-    scheduler._last_lr = [group["lr"] for group in groups]  # which the Trainer logs
+    scheduler._last_lr = [group["lr"] for group in groups]  # noqa: SLF001 - which the Trainer logs
 
 
 def _size(args: Any, inputs: Mapping[str, Any]) -> int:

@@ -22,7 +22,7 @@ _SHAPES_KEY = "p2pd.shapes"  # packed components are flat, so the logical shapes
 _LAYOUT_KEY = "p2pd.layout"  # a pooled file names no shapes, so their hash stands here
 
 
-class Place(NamedTuple):
+class StoredRange(NamedTuple):
     """A range of one stored tensor's flat values."""
 
     path: str
@@ -43,18 +43,18 @@ def _pool_path(component: str) -> str:
     return f"p2pd:{component}"
 
 
-def places(specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, dict[str, Place]]:
+def places(specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, dict[str, StoredRange]]:
     """Where each component of each tensor lies in a delta file."""
-    found: dict[str, dict[str, Place]] = {spec.path: {} for spec in specs}
+    found: dict[str, dict[str, StoredRange]] = {spec.path: {} for spec in specs}
     pooled = Counter[str]()
     for spec in sorted(specs, key=lambda spec: spec.path):
         own = codec_for(spec, codec)
         for id_, entry in own.components(spec.path, spec.shape).items():
             if own.pooled:
-                found[spec.path][id_] = Place(_pool_path(id_), pooled[id_], pooled[id_] + entry.size)
+                found[spec.path][id_] = StoredRange(_pool_path(id_), pooled[id_], pooled[id_] + entry.size)
                 pooled[id_] += entry.size
             else:
-                found[spec.path][id_] = Place(entry.path, 0, entry.size)
+                found[spec.path][id_] = StoredRange(entry.path, 0, entry.size)
     return found
 
 

@@ -192,7 +192,7 @@ def screen_buffers(
     parent: Path, terms: Sequence[Term], specs: Sequence[TensorSpec], codec: Codec
 ) -> dict[str, Verdict]:
     """What a merge in protocol 2 makes of each buffer."""
-    weights = _open_float32(parent, specs)
+    weights = open_float32(parent, specs)
     offers = [_offer(term, open_delta(term.paths[-1], specs, codec)) for term in terms]
     return {spec.path: screen_buffer(spec.path, weights, offers) for spec in specs if spec.role == "buffer"}
 
