@@ -1,6 +1,7 @@
 """A learner in numpy, for tests that need many. It speaks the same protocol as `p2pd.attach`.
 
 It fits a linear model by SGD on noisy data of its own, so `held_out_loss` falls as the run goes well.
+With `--drift`, each step also adds that to every other weight, so `drift` tells how many steps a head holds.
 """
 
 import argparse
@@ -24,6 +25,10 @@ TRUTH = np.linspace(-1, 1, FEATURES, dtype=np.float32)
 
 def held_out_loss(weights_file):
     return float(1 + np.sum((load_file(weights_file)["w"][:FEATURES] - TRUTH) ** 2))
+
+
+def drift(weights_file):
+    return float(load_file(weights_file)["w"][FEATURES:].mean())
 
 
 def hand_over(description, values):
@@ -75,13 +80,13 @@ def train(client, options):
             error = x @ (local[:FEATURES] - TRUTH) - random.standard_normal(BATCH, np.float32)
             local[:FEATURES] -= options.rate * (x.T @ error) / BATCH
             local[FEATURES:] += 1e-4 * random.standard_normal(local.size - FEATURES, np.float32)
-            work, steps, loss = (
-                work + BATCH,
-                steps + 1,
-                float(np.mean(np.nan_to_num(error).astype(float) ** 2)),
-            )
-            if steps % 10 == 1:
-                client.send(Progress(steps=steps, work=steps * BATCH, elapsed_s=time.monotonic() - started))
+            local[FEATURES:] += options.drift * options.speed
+            work, steps = work + BATCH * options.speed, steps + 1
+            loss = float(np.mean(np.nan_to_num(error).astype(float) ** 2))
+            if steps % 10 == 1 or options.deaf_s:
+                total, elapsed_s = steps * BATCH * options.speed, time.monotonic() - started
+                client.send(Progress(steps=steps, work=total, elapsed_s=elapsed_s))
+            time.sleep(options.deaf_s)
         timeout_s = options.step_s
         while newer := client.receive(Orders, timeout_s):
             orders, timeout_s = newer, 0
@@ -95,6 +100,9 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=None)
     parser.add_argument("--step-s", type=float, default=0.05)
+    parser.add_argument("--deaf-s", type=float, default=0.0, help="more, which no order cuts short")
+    parser.add_argument("--speed", type=int, default=1, help="each step stands for this many")
+    parser.add_argument("--drift", type=float, default=0.0)
     parser.add_argument("--rate", type=float, default=0.01)
     parser.add_argument("--delta-times", type=float, default=1.0)
     parser.add_argument("--work-times", type=int, default=1)

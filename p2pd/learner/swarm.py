@@ -105,6 +105,11 @@ class Swarm:
     def close(self) -> None:
         """Leave the run. Work since the last cut is not published."""
         if not self._closed:
+            if self._work and not self._finished and self._ranks.leads:
+                log.warning(
+                    "Work %d since the last cut is not published. To keep it, end with `swarm.settle()`.",
+                    self._work,
+                )
             with suppress(P2pdError):
                 self._say_done()
         self._closed = True

@@ -2,7 +2,7 @@
 
 A node recomputes a head whenever it can. It downloads one when it lacks the parent or a candidate, and
 then only a neighbour's tip, since nobody else could serve it. It finishes that one download however far
-the run moves on, and then replays the rounds in between.
+the run moves on, and then replays the rounds in between, unless that only leaves it further behind.
 
 A *heads-only* node pulls no candidates and downloads every head, which in a large swarm is fewer bytes.
 """
@@ -46,6 +46,7 @@ class Follower:
         self._kept: list[ArtifactRef] = []
         self._judged = False
         self._catching_up = False
+        self._replay_gap: int | None = None  # how many rounds were left when the download ended
 
     def learn(self, signed: SignedHead) -> HeadEntry:
         if signed.head.id not in self.tree.known:
@@ -119,9 +120,10 @@ class Follower:
         if outcome is JobResult.OK:
             # Without its ancestors' records, which a long download may outlive, no child could be judged.
             known.held = known.valid = self.tree.gap(head_id) is None
-            self._catching_up |= isinstance(job, DownloadJob)
-            if isinstance(job, DownloadJob) and (neighbour := self._neighbours.get(job.donor)):
-                neighbour.doubted = False
+            if isinstance(job, DownloadJob):
+                self._catching_up, self._replay_gap = True, None
+                if neighbour := self._neighbours.get(job.donor):
+                    neighbour.doubted = False
         elif isinstance(outcome, Refusal):
             known.refusal = outcome.with_traceback(None)
         elif isinstance(job, RecomputeJob):
@@ -186,7 +188,11 @@ class Follower:
         parent = self.tree.known.get(first.head.parent)
         if parent is None or not parent.held or self._validator.opens_epoch(first.head):
             return None
-        if len(line) > (MAX_REPLAY if self._catching_up else SHORT_REPLAY):
+        most = SHORT_REPLAY
+        if self._catching_up:
+            self._replay_gap = self._replay_gap or len(line)
+            most = min(self._replay_gap + SHORT_REPLAY, MAX_REPLAY)
+        if len(line) > most:
             return None
         if not all(known.valid and known.replayable for known in line):
             return None

@@ -22,19 +22,22 @@ from p2pd.core.holds import Holds
 from p2pd.core.manifest import Manifest
 from p2pd.core.presence import Presence, SignedPresence
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, SignedCandidate, SignedHead
-from p2pd.rounds import actions, events, remake, uplink
+from p2pd.rounds import actions, events, uplink
 from p2pd.rounds.actions import Action, JobResult, Outcome
 from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
-from p2pd.rounds.messages import MAX_AMENDMENTS, MAX_OPEN, Records, Status, TipSummary, Want
+from p2pd.rounds.intake import Intake
+from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary
 from p2pd.rounds.neighbours import Neighbour, Neighbours
+from p2pd.rounds.outbox import Outbox
 from p2pd.rounds.pace import Stopwatch, reported_timing
 from p2pd.rounds.pool import MAX_PER_AUTHOR, Pool, Stage, within_reach
 from p2pd.rounds.presences import Presences
 from p2pd.rounds.proposer import Proposal, Proposer
+from p2pd.rounds.remake import Remaker
 from p2pd.rounds.rules import Rules
-from p2pd.rounds.setbacks import OwnWork
+from p2pd.rounds.setbacks import is_counted
 from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.tree import SUFFIX, HeadEntry
 from p2pd.rounds.validity import Validator
@@ -75,25 +78,25 @@ class Machine:
         self._pace = self._stopwatch.pace(self._rules.window)
         self._timeouts = Timeouts(self._pace.round_s)
         self._pool = Pool(holds)
-        self._faults = Faults()
+        self._outbox = Outbox(me, self._pool, self._timeouts)
         self._neighbours = Neighbours()
         self._follower = Follower(self._validator, self._timeouts, self._pool, self._neighbours, holds)
         self._branches = self._follower.branches
         self._presences = Presences()
-        self._own_work = OwnWork(me)
+        parts = self._validator, self._timeouts, self._pool, self._follower, self._neighbours
+        self._intake = Intake(*parts, self._presences, self._outbox)
+        self._remaker = Remaker(*parts)
         self._cut_timer = CutTimer()
-        self._paused = self._disk_failed = self._said_training = False
+        self._paused = self._said_training = False
         self._diverged: Refusal | None = None  # of a head that most authors build on
         self._proposer: Proposer | None = None
         self._proposal: Proposal | None = None  # while it is being merged
         self._proposed_on: str | None = None  # the tip at that time
         self._proposed: str | None = None
         self._adopted_at = self._status_at = -NEVER
-        self._remake_at, self._cannot_remake = -NEVER, False
         self._said_present: str | None = None  # on this tip
         self._undelivered: list[Candidate] = []
         self._orders: actions.LearnerOrders | None = None
-        self._out: list[Action] = []
 
     def restore(
         self,
@@ -126,16 +129,18 @@ class Machine:
     def handle(self, now: float, event: events.MachineEvent) -> None:
         match event:
             case events.StatusHeard(peer_id, status):
-                self._hear(now, peer_id, status)
+                self._intake.hear(now, peer_id, status)
             case events.RecordsReceived(peer_id, records):
-                self._receive(now, peer_id, records)
+                for amendment in records.amendments:
+                    self._amend(now, amendment)
+                self._intake.receive(now, peer_id, records)
             case events.PeerConnected(peer_id):
                 self._neighbours.setdefault(peer_id, Neighbour())
                 self._status_at = -NEVER
             case events.PeerDisconnected(peer_id):
                 self._neighbours.pop(peer_id, None)
             case events.PeerRefused(peer_id, refusal):
-                self._blame(now, peer_id, refusal)
+                self._outbox.blame(now, peer_id, refusal)
             case events.OwnerAmended(signed, rollback):
                 self._amend(now, signed, rollback)
             case events.OperatorPaused(paused):
@@ -159,15 +164,15 @@ class Machine:
                 self._pool.forget(artifact_ids)
                 self._follower.forget(artifact_ids)
             case events.Fetched(candidate_id, outcome):
-                self._fetched(now, candidate_id, outcome)
+                self._intake.fetched(now, candidate_id, outcome)
             case events.Merged(result):
                 self._merged(now, result)
             case events.Followed(head_id, outcome):
                 proposer = self._follower.followed(now, head_id, outcome).proposer
                 if isinstance(outcome, Refusal):
-                    self._blame(now, proposer, outcome)
+                    self._outbox.blame(now, proposer, outcome)
             case events.BranchScreened(head_id, outcome):
-                self._out += self._branches.screened(now, head_id, outcome)
+                self._outbox.put(*self._branches.screened(now, head_id, outcome))
                 if outcome is JobResult.OK:
                     self._status_at = -NEVER
             case events.FollowTimed(follow_s):
@@ -177,15 +182,16 @@ class Machine:
 
     def poll(self, now: float, *, disk_failed: bool, dials_only: bool) -> list[Action]:
         """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub."""
-        self._disk_failed, follower = disk_failed, self._follower
+        self._intake.disk_failed = disk_failed
+        follower = self._follower
         self._judge_heads(now)
         if best := next((known for known in follower.better if known.held), None):
             self._adopt(now, best)
             self._judge_heads(now)
         follower.choose_heads_only(now, dials_only and not self._cut_timer.attached, self._adopted_at)
         if not disk_failed:
-            self._out += follower.next_jobs(now)
-            self._out += self._branches.next_actions(now, self._neighbours)
+            self._outbox.put(*follower.next_jobs(now))
+            self._outbox.put(*self._branches.next_actions(now, self._neighbours))
         outvoted = (known.refusal for known in follower.better if follower.outvoted(known, self._me))
         self._diverged = next(outvoted, None)
         self.wake_at = NEVER
@@ -195,8 +201,7 @@ class Machine:
         self._stopwatch.set_training(now, self.state == "training")
         self._forecast(now)
         self._tell_neighbours(now)
-        out, self._out = self._out, []
-        return out
+        return self._outbox.take()
 
     def view(self, now: float) -> View:
         mine, fresh = self._pool.held_of(self._me), dict(self._neighbours.fresh(now))
@@ -216,7 +221,7 @@ class Machine:
             awaited=frozenset(awaited),
             statuses=MappingProxyType({id_: n.status for id_, n in self._neighbours.items() if n.status}),
             fresh_statuses=MappingProxyType(fresh),
-            faults=MappingProxyType(Faults(self._faults)),
+            faults=MappingProxyType(Faults(self._outbox.faults)),
             pace=self._pace,
             timing=self._stopwatch.timing(status.trainer for status in fresh.values() if status.trainer),
             clock_s=self._stopwatch.clock_s(now),
@@ -224,7 +229,7 @@ class Machine:
             takeover_s=self._timeouts.takeover_s,
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
             open_work=self._open_work(),
-            setbacks=self._own_work.setbacks(),
+            setbacks=self._outbox.own_work.setbacks(),
             displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
             overruled=self._validator.amendments.overruled(),
             handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
@@ -238,80 +243,12 @@ class Machine:
     def _tip(self) -> Head | None:
         return self._follower.tip
 
-    # What peers bring
-
-    def _hear(self, now: float, peer_id: str, status: Status) -> None:
-        neighbour = self._neighbours.setdefault(peer_id, Neighbour())
-        neighbour.status, neighbour.fresh_until = status, now + self._timeouts.silence_s
-        amendments = self._validator.amendments
-        if status.amendments > len(amendments) or status.last_amendment not in amendments:
-            self._ask_for_amendments(peer_id, status.amendments)
-        for presence in status.presences or ():
-            self._presences.add(presence)
-        if status.tip and self._rules.prefers(status.tip, self._tip):
-            self._ask_for_ancestors(peer_id, status.tip)
-            return
-        shares_tip = bool(status.tip and self._tip and status.tip.id == self._tip.id)
-        neighbour.doubted &= not shares_tip
-        if self._follower.heads_only or not (shares_tip or self._rules.protocol.tallies):
-            return
-        if unknown := tuple(id_ for id_ in status.open if id_ not in self._pool.entries):
-            self._send(peer_id, Want(candidates=unknown))
-        for head_id in self._branches.hear(status):
-            self._send(peer_id, Want(head=head_id, depth=SUFFIX))
-
-    def _receive(self, now: float, peer_id: str, records: Records) -> None:
-        for amendment in records.amendments:
-            self._amend(now, amendment)
-        for head in reversed(records.heads):
-            self._meet_head(now, head)
-        for candidate in records.candidates:
-            self._meet_candidate(now, candidate)
-        for presence in records.presences or ():
-            self._presences.add(presence)
-        newest = records.heads[0].head if records.heads else None
-        if newest and self._validator.amendments.binding(newest) is None:
-            self._ask_for_amendments(peer_id, newest.amendments)
-        elif newest and newest.id in self._follower.tree.known and self._rules.prefers(newest, self._tip):
-            self._ask_for_ancestors(peer_id, newest)
-
-    def _meet_head(self, now: float, signed: SignedHead) -> None:
-        head = signed.head
-        if head.id in self._follower.tree.known or self._validator.amendments.binding(head) is None:
-            return  # its amendments are asked for, and then the next status brings this head again
-        try:
-            self._validator.check_signers(signed)
-        except Refusal as refusal:
-            self._blame(now, signed.proposer, refusal)
-            return
-        self._follower.learn(signed)
-        if self._tip and head.parent in (self._tip.id, self._tip.parent):
-            for candidate in signed.candidates:
-                self._meet_candidate(now, candidate)
-
-    def _meet_candidate(self, now: float, signed: SignedCandidate) -> None:
-        candidate, tip = signed.candidate, self._tip
-        if candidate.id in self._pool.entries or tip is None or not within_reach(candidate, tip):
-            return
-        is_behind = candidate.start.round > tip.round + 1 and self._follower.is_behind(now)
-        if is_behind or tip.has_counted(candidate):
-            return
-        if self._rules.revoked.cover(signed.credential) or self._faults[candidate.author].quarantined(now):
-            self._pool.add(now, signed, Stage.REFUSED)
-            return
-        try:
-            self._validator.screen(candidate)
-        except Refusal as refusal:
-            self._refuse(now, signed, refusal)
-            return
-        pulls = not (self._disk_failed or self._follower.heads_only)
-        if pulls and self._pool.add(now, signed, Stage.FETCHING):
-            self._out.append(actions.FetchJob(signed, self._timeouts.patience_s))
+    # What the owner, the learner and the jobs bring
 
     def _amend(self, now: float, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
         if not self._validator.amend(signed.amendment):
             return
-        self._out.append(actions.Amend(signed))
+        self._outbox.put(actions.Amend(signed))
         self._status_at = -NEVER
         self._follower.reconsider()
         if self._set_pace() or signed.amendment.window:
@@ -322,24 +259,16 @@ class Machine:
         if rollback:
             self._follower.learn(rollback).held = True
 
-    # What the learner and the jobs bring
-
     def _take_cut(self, now: float, order: int, signed: SignedCandidate | None) -> None:
         self._timeouts.note(cut_s=self._cut_timer.answered(now, order))
         in_reach = signed and self._tip and within_reach(signed.candidate, self._tip)
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
-            self._out.append(actions.Announce(Records(candidates=(signed,))))
+            self._outbox.put(actions.Announce(Records(candidates=(signed,))))
             self._status_at = -NEVER
         elif signed:
-            self._lose(signed.candidate)
+            self._give_up(signed.candidate)
         else:
-            self._own_work.note_loss("dropped")
-
-    def _lose(self, candidate: Candidate, cause: str | None = None) -> None:
-        if cause is None:
-            cause = "too_old" if self._tip and self._tip.epoch == candidate.start.epoch else "old_epoch"
-        self._own_work.note_loss(cause)
-        self._out.append(actions.WorkLost(candidate, cause))
+            self._outbox.own_work.note_loss("dropped")
 
     def _say_present(self, done_at: int | None) -> None:
         if (tip := self._tip) and self._rules.protocol.tallies:
@@ -349,20 +278,8 @@ class Machine:
             signed = self._signer.presence(presence)
             self._presences.add(signed)
             if done_at is not None:
-                self._out.append(actions.KeepDone(signed))
-            self._out.append(actions.Announce(Records(presences=(signed,))))
-
-    def _fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
-        entry = self._pool.entries.get(candidate_id)
-        if entry is None or entry.stage is not Stage.FETCHING:
-            return
-        if outcome is JobResult.OK:
-            self._pool.set_stage(candidate_id, Stage.HELD)
-            self._timeouts.note(transfer_s=now - entry.seen_at)
-        elif isinstance(outcome, Refusal):
-            self._refuse(now, entry.signed, outcome)
-        else:
-            self._pool.remove(candidate_id)
+                self._outbox.put(actions.KeepDone(signed))
+            self._outbox.put(actions.Announce(Records(presences=(signed,))))
 
     def _merged(self, now: float, result: tuple[ArtifactRef, ...] | Outcome) -> None:
         proposal, self._proposal = self._proposal, None
@@ -371,11 +288,11 @@ class Machine:
         if not self._tip or self._tip.id != self._proposed_on:
             return  # another head came meanwhile, and a rival would only cost everyone a merge
         if not isinstance(result, tuple):
-            self._remake_at = now + self._timeouts.patience_s
+            self._remaker.not_before = now + self._timeouts.patience_s
         if isinstance(result, BranchRefusal):
-            self._out += self._branches.refuse(result.head_id, result)
+            self._outbox.put(*self._branches.refuse(result.head_id, result))
         elif isinstance(result, Refusal):
-            self._refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
+            self._outbox.refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
         elif isinstance(result, JobResult):
             self._proposer.not_before = now + self._timeouts.takeover_s
         else:
@@ -391,7 +308,7 @@ class Machine:
 
     def _judge_heads(self, now: float) -> None:
         for proposer, refusal in self._follower.judge_heads():
-            self._blame(now, proposer, refusal)
+            self._outbox.blame(now, proposer, refusal)
 
     def _adopt(self, now: float, best: HeadEntry) -> None:
         head, old, tree = best.head, self._tip, self._follower.tree
@@ -399,30 +316,18 @@ class Machine:
             merged = {each.candidate.id for each in best.signed.candidates}
             for candidate_id, refusal in self._proposer.weighing(self._rules).left_out.items():
                 if candidate_id not in merged:
-                    self._refuse(now, self._pool.entries[candidate_id].signed, refusal)
+                    self._outbox.refuse(now, self._pool.entries[candidate_id].signed, refusal)
         old_id = old.id if old else None
         ancestors = tuple(takewhile(lambda known: known.head.id != old_id, tree.line(head.parent)))
         left = [tree.known[old.id].signed] if old and head.parent != old.id else []
         self._branches.move_to(head, left)
         displaced = tuple(each.id for each in self._branches.displaced)
-        self._out.append(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
+        self._outbox.put(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
         if head.id == self._proposed:
-            self._out.append(actions.Announce(Records(heads=(best.signed,))))
+            self._outbox.put(actions.Announce(Records(heads=(best.signed,))))
         if old:
-            self._note_own_work(old, [*reversed(ancestors), best])
+            self._outbox.own_work.note_move(old, [known.signed for known in (*reversed(ancestors), best)])
         self._move_to(now, head, cut_first=old is not None and self._cuts_first(now, old, head))
-
-    def _note_own_work(self, old: Head, line: list[HeadEntry]) -> None:
-        """`line` leads up to the new tip, from the old one if that is a known ancestor."""
-        head = line[-1].head
-        for known in line:
-            if known.head.round > old.round or known.head is head:
-                self._own_work.note_head(known.signed)
-        has_forked = line[0].head.parent != old.id and line[0].head.round <= old.round
-        if head.epoch != old.epoch:
-            self._own_work.note_loss("old_epoch", of_a_cut=False)
-        elif has_forked and head.parent != old.parent and not self._rules.protocol.tallies:
-            self._own_work.note_loss("lighter_branch", of_a_cut=False)
 
     def _cuts_first(self, now: float, old: Head, head: Head) -> bool:
         """So that the steps in hand go out with the head that they started from."""
@@ -449,29 +354,25 @@ class Machine:
             stopwatch.set_clock(now, head.clock_s or 0.0)
         self._follower.tip = head
         self._follower.reconsider()
-        self._adopted_at, self._status_at, self._cannot_remake = now, -NEVER, False
+        self._adopted_at, self._status_at, self._remaker.is_stuck = now, -NEVER, False
         in_step = self.state != "syncing" and old is not None and head.parent == old.id
         for candidate in self._pool.move_to(context, lambda each: in_step and each not in self._undelivered):
-            if candidate.author == self._me and not self._is_counted(candidate):
-                self._lose(candidate)
+            if candidate.author == self._me and not is_counted(
+                candidate, self._recent_heads(), self._branches.displaced
+            ):
+                self._give_up(candidate)
         self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours, self._presences)
 
-    def _is_counted(self, candidate: Candidate) -> bool:
-        heads = self._recent_heads()
-        if any(head.has_counted(candidate) for head in (heads[0], *self._branches.displaced)):
-            return True
-        return any(candidate.id in part.candidates for head in heads for part in head.contributions)
+    def _give_up(self, candidate: Candidate) -> None:
+        is_of_this_epoch = self._tip and self._tip.epoch == candidate.start.epoch
+        self._outbox.lose(candidate, "too_old" if is_of_this_epoch else "old_epoch")
 
     def _open_work(self) -> int:
         """This node's that could yet join the chain, as candidates or in a branch."""
-        branches = [head for head in self._branches.displaced if not self._branches.why_not(head.id)]
-        mine = (
-            each for each in self._pool.held_by(self._me) if not any(b.has_counted(each) for b in branches)
-        )
         if self._tip is None or not self._rules.protocol.tallies:
             return sum(candidate.work for candidate in self._pool.held_of(self._me))
-        in_branches = sum(head.counted.work_beyond(self._tip.counted).get(self._me, 0) for head in branches)
-        return in_branches + sum(each.work for each in mine if not self._tip.has_counted(each))
+        branches = [head for head in self._branches.displaced if not self._branches.why_not(head.id)]
+        return self._outbox.own_work.still_open(self._pool.held_by(self._me), self._tip, branches)
 
     def _set_pace(self) -> bool:
         """Returns whether the window has changed."""
@@ -500,7 +401,7 @@ class Machine:
         orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress)
         if orders != self._orders:
             self._orders = orders
-            self._out.append(orders)
+            self._outbox.put(orders)
         return state or "training"
 
     def _take_part(self, now: float, tip: Head) -> State | None:
@@ -545,7 +446,7 @@ class Machine:
         if self._follower.syncing(now):
             return "syncing"
         if not self._rules.reached(tip):
-            return "paused" if self._disk_failed else None
+            return "paused" if self._intake.disk_failed else None
         # A rival last head may be on its way, and the learner can load only one.
         settled_at = self._adopted_at + self._timeouts.takeover_s
         if now < settled_at:
@@ -564,7 +465,7 @@ class Machine:
             return False
         trainers = (status.trainer for _, status in self._neighbours.fresh(now) if status.trainer)
         is_owed = self._owes_cut(now) or any(trainer.owes_cut for trainer in trainers)
-        is_open = self._pool.is_fetching() or (bool(self._pool.held()) and not self._cannot_remake)
+        is_open = self._pool.is_fetching() or (bool(self._pool.held()) and not self._remaker.is_stuck)
         return is_owed or is_open or self._branches.is_waiting()
 
     def _owes_cut(self, now: float) -> bool:
@@ -592,29 +493,21 @@ class Machine:
     def _merge(self, proposal: Proposal) -> None:
         assert self._tip
         self._proposal, self._proposed_on = proposal, self._tip.id
-        self._out.append(actions.MergeJob(proposal.recipe))
+        self._outbox.put(actions.MergeJob(proposal.recipe))
 
     def _remake(self, now: float) -> None:
         """Work that comes after the last head, or a branch when nobody trains, goes into the tip itself."""
-        tip, tree = self._tip, self._follower.tree
-        if tip is None or not self._rules.protocol.tallies or self._proposal or now < self._remake_at:
+        if (
+            self._tip is None
+            or not self._rules.protocol.tallies
+            or self._proposal
+            or self._intake.disk_failed
+        ):
             return
-        is_over = self._rules.reached(tip)
         idle_s = _IDLE_ROUNDS * self._pace.round_s + self._timeouts.patience_s
-        if not (is_over or now > self._adopted_at + idle_s) or self._validator.opens_epoch(tip):
-            return
-        parent, signed = tree.known.get(tip.parent), tree.known[tip.id].signed
-        if not (parent and parent.held) or self._disk_failed or self._follower.expects_head(now):
-            return
-        context = tree.context(tip.parent)
-        candidates = [each.signed for each in self._pool.held()] if is_over else []
-        branches = self._branches.to_join(now, self._neighbours)
-        if not (candidates or branches):
-            return
-        if proposal := remake.remade(signed, context, self._validator.rules_of(tip), candidates, branches):
+        is_due = self._rules.reached(self._tip) or now > self._adopted_at + idle_s
+        if is_due and (proposal := self._remaker.proposal(now, self._tip)):
             self._merge(proposal)
-        else:
-            self._remake_at, self._cannot_remake = now + self._timeouts.status_s, True
 
     def _forecast(self, now: float) -> None:
         idle = self.state in ("training", "serving") and not (self._proposal or self._follower.jobs)
@@ -622,7 +515,7 @@ class Machine:
             return
         branches = self._branches.to_join(now, self._neighbours)
         if recipe := self._proposer.forecast(now, self._rules, self._excused(now), branches):
-            self._out.append(actions.ForecastJob(recipe))
+            self._outbox.put(actions.ForecastJob(recipe))
 
     def _tell_neighbours(self, now: float) -> None:
         is_responsive = self._cut_timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
@@ -631,8 +524,8 @@ class Machine:
             self._status_at, self._said_training = now + self._timeouts.status_s, training
             status = self._status(now, training)
             for peer_id in self._neighbours:
-                notice = self._faults[peer_id].notice(now)
-                self._send(peer_id, status.replace(notice=notice) if notice else status)
+                notice = self._outbox.faults[peer_id].notice(now)
+                self._outbox.send(peer_id, status.replace(notice=notice) if notice else status)
         self.wake_at = min(self.wake_at, self._status_at)
 
     def _status(self, now: float, training: bool) -> Status:
@@ -655,7 +548,7 @@ class Machine:
         )
 
     def _excused(self, now: float) -> set[str]:
-        excused = {peer_id for peer_id, faults in self._faults.items() if faults.quarantined(now)}
+        excused = {peer_id for peer_id, faults in self._outbox.faults.items() if faults.quarantined(now)}
         if not self._cut_timer.responsive(now, self._timeouts.grace_s):
             excused.add(self._me)
         return excused | self._rules.revoked.peers
@@ -663,28 +556,3 @@ class Machine:
     def _recent_heads(self) -> tuple[Head, ...]:
         line = self._follower.tree.line(self._tip.id) if self._tip else ()
         return tuple(known.head for known in islice(line, SUFFIX))
-
-    def _refuse(self, now: float, signed: SignedCandidate, refusal: Refusal) -> None:
-        self._pool.add(now, signed, Stage.REFUSED)
-        self._blame(now, signed.candidate.author, refusal)
-        if signed.candidate.author == self._me:
-            self._lose(signed.candidate, refusal.reason)
-
-    def _blame(self, now: float, peer_id: str, refusal: Refusal) -> None:
-        self._faults.note(now, peer_id, refusal, self._timeouts.memory_s)
-        self._out.append(actions.Refused(peer_id, refusal))
-
-    def _ask_for_amendments(self, peer_id: str, theirs: int) -> None:
-        after = self._rules.amendments
-        if self._rules.protocol.chains_amendments:  # from before where a rival line may have parted
-            self._send(peer_id, Want(amendments_after=max(0, min(after, theirs) - MAX_AMENDMENTS // 2)))
-        elif theirs > after:
-            self._send(peer_id, Want(amendments_after=after))
-
-    def _ask_for_ancestors(self, peer_id: str, head: Head | TipSummary) -> None:
-        if gap := self._follower.tree.gap(head.id):
-            just_one = gap == head.id and self._tip is not None and head.round == self._tip.round + 1
-            self._send(peer_id, Want(head=gap, depth=1 if just_one else SUFFIX))
-
-    def _send(self, peer_id: str, message: Status | Want) -> None:
-        self._out.append(actions.Send(peer_id, message))

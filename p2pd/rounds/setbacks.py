@@ -1,9 +1,11 @@
 """What has become of this node's own work, where that is less than all of it counting in full."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from p2pd.core.records import SignedHead
+from p2pd.core.records import Candidate, Head, SignedHead
+from p2pd.rounds.protocols import PROTOCOLS
 from p2pd.rounds.tree import SUFFIX
 
 
@@ -26,6 +28,13 @@ class Setbacks(NamedTuple):
     rounds_since_loss: int
 
 
+def is_counted(candidate: Candidate, recent: Sequence[Head], displaced: Sequence[Head]) -> bool:
+    """`recent` is the tip and its ancestors, newest first."""
+    if any(head.has_counted(candidate) for head in (recent[0], *displaced)):
+        return True
+    return any(candidate.id in part.candidates for head in recent for part in head.contributions)
+
+
 class OwnWork:
     """Owns the account of this node's setbacks."""
 
@@ -43,7 +52,25 @@ class OwnWork:
         self._lost_cuts += of_a_cut
         self._last_loss, self._rounds_since_loss = cause, 0
 
-    def note_head(self, signed: SignedHead) -> None:
+    def still_open(self, held: Sequence[Candidate], tip: Head, branches: Sequence[Head]) -> int:
+        """The work in these candidates and branches that the tip has not counted."""
+        in_branches = sum(head.counted.work_beyond(tip.counted).get(self._own_id, 0) for head in branches)
+        uncounted = (each for each in held if not any(head.has_counted(each) for head in (tip, *branches)))
+        return in_branches + sum(each.work for each in uncounted)
+
+    def note_move(self, old: Head, line: Sequence[SignedHead]) -> None:
+        """`line` leads up to the new tip, from the old one if that is a known ancestor."""
+        first, head = line[0].head, line[-1].head
+        for signed in line:
+            if signed.head.round > old.round or signed.head is head:
+                self._note_head(signed)
+        has_forked = first.parent != old.id and first.round <= old.round
+        if head.epoch != old.epoch:
+            self.note_loss("old_epoch", of_a_cut=False)
+        elif has_forked and head.parent != old.parent and not PROTOCOLS[head.version].tallies:
+            self.note_loss("lighter_branch", of_a_cut=False)
+
+    def _note_head(self, signed: SignedHead) -> None:
         self._rounds_since_loss += 1
         own = {
             each.candidate.id: each.candidate

@@ -82,7 +82,7 @@ class Merger:
         path, parent = self._artifacts.path, recipe.parent
         deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
         terms = [
-            Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale)
+            Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale, part.author)
             for part in recipe.contributions
         ]
         outer_step(

@@ -1,44 +1,15 @@
 """Stories that show the round protocol's rules, one each. A window is 10 s of virtual time."""
 
 import pickle
-from itertools import pairwise
 
 import pytest
 
 from p2pd.core.holds import Holds
-from p2pd.rounds.ranking import Ranking
 from p2pd.rounds.weighing import MAX_BACKLOG, NORM_CAP, WORK_CAP
 from tests.simulation import proposers, records
 from tests.simulation.network import Port
+from tests.simulation.stories import authors, chain, merged, next_proposer, round_times_s, steady
 from tests.simulation.world import World
-
-
-def steady(size, **settings):
-    world = World(size, **settings).start()
-    world.until_round(3)
-    return world
-
-
-def chain(host):
-    return host.world.referee.chain(host.tip)
-
-
-def merged(host):
-    return {each.candidate.id for signed in chain(host) for each in signed.candidates}
-
-
-def authors(signed):
-    return {part.author for part in signed.head.contributions}
-
-
-def next_proposer(world):
-    return world.by_id[Ranking(world.hosts[0].ledger.signed_tip).first(1)[0]]
-
-
-def round_times_s(host, first, last):
-    """How long each of these rounds took."""
-    at = {head.round: time for time, head in reversed(host.adoptions)}
-    return [after - before for before, after in pairwise(at[n] for n in range(first - 1, last + 1))]
 
 
 def test_a_calm_swarm_merges_all_work_and_never_forks():
@@ -126,8 +97,8 @@ def test_both_sides_of_a_partition_train_and_the_lighter_adopts_the_heavier():
     assert lighter.id not in on_chain
 
 
-def test_work_that_can_no_longer_be_merged_is_reported_as_lost():
-    world = steady(3)
+def test_work_that_protocol_1_can_no_longer_merge_is_reported_as_lost():
+    world = steady(3, protocol=1)
     lone, rest = world.hosts[0], world.hosts[1:]
     world.network.cut([lone], rest)
     world.until_round(5)

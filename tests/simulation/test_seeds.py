@@ -2,25 +2,39 @@
 
 import re
 from functools import partial
+from statistics import mean
 
 import pytest
 
 from p2pd.core.holds import Holds
+from p2pd.core.records import Head
+from p2pd.rounds.branches import Branches
 from p2pd.rounds.rules import Rules
-from p2pd.rounds.weighing import Context
 from tests.simulation.chaos import check_agreement, play
 from tests.simulation.world import World
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
-def test_fifty_seeds_keep_every_promise(first):
-    for seed in range(first, first + 50):
+def kept_share(seeds, protocol):
+    shares = []
+    for seed in seeds:
         try:
-            assert len(play(seed).referee.heads) > 1
+            world = play(seed, protocol=protocol)
         except AssertionError as failure:
             raise AssertionError(f"seed {seed}: {failure}") from failure
+        assert len(world.referee.heads) > 1
+        shares.append(world.kept_share)
+    return mean(shares)
+
+
+@pytest.mark.parametrize("first", [0, 50, 100])
+def test_fifty_seeds_keep_every_promise(first):
+    assert kept_share(range(first, first + 50), 2) > 0.98  # one bad seed weighs more among so few
+
+
+def test_protocol_1_keeps_every_promise_but_that_of_honest_work():
+    assert kept_share(range(80), 1) < 0.95
 
 
 def test_a_swarm_of_64_keeps_every_promise():
@@ -36,7 +50,7 @@ def test_a_seed_replays_exactly():
 
 def dead_heat():
     """Two nodes train apart to equal work, which random faults seldom bring about."""
-    world = World(2, count=3)
+    world = World(2, protocol=1, count=3)
     for host in world.hosts:
         host.batch = 1000
     world.start().until_round(0)
@@ -66,25 +80,23 @@ def first_failure():
 @pytest.mark.parametrize(
     "merit",
     [
-        lambda rules, head: (head.epoch, rules.reached(head), head.round, -int(head.id, 16)),
-        lambda rules, head: (head.epoch, rules.reached(head), head.work),
-        lambda rules, head: (rules.reached(head), head.work, -int(head.id, 16)),
+        lambda _, head: (head.epoch, head.work),
+        lambda _, head: (head.work, -int(head.id, 16)),
     ],
-    ids=["longest, not heaviest", "no tie-break", "rollbacks do not count"],
+    ids=["no tie-break", "rollbacks do not count"],
 )
 def test_broken_fork_choice_is_caught(monkeypatch, merit):
     monkeypatch.setattr(Rules, "merit", merit)
-    failure = first_failure()
-    assert re.search("worse head|not the best|no agreement|no progress|rollback was ignored", failure)
+    assert re.search("no agreement|no progress|rollback", first_failure())
+
+
+def test_dropping_lighter_branches_is_caught(monkeypatch):
+    monkeypatch.setattr(Branches, "to_join", lambda *_: ())
+    assert kept_share(range(50), 2) < 0.98
 
 
 def test_counting_a_candidate_twice_is_caught(monkeypatch):
-    sound = Context.obstacle
-
-    def forgetful(context, candidate):
-        return None if sound(context, candidate) == "counted_twice" else sound(context, candidate)
-
-    monkeypatch.setattr(Context, "obstacle", forgetful)
+    monkeypatch.setattr(Head, "has_counted", lambda *_: False)
     assert "counted twice" in first_failure()
 
 

@@ -9,7 +9,7 @@ from p2pd.core.home import Home
 from p2pd.store.store import Store
 from tests.harness import PATIENCE_S, finish, until
 from tests.namespaces import support
-from tests.scripted_learner import held_out_loss
+from tests.scripted_learner import BATCH, drift, held_out_loss
 
 FAULTY = ("-m", "tests.swarm.faulty_daemon")
 
@@ -126,6 +126,18 @@ def with_harm(cluster, harms, *, sound=5, rounds=12, window="2s", trim=0.0):
     last = finish(good)
     first = good[0].heads()[0]["artifact"]
     return good, bad, [held_out_loss(good[0].artifact_file(each)) for each in (first, last["artifact"])]
+
+
+def one_fast_node(cluster, *, speed, slow, min_peers, rounds, window="1s"):
+    """Returns the nodes, the fast one first, and the share of its progress that the last head holds."""
+    settings = {"window": window, "count": rounds, "min_peers": min_peers}
+    plain_step = {"rule": "whitened", "root_ema": 1.0, "momentum": 0.0}  # which neither adds nor takes any
+    nodes = [cluster.found(rounds=settings, merge=plain_step).start(), *cluster.grow(slow)]
+    for node in nodes:
+        node.learn("--drift", 1e-3, "--speed", speed if node is nodes[0] else 1)
+    last = finish(nodes)
+    steps = last["work"]["cut"] / BATCH
+    return nodes, drift(nodes[0].artifact_file(last["artifact"])) / (1e-3 * steps)
 
 
 def partition(internet, cluster, *, window_s, rounds_apart):

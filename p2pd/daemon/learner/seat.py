@@ -20,6 +20,7 @@ from p2pd.daemon.learner.rescue import CutRescuer
 from p2pd.daemon.learner.session import Session
 from p2pd.daemon.maintenance.repair import Repairer
 from p2pd.daemon.signer import Signer
+from p2pd.rounds.events import LearnerDone
 from p2pd.rounds.pace import UNMEASURED_WINDOW_S
 from p2pd.store.store import Store
 
@@ -67,6 +68,11 @@ class LearnerSeat:
 
     def note_error(self, text: str) -> None:
         self.last_error = text
+
+    async def say_done(self) -> None:
+        """For a script that has ended well without a word."""
+        async with self._seat:  # its last cut comes first
+            await self._driver.events.send(LearnerDone(self._store.ledger.next_offset()))
 
     def clear_if_free(self) -> None:
         """Remove what a learner that never attached has left."""

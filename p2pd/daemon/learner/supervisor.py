@@ -65,6 +65,8 @@ class Supervisor:
                 log.info(
                     "script ended", why="It exited with code 0, so only a raised budget starts it again."
                 )
+                if self._seat.was_taken and not self._run_is_over():
+                    await self._seat.say_done()
                 while not end.has_moved:
                     await trio.sleep(_WATCH_S)
                     self._note(end)

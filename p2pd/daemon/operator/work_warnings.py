@@ -10,6 +10,7 @@ from p2pd.rounds.view import View
 
 _OLD_LOSS_SHARE = 0.01  # a smaller loss is mentioned only while it is recent
 _LATE_SHARE = 1 / 3  # any node is a round late now and then
+_BEHIND_ROUNDS = 4
 _ABSENT_ROUNDS = 2
 _NAMES = 8
 _PROTOCOL_2 = "A run of protocol 2 would keep it."
@@ -31,7 +32,7 @@ _CAPS = {
 
 
 def about_own_work(view: View, work: WorkReport) -> list[str]:
-    return [*_lost(view, work), *_capped(view), *_late(view), *_not_joined(view)]
+    return [*_lost(view, work), *_capped(view), *_late(view), *_behind(view), *_not_joined(view)]
 
 
 def _lost(view: View, work: WorkReport) -> list[str]:
@@ -75,6 +76,22 @@ def _late(view: View) -> list[str]:
     return [
         f"{late:,} of this node's last {total:,} work came up to {max(rounds)} round(s) late,"
         f" and counts for less: {cause}, or have the owner raise `window`."
+    ]
+
+
+def _behind(view: View) -> list[str]:
+    """A node that cannot keep up sees its late work only in heads that it has not got yet."""
+    if view.tip is None or view.state != "syncing" or not view.open_work:
+        return []
+    tips = (status.tip for status in view.fresh_statuses.values() if status.tip)
+    behind = max((tip.round - view.tip.round for tip in tips if tip.epoch == view.tip.epoch), default=0)
+    if behind < _BEHIND_ROUNDS:
+        return []
+    outcome = "counts for less" if view.rules.protocol.tallies else "is lost"
+    return [
+        f"This node is {behind} rounds behind its peers, so {view.open_work:,} of its work comes late, and"
+        f" {outcome}. If that lasts, its downloads are slower than the rounds: raise its `download_limit`"
+        " or mend its line, or have the owner raise `window`."
     ]
 
 

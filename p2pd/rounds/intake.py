@@ -1,0 +1,135 @@
+"""Taking in what peers bring, and asking them for what is missing."""
+
+from dataclasses import dataclass
+
+from p2pd.core.errors import Refusal
+from p2pd.core.records import Head, SignedCandidate, SignedHead
+from p2pd.rounds import actions
+from p2pd.rounds.actions import JobResult, Outcome
+from p2pd.rounds.follower import Follower
+from p2pd.rounds.messages import MAX_AMENDMENTS, Records, Status, TipSummary, Want
+from p2pd.rounds.neighbours import Neighbour, Neighbours
+from p2pd.rounds.outbox import Outbox
+from p2pd.rounds.pool import Pool, Stage, within_reach
+from p2pd.rounds.presences import Presences
+from p2pd.rounds.rules import Rules
+from p2pd.rounds.timeouts import Timeouts
+from p2pd.rounds.tree import SUFFIX
+from p2pd.rounds.validity import Validator
+
+
+@dataclass
+class Intake:
+    """Screens records, and hands each to the part that owns its kind."""
+
+    _validator: Validator
+    _timeouts: Timeouts
+    _pool: Pool
+    _follower: Follower
+    _neighbours: Neighbours
+    _presences: Presences
+    _outbox: Outbox
+    disk_failed: bool = False  # then it pulls nothing
+
+    @property
+    def _rules(self) -> Rules:
+        return self._validator.rules
+
+    @property
+    def _tip(self) -> Head | None:
+        return self._follower.tip
+
+    def hear(self, now: float, peer_id: str, status: Status) -> None:
+        neighbour = self._neighbours.setdefault(peer_id, Neighbour())
+        neighbour.status, neighbour.fresh_until = status, now + self._timeouts.silence_s
+        amendments = self._validator.amendments
+        if status.amendments > len(amendments) or status.last_amendment not in amendments:
+            self._ask_for_amendments(peer_id, status.amendments)
+        for presence in status.presences or ():
+            self._presences.add(presence)
+        if status.tip and self._rules.prefers(status.tip, self._tip):
+            self._ask_for_ancestors(peer_id, status.tip)
+            return
+        shares_tip = bool(status.tip and self._tip and status.tip.id == self._tip.id)
+        neighbour.doubted &= not shares_tip
+        if self._follower.heads_only or not (shares_tip or self._rules.protocol.tallies):
+            return
+        if unknown := tuple(id_ for id_ in status.open if id_ not in self._pool.entries):
+            self._outbox.send(peer_id, Want(candidates=unknown))
+        for head_id in self._follower.branches.hear(status):
+            self._outbox.send(peer_id, Want(head=head_id, depth=SUFFIX))
+
+    def receive(self, now: float, peer_id: str, records: Records) -> None:
+        """All but its amendments, which come first and change more than this."""
+        for head in reversed(records.heads):
+            self._meet_head(now, head)
+        for candidate in records.candidates:
+            self._meet_candidate(now, candidate)
+        for presence in records.presences or ():
+            self._presences.add(presence)
+        newest = records.heads[0].head if records.heads else None
+        if newest and self._validator.amendments.binding(newest) is None:
+            self._ask_for_amendments(peer_id, newest.amendments)
+        elif newest and newest.id in self._follower.tree.known and self._rules.prefers(newest, self._tip):
+            self._ask_for_ancestors(peer_id, newest)
+
+    def _meet_head(self, now: float, signed: SignedHead) -> None:
+        head = signed.head
+        if head.id in self._follower.tree.known or self._validator.amendments.binding(head) is None:
+            return  # its amendments are asked for, and then the next status brings this head again
+        try:
+            self._validator.check_signers(signed)
+        except Refusal as refusal:
+            self._outbox.blame(now, signed.proposer, refusal)
+            return
+        self._follower.learn(signed)
+        if self._tip and head.parent in (self._tip.id, self._tip.parent):
+            for candidate in signed.candidates:
+                self._meet_candidate(now, candidate)
+
+    def _meet_candidate(self, now: float, signed: SignedCandidate) -> None:
+        candidate, tip = signed.candidate, self._tip
+        if candidate.id in self._pool.entries or tip is None or not within_reach(candidate, tip):
+            return
+        is_behind = candidate.start.round > tip.round + 1 and self._follower.is_behind(now)
+        if is_behind or tip.has_counted(candidate):
+            return
+        if self._rules.revoked.cover(signed.credential) or self._outbox.faults[candidate.author].quarantined(
+            now
+        ):
+            self._pool.add(now, signed, Stage.REFUSED)
+            return
+        try:
+            self._validator.screen(candidate)
+        except Refusal as refusal:
+            self._outbox.refuse(now, signed, refusal)
+            return
+        pulls = not (self.disk_failed or self._follower.heads_only)
+        if pulls and self._pool.add(now, signed, Stage.FETCHING):
+            self._outbox.put(actions.FetchJob(signed, self._timeouts.patience_s))
+
+    def fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
+        entry = self._pool.entries.get(candidate_id)
+        if entry is None or entry.stage is not Stage.FETCHING:
+            return
+        if outcome is JobResult.OK:
+            self._pool.set_stage(candidate_id, Stage.HELD)
+            self._timeouts.note(transfer_s=now - entry.seen_at)
+        elif isinstance(outcome, Refusal):
+            self._outbox.refuse(now, entry.signed, outcome)
+        else:
+            self._pool.remove(candidate_id)
+
+    def _ask_for_amendments(self, peer_id: str, theirs: int) -> None:
+        after = self._rules.amendments
+        if self._rules.protocol.chains_amendments:  # from before where a rival line may have parted
+            self._outbox.send(
+                peer_id, Want(amendments_after=max(0, min(after, theirs) - MAX_AMENDMENTS // 2))
+            )
+        elif theirs > after:
+            self._outbox.send(peer_id, Want(amendments_after=after))
+
+    def _ask_for_ancestors(self, peer_id: str, head: Head | TipSummary) -> None:
+        if gap := self._follower.tree.gap(head.id):
+            just_one = gap == head.id and self._tip is not None and head.round == self._tip.round + 1
+            self._outbox.send(peer_id, Want(head=gap, depth=1 if just_one else SUFFIX))
