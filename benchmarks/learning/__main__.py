@@ -25,6 +25,8 @@ _PARTS: dict[str, Callable[[Report, Lab], None]] = {
     "same": lambda report, _: report.nothing_to_share(),
     "variations": lambda report, _: report.variations(),
     "rounds": lambda report, _: report.rounds(),
+    "late": lambda report, _: report.late_work(),
+    "partition": lambda report, _: report.partitions(),
     "gain": lambda report, _: report.gain_caps(),
     "alternate": lambda report, _: report.lora_errors(),
     "overhead": lambda _, lab: overhead.report(lab.corpus),

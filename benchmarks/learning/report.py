@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks.learning import virtual
 from benchmarks.learning.lab import RATES, Lab
 from benchmarks.learning.tables import header, listed, row
-from benchmarks.learning.trial import Method, Result, TaskName, Trial
+from benchmarks.learning.trial import Lateness, Method, Partition, Result, TaskName, Trial
 from p2pd.tensors import kernel
 
 Change = Callable[[Trial], Trial]
@@ -162,6 +162,25 @@ class Report:
             changes = {"round_steps": window + exchange, "exchange_steps": exchange}
             cells = (self._on_one_seed(self.tuned(task, "swarm").replace(**changes)) for task in TASKS)
             row(str(window), str(exchange), *cells)
+
+    def late_work(self) -> None:
+        """Two of four nodes are late, and each node has its own text."""
+        header("Task", "Rounds late", "Left out", "At `1 / (1 + rounds late)`", "At full weight")
+        for task, title in TASKS.items():
+            trial = self.tuned(task, "swarm").replace(reads="stretch")
+            for rounds in (2, 8):
+                lates = (Lateness(rounds=rounds, weight=each) for each in ("none", "discounted", "full"))
+                losses = (mean(self.losses(trial.replace(late=late))) for late in lates)
+                row(title, str(rounds), *(f"{loss:.3f}" for loss in losses))
+
+    def partitions(self) -> None:
+        """Two nodes and two are apart from half-way until nine tenths, and each node has its own text."""
+        header("Task", "One side wins", "The other wins", "Joined", "Never apart")
+        for task, title in TASKS.items():
+            trial = self.tuned(task, "swarm").replace(reads="stretch")
+            partitions = [Partition(start=0.5, end=0.9, winner=winner) for winner in (0, 1, None)]
+            losses = (mean(self.losses(trial.replace(partition=each))) for each in (*partitions, None))
+            row(title, *(f"{loss:.3f}" for loss in losses))
 
     def _on_one_seed(self, trial: Trial) -> str:
         alone, parallel = (self._lab.result(self.tuned(trial.task, method)).loss for method in _COMPARED[:2])

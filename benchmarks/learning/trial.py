@@ -22,6 +22,21 @@ Method = Literal["alone", "parallel", "parallel_muon", "swarm"]
 _DEFAULTS = RunFile(name="benchmark").shared()
 
 
+class Lateness(Record):
+    """Half of the nodes get each head so many rounds late, so their work comes as late."""
+
+    rounds: int
+    weight: Literal["discounted", "full", "none"] = "discounted"
+
+
+class Partition(Record):
+    """The two halves of the nodes are apart, in shares of the run."""
+
+    start: float
+    end: float
+    winner: Literal[0, 1] | None = None  # without one, the tips are joined
+
+
 class Trial(Record):
     task: TaskName
     method: Method = "swarm"
@@ -32,6 +47,8 @@ class Trial(Record):
     paces: tuple[int, ...] = (1, 1, 1, 1)  # ticks that each node needs for a step
     # What a node reads: a sample of all rows, one stretch of them, or the very batches that all others do.
     reads: Literal["sample", "stretch", "same"] = "sample"
+    late: Lateness | None = None
+    partition: Partition | None = None
     train: TrainSettings = _DEFAULTS.train
     merge: MergeSettings = _DEFAULTS.merge
     lora_errors: bool = False  # whether to measure them

@@ -1,12 +1,15 @@
 """Each method on a virtual clock, where a tick is one step of the fastest node.
 
-A swarm's tensors take the product's own way: `Replica` cuts and adopts, and `encode_delta` and `outer_step`
-work on files as in a daemon. No node fails or is late, so each weighs as much as its work.
+A swarm's tensors take the product's own way: `Replica` cuts and adopts, and `encode_delta`, `outer_step` and
+`weighted_mean` work on files as in a daemon. No node is capped, so each weighs as much as its work.
 """
 
 import math
+import shutil
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,11 +17,13 @@ from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
 from benchmarks.learning.tasks import Task
-from benchmarks.learning.trial import Learner, Result, Trial, batches
+from benchmarks.learning.trial import Lateness, Learner, Partition, Result, Trial, batches
+from p2pd.core.genesis import TensorSpec
 from p2pd.learner.model_state import describe, named_tensors
 from p2pd.learner.ranks import Ranks
 from p2pd.learner.replica import Replica
 from p2pd.tensors.exchange import Term, encode_delta, outer_step, write_weights
+from p2pd.tensors.joining import weighted_mean
 
 Weights = dict[str, Tensor]
 
@@ -86,12 +91,47 @@ class Node:
         return term
 
 
+class Chain:
+    """The weights and momentum of a tip."""
+
+    def __init__(self, trial: Trial, specs: Sequence[TensorSpec], folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self.files = [folder / "weights", folder / "momentum"]
+        self._trial, self._specs, self._folder = trial, specs, folder
+
+    def head(self) -> Weights:
+        return load(self.files[0].read_bytes())
+
+    def merge(self, terms: Sequence[Term]) -> None:
+        weights, momentum = self.files
+        drafts = {"weights_out": weights.with_suffix(".new"), "momentum_out": momentum.with_suffix(".new")}
+        carried = momentum if momentum.exists() else None
+        outer_step(weights, carried, terms, self._specs, self._trial.merge, threads=1, block=None, **drafts)
+        for draft in self._folder.glob("*.new"):
+            draft.replace(draft.with_suffix(""))
+
+    def fork(self) -> "Chain":
+        folder = self._folder.with_name("fork")
+        shutil.copytree(self._folder, folder)
+        return Chain(self._trial, self._specs, folder)
+
+    def join(self, other: "Chain") -> "Chain":
+        """Both sides have done equal work."""
+        trainable = [spec for spec in self._specs if spec.role == "trainable"]
+        for own, theirs, specs in zip(self.files, other.files, (self._specs, trainable), strict=True):
+            weighted_mean([(own, 1), (theirs, 1)], self._folder / "joined", specs)
+            (self._folder / "joined").replace(own)
+        return self
+
+
 def _in_rounds(trial: Trial, task: Task, measured: Sequence[int], folder: Path) -> Result:
     nodes = [Node(trial, task, index, folder) for index in range(len(trial.paces))]
-    first, tensors = nodes[0], named_tensors(nodes[0].model)
+    first, tensors, half = nodes[0], named_tensors(nodes[0].model), len(nodes) // 2
     head = {spec.path: tensors[spec.path].detach().clone() for spec in first.specs}
+    chains = [Chain(trial, first.specs, folder / "chain")]
     save_file(head, folder / "genesis")
-    write_weights(folder / "genesis", folder / "head0", first.specs)
+    write_weights(folder / "genesis", chains[0].files[0], first.specs)
+    older = deque([head], trial.late.rounds + 1 if trial.late else 1)
     curve, errors, delta_bytes = [], [], 0
     for round_ in range(trial.count):
         ticks = range(round_ * trial.round_steps, (round_ + 1) * trial.round_steps)
@@ -105,24 +145,39 @@ def _in_rounds(trial: Trial, task: Task, measured: Sequence[int], folder: Path) 
             deltas = [load(node.file(".cut").read_bytes()) for node in nodes]
             errors.append(lora_error(head, deltas, [term.weight for term in terms]))
         _train(trial, task, nodes, ticks[window:])
-        old, new = round_ % 2, 1 - round_ % 2
-        outer_step(
-            folder / f"head{old}",
-            folder / f"momentum{old}" if round_ else None,
-            terms,
-            first.specs,
-            trial.merge,
-            weights_out=folder / f"head{new}",
-            momentum_out=folder / f"momentum{new}",
-            threads=1,
-        )
-        head = load((folder / f"head{new}").read_bytes())
-        for node in nodes:
-            node.replica.adopt(head)
+        if trial.late:
+            terms[half:] = _discounted(terms[half:], trial.late, len(older) - 1)
+        chains = _merged(chains, terms, trial.partition, (round_ + 1) / trial.count)
+        head = chains[0].head()
+        older.append(head)
+        others_head = chains[1].head() if len(chains) > 1 else older[0]
+        for index, node in enumerate(nodes):
+            node.replica.adopt(head if index < half else others_head)
         if round_ + 1 in measured:
             with first.replica.visiting(head):
                 curve.append((float(first.learner.steps), task.held_out_loss(first.model)))
     return Result(curve=tuple(curve), received_bytes=float(delta_bytes), lora_errors=tuple(errors))
+
+
+def _discounted(terms: Sequence[Term], late: Lateness, rounds_late: int) -> list[Term]:
+    if late.weight == "none":
+        return []
+    divisor = 1 + rounds_late if late.weight == "discounted" else 1
+    return [replace(term, weight=term.weight / divisor) for term in terms]
+
+
+def _merged(
+    chains: list[Chain], terms: Sequence[Term], apart: Partition | None, progress: float
+) -> list[Chain]:
+    if apart is None or progress <= apart.start or (progress > apart.end and len(chains) == 1):
+        chains[0].merge(terms)
+        return chains
+    one, other = chains if len(chains) > 1 else (chains[0], chains[0].fork())
+    one.merge(terms[: len(terms) // 2])
+    other.merge(terms[len(terms) // 2 :])
+    if progress < apart.end:
+        return [one, other]
+    return [one.join(other) if apart.winner is None else (one, other)[apart.winner]]
 
 
 def _train(trial: Trial, task: Task, nodes: Sequence[Node], ticks: range) -> None:
