@@ -42,7 +42,7 @@ test-js: install
 	P2PD_JS_LIBP2P=$(JS_LIBP2P) $(BIN)/pytest -q tests/net/test_js_libp2p.py
 
 simulate: install
-	$(BIN)/python -m tests.simulation 0 10000
+	$(BIN)/python -m tests.simulation 0 10000 $(ARGS)
 
 soak: install test-tools
 	$(BIN)/python -m tests.soak $(ARGS)

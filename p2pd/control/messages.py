@@ -63,8 +63,6 @@ class WorkReport(Record):
     merged: int
     open: int
     lost: int
-    capped: int = 0  # of what is merged; this and the next are since the daemon started
-    late: int = 0
 
 
 class DiskReport(Record):
@@ -116,6 +114,8 @@ class StatusReport(Record):
     best_round: int | None = None
     best_eval_loss: float | None = None
     absent: tuple[str, ...] = ()
+    capped_work: int = 0  # of its own merged work; this and the next are since the daemon started
+    late_work: int = 0
     waiting_for: tuple[str, ...]
     timing: TimingReport | None
     learner: LearnerReport

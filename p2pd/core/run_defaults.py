@@ -20,10 +20,9 @@ def with_defaults(settings: RunSettings, protocol: Version) -> RunSettings:
         merge, train = _filled(merge, WHITENED_MERGE), _filled(train, WHITENED_TRAIN)
     else:
         merge = merge.replace(rule="mean")
-    rounds = _filled(rounds, {"max_weight": MAX_WEIGHT})
     # A count of rounds says how long the run is only while the window is known.
-    if rounds.count is None:
-        rounds = _filled(rounds, {"window": "auto"})
+    window = {} if rounds.count else {"window": "auto"}
+    rounds = _filled(rounds, {"max_weight": MAX_WEIGHT, **window})
     return settings.replace(train=train, rounds=rounds, merge=merge)
 
 

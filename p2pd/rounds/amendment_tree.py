@@ -12,6 +12,8 @@ from p2pd.core.membership import Revocations
 from p2pd.core.records import Amendment, Head
 from p2pd.rounds.rules import Rules
 
+_RECENT = 4  # amendments
+
 
 class AmendmentTree:
     """Owns every amendment that the node knows."""
@@ -61,10 +63,20 @@ class AmendmentTree:
         return rules if rules and rules.amendments == head.amendments else None
 
     def overruled(self) -> tuple[Amendment, ...]:
-        """Those of rival lines, until the owner has made two further amendments."""
+        """The recent ones of rival lines, until a later amendment has set the same things again."""
         if len(self) == self.senior.amendments:
             return ()
-        rivals, last = dict(self._amendments), self.senior.last_amendment
+        rivals, line, last = dict(self._amendments), [], self.senior.last_amendment
         while last:
-            last = rivals.pop(last).previous
-        return tuple(each for each in rivals.values() if each.number + 1 >= self.senior.amendments)
+            line.append(rivals.pop(last))
+            last = line[-1].previous
+        return tuple(
+            each
+            for each in rivals.values()
+            if each.number + _RECENT > len(line)
+            and not any(later.number > each.number and _sets(later) >= _sets(each) for later in line)
+        )
+
+
+def _sets(amendment: Amendment) -> set[str]:
+    return set(amendment.model_dump(exclude_none=True)) - {"previous"}

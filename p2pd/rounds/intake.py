@@ -6,10 +6,10 @@ from p2pd.core.errors import Refusal
 from p2pd.core.records import Head, SignedCandidate, SignedHead
 from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
+from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.follower import Follower
 from p2pd.rounds.messages import MAX_AMENDMENTS, Records, Status, TipSummary, Want
 from p2pd.rounds.neighbours import Neighbour, Neighbours
-from p2pd.rounds.outbox import Outbox
 from p2pd.rounds.pool import Pool, Stage, within_reach
 from p2pd.rounds.presences import Presences
 from p2pd.rounds.rules import Rules
@@ -28,7 +28,7 @@ class Intake:
     _follower: Follower
     _neighbours: Neighbours
     _presences: Presences
-    _outbox: Outbox
+    _decisions: Decisions
     disk_failed: bool = False  # then it pulls nothing
 
     @property
@@ -55,9 +55,9 @@ class Intake:
         if self._follower.heads_only or not (shares_tip or self._rules.protocol.tallies):
             return
         if unknown := tuple(id_ for id_ in status.open if id_ not in self._pool.entries):
-            self._outbox.send(peer_id, Want(candidates=unknown))
+            self._decisions.send(peer_id, Want(candidates=unknown))
         for head_id in self._follower.branches.hear(status):
-            self._outbox.send(peer_id, Want(head=head_id, depth=SUFFIX))
+            self._decisions.send(peer_id, Want(head=head_id, depth=SUFFIX))
 
     def receive(self, now: float, peer_id: str, records: Records) -> None:
         """All but its amendments, which come first and change more than this."""
@@ -80,7 +80,7 @@ class Intake:
         try:
             self._validator.check_signers(signed)
         except Refusal as refusal:
-            self._outbox.blame(now, signed.proposer, refusal)
+            self._decisions.blame(now, signed.proposer, refusal)
             return
         self._follower.learn(signed)
         if self._tip and head.parent in (self._tip.id, self._tip.parent):
@@ -94,19 +94,19 @@ class Intake:
         is_behind = candidate.start.round > tip.round + 1 and self._follower.is_behind(now)
         if is_behind or tip.has_counted(candidate):
             return
-        if self._rules.revoked.cover(signed.credential) or self._outbox.faults[candidate.author].quarantined(
-            now
-        ):
+        if self._rules.revoked.cover(signed.credential) or self._decisions.faults[
+            candidate.author
+        ].quarantined(now):
             self._pool.add(now, signed, Stage.REFUSED)
             return
         try:
             self._validator.screen(candidate)
         except Refusal as refusal:
-            self._outbox.refuse(now, signed, refusal)
+            self._decisions.refuse(now, signed, refusal)
             return
         pulls = not (self.disk_failed or self._follower.heads_only)
         if pulls and self._pool.add(now, signed, Stage.FETCHING):
-            self._outbox.put(actions.FetchJob(signed, self._timeouts.patience_s))
+            self._decisions.put(actions.FetchJob(signed, self._timeouts.patience_s))
 
     def fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
         entry = self._pool.entries.get(candidate_id)
@@ -116,20 +116,20 @@ class Intake:
             self._pool.set_stage(candidate_id, Stage.HELD)
             self._timeouts.note(transfer_s=now - entry.seen_at)
         elif isinstance(outcome, Refusal):
-            self._outbox.refuse(now, entry.signed, outcome)
+            self._decisions.refuse(now, entry.signed, outcome)
         else:
             self._pool.remove(candidate_id)
 
     def _ask_for_amendments(self, peer_id: str, theirs: int) -> None:
         after = self._rules.amendments
         if self._rules.protocol.chains_amendments:  # from before where a rival line may have parted
-            self._outbox.send(
+            self._decisions.send(
                 peer_id, Want(amendments_after=max(0, min(after, theirs) - MAX_AMENDMENTS // 2))
             )
         elif theirs > after:
-            self._outbox.send(peer_id, Want(amendments_after=after))
+            self._decisions.send(peer_id, Want(amendments_after=after))
 
     def _ask_for_ancestors(self, peer_id: str, head: Head | TipSummary) -> None:
         if gap := self._follower.tree.gap(head.id):
             just_one = gap == head.id and self._tip is not None and head.round == self._tip.round + 1
-            self._outbox.send(peer_id, Want(head=gap, depth=1 if just_one else SUFFIX))
+            self._decisions.send(peer_id, Want(head=gap, depth=1 if just_one else SUFFIX))

@@ -25,12 +25,12 @@ from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, Si
 from p2pd.rounds import actions, events, uplink
 from p2pd.rounds.actions import Action, JobResult, Outcome
 from p2pd.rounds.cut_timer import NEVER, CutTimer
+from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
 from p2pd.rounds.intake import Intake
 from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary
 from p2pd.rounds.neighbours import Neighbour, Neighbours
-from p2pd.rounds.outbox import Outbox
 from p2pd.rounds.pace import Stopwatch, reported_timing
 from p2pd.rounds.pool import MAX_PER_AUTHOR, Pool, Stage, within_reach
 from p2pd.rounds.presences import Presences
@@ -78,13 +78,13 @@ class Machine:
         self._pace = self._stopwatch.pace(self._rules.window)
         self._timeouts = Timeouts(self._pace.round_s)
         self._pool = Pool(holds)
-        self._outbox = Outbox(me, self._pool, self._timeouts)
+        self._decisions = Decisions(me, self._pool, self._timeouts)
         self._neighbours = Neighbours()
         self._follower = Follower(self._validator, self._timeouts, self._pool, self._neighbours, holds)
         self._branches = self._follower.branches
         self._presences = Presences()
         parts = self._validator, self._timeouts, self._pool, self._follower, self._neighbours
-        self._intake = Intake(*parts, self._presences, self._outbox)
+        self._intake = Intake(*parts, self._presences, self._decisions)
         self._remaker = Remaker(*parts)
         self._cut_timer = CutTimer()
         self._paused = self._said_training = False
@@ -140,7 +140,7 @@ class Machine:
             case events.PeerDisconnected(peer_id):
                 self._neighbours.pop(peer_id, None)
             case events.PeerRefused(peer_id, refusal):
-                self._outbox.blame(now, peer_id, refusal)
+                self._decisions.blame(now, peer_id, refusal)
             case events.OwnerAmended(signed, rollback):
                 self._amend(now, signed, rollback)
             case events.OperatorPaused(paused):
@@ -170,9 +170,9 @@ class Machine:
             case events.Followed(head_id, outcome):
                 proposer = self._follower.followed(now, head_id, outcome).proposer
                 if isinstance(outcome, Refusal):
-                    self._outbox.blame(now, proposer, outcome)
+                    self._decisions.blame(now, proposer, outcome)
             case events.BranchScreened(head_id, outcome):
-                self._outbox.put(*self._branches.screened(now, head_id, outcome))
+                self._decisions.put(*self._branches.screened(now, head_id, outcome))
                 if outcome is JobResult.OK:
                     self._status_at = -NEVER
             case events.FollowTimed(follow_s):
@@ -190,8 +190,8 @@ class Machine:
             self._judge_heads(now)
         follower.choose_heads_only(now, dials_only and not self._cut_timer.attached, self._adopted_at)
         if not disk_failed:
-            self._outbox.put(*follower.next_jobs(now))
-            self._outbox.put(*self._branches.next_actions(now, self._neighbours))
+            self._decisions.put(*follower.next_jobs(now))
+            self._decisions.put(*self._branches.next_actions(now, self._neighbours))
         outvoted = (known.refusal for known in follower.better if follower.outvoted(known, self._me))
         self._diverged = next(outvoted, None)
         self.wake_at = NEVER
@@ -201,7 +201,7 @@ class Machine:
         self._stopwatch.set_training(now, self.state == "training")
         self._forecast(now)
         self._tell_neighbours(now)
-        return self._outbox.take()
+        return self._decisions.take()
 
     def view(self, now: float) -> View:
         mine, fresh = self._pool.held_of(self._me), dict(self._neighbours.fresh(now))
@@ -221,7 +221,7 @@ class Machine:
             awaited=frozenset(awaited),
             statuses=MappingProxyType({id_: n.status for id_, n in self._neighbours.items() if n.status}),
             fresh_statuses=MappingProxyType(fresh),
-            faults=MappingProxyType(Faults(self._outbox.faults)),
+            faults=MappingProxyType(Faults(self._decisions.faults)),
             pace=self._pace,
             timing=self._stopwatch.timing(status.trainer for status in fresh.values() if status.trainer),
             clock_s=self._stopwatch.clock_s(now),
@@ -229,7 +229,7 @@ class Machine:
             takeover_s=self._timeouts.takeover_s,
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
             open_work=self._open_work(),
-            setbacks=self._outbox.own_work.setbacks(),
+            setbacks=self._decisions.own_work.setbacks(),
             displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
             overruled=self._validator.amendments.overruled(),
             handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
@@ -248,7 +248,7 @@ class Machine:
     def _amend(self, now: float, signed: SignedAmendment, rollback: SignedHead | None = None) -> None:
         if not self._validator.amend(signed.amendment):
             return
-        self._outbox.put(actions.Amend(signed))
+        self._decisions.put(actions.Amend(signed))
         self._status_at = -NEVER
         self._follower.reconsider()
         if self._set_pace() or signed.amendment.window:
@@ -263,12 +263,12 @@ class Machine:
         self._timeouts.note(cut_s=self._cut_timer.answered(now, order))
         in_reach = signed and self._tip and within_reach(signed.candidate, self._tip)
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
-            self._outbox.put(actions.Announce(Records(candidates=(signed,))))
+            self._decisions.put(actions.Announce(Records(candidates=(signed,))))
             self._status_at = -NEVER
         elif signed:
             self._give_up(signed.candidate)
         else:
-            self._outbox.own_work.note_loss("dropped")
+            self._decisions.own_work.note_loss("dropped")
 
     def _say_present(self, done_at: int | None) -> None:
         if (tip := self._tip) and self._rules.protocol.tallies:
@@ -278,8 +278,8 @@ class Machine:
             signed = self._signer.presence(presence)
             self._presences.add(signed)
             if done_at is not None:
-                self._outbox.put(actions.KeepDone(signed))
-            self._outbox.put(actions.Announce(Records(presences=(signed,))))
+                self._decisions.put(actions.KeepDone(signed))
+            self._decisions.put(actions.Announce(Records(presences=(signed,))))
 
     def _merged(self, now: float, result: tuple[ArtifactRef, ...] | Outcome) -> None:
         proposal, self._proposal = self._proposal, None
@@ -290,9 +290,9 @@ class Machine:
         if not isinstance(result, tuple):
             self._remaker.not_before = now + self._timeouts.patience_s
         if isinstance(result, BranchRefusal):
-            self._outbox.put(*self._branches.refuse(result.head_id, result))
+            self._decisions.put(*self._branches.refuse(result.head_id, result))
         elif isinstance(result, Refusal):
-            self._outbox.refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
+            self._decisions.refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
         elif isinstance(result, JobResult):
             self._proposer.not_before = now + self._timeouts.takeover_s
         else:
@@ -308,7 +308,7 @@ class Machine:
 
     def _judge_heads(self, now: float) -> None:
         for proposer, refusal in self._follower.judge_heads():
-            self._outbox.blame(now, proposer, refusal)
+            self._decisions.blame(now, proposer, refusal)
 
     def _adopt(self, now: float, best: HeadEntry) -> None:
         head, old, tree = best.head, self._tip, self._follower.tree
@@ -316,17 +316,17 @@ class Machine:
             merged = {each.candidate.id for each in best.signed.candidates}
             for candidate_id, refusal in self._proposer.weighing(self._rules).left_out.items():
                 if candidate_id not in merged:
-                    self._outbox.refuse(now, self._pool.entries[candidate_id].signed, refusal)
+                    self._decisions.refuse(now, self._pool.entries[candidate_id].signed, refusal)
         old_id = old.id if old else None
         ancestors = tuple(takewhile(lambda known: known.head.id != old_id, tree.line(head.parent)))
         left = [tree.known[old.id].signed] if old and head.parent != old.id else []
         self._branches.move_to(head, left)
         displaced = tuple(each.id for each in self._branches.displaced)
-        self._outbox.put(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
+        self._decisions.put(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
         if head.id == self._proposed:
-            self._outbox.put(actions.Announce(Records(heads=(best.signed,))))
+            self._decisions.put(actions.Announce(Records(heads=(best.signed,))))
         if old:
-            self._outbox.own_work.note_move(old, [known.signed for known in (*reversed(ancestors), best)])
+            self._decisions.own_work.note_move(old, [known.signed for known in (*reversed(ancestors), best)])
         self._move_to(now, head, cut_first=old is not None and self._cuts_first(now, old, head))
 
     def _cuts_first(self, now: float, old: Head, head: Head) -> bool:
@@ -365,14 +365,14 @@ class Machine:
 
     def _give_up(self, candidate: Candidate) -> None:
         is_of_this_epoch = self._tip and self._tip.epoch == candidate.start.epoch
-        self._outbox.lose(candidate, "too_old" if is_of_this_epoch else "old_epoch")
+        self._decisions.lose(candidate, "too_old" if is_of_this_epoch else "old_epoch")
 
     def _open_work(self) -> int:
         """This node's that could yet join the chain, as candidates or in a branch."""
         if self._tip is None or not self._rules.protocol.tallies:
             return sum(candidate.work for candidate in self._pool.held_of(self._me))
         branches = [head for head in self._branches.displaced if not self._branches.why_not(head.id)]
-        return self._outbox.own_work.still_open(self._pool.held_by(self._me), self._tip, branches)
+        return self._decisions.own_work.still_open(self._pool.held_by(self._me), self._tip, branches)
 
     def _set_pace(self) -> bool:
         """Returns whether the window has changed."""
@@ -401,7 +401,7 @@ class Machine:
         orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress)
         if orders != self._orders:
             self._orders = orders
-            self._outbox.put(orders)
+            self._decisions.put(orders)
         return state or "training"
 
     def _take_part(self, now: float, tip: Head) -> State | None:
@@ -493,7 +493,7 @@ class Machine:
     def _merge(self, proposal: Proposal) -> None:
         assert self._tip
         self._proposal, self._proposed_on = proposal, self._tip.id
-        self._outbox.put(actions.MergeJob(proposal.recipe))
+        self._decisions.put(actions.MergeJob(proposal.recipe))
 
     def _remake(self, now: float) -> None:
         """Work that comes after the last head, or a branch when nobody trains, goes into the tip itself."""
@@ -515,7 +515,7 @@ class Machine:
             return
         branches = self._branches.to_join(now, self._neighbours)
         if recipe := self._proposer.forecast(now, self._rules, self._excused(now), branches):
-            self._outbox.put(actions.ForecastJob(recipe))
+            self._decisions.put(actions.ForecastJob(recipe))
 
     def _tell_neighbours(self, now: float) -> None:
         is_responsive = self._cut_timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
@@ -524,8 +524,8 @@ class Machine:
             self._status_at, self._said_training = now + self._timeouts.status_s, training
             status = self._status(now, training)
             for peer_id in self._neighbours:
-                notice = self._outbox.faults[peer_id].notice(now)
-                self._outbox.send(peer_id, status.replace(notice=notice) if notice else status)
+                notice = self._decisions.faults[peer_id].notice(now)
+                self._decisions.send(peer_id, status.replace(notice=notice) if notice else status)
         self.wake_at = min(self.wake_at, self._status_at)
 
     def _status(self, now: float, training: bool) -> Status:
@@ -548,7 +548,7 @@ class Machine:
         )
 
     def _excused(self, now: float) -> set[str]:
-        excused = {peer_id for peer_id, faults in self._outbox.faults.items() if faults.quarantined(now)}
+        excused = {peer_id for peer_id, faults in self._decisions.faults.items() if faults.quarantined(now)}
         if not self._cut_timer.responsive(now, self._timeouts.grace_s):
             excused.add(self._me)
         return excused | self._rules.revoked.peers

@@ -146,11 +146,7 @@ class Ledger:
             for ancestor in ancestors:
                 self._insert_head(db, ancestor)
             self._adopt(db, signed)
-            db.execute("DELETE FROM facts WHERE name = 'displaced'")
-            if displaced:
-                db.execute(
-                    "INSERT INTO facts VALUES ('displaced', ?)", (_Displaced(heads=displaced).encode(),)
-                )
+            self._set_displaced(db, displaced)
 
     def displaced(self) -> list[SignedHead]:
         found = self.fact("displaced", _Displaced)
@@ -295,6 +291,11 @@ class Ledger:
         db.execute("DELETE FROM chain WHERE round > ?", (signed.head.round,))
         self._link(db, signed)
         self._link_ancestors(db, signed)
+
+    def _set_displaced(self, db: Connection, heads: tuple[str, ...]) -> None:
+        db.execute("DELETE FROM facts WHERE name = 'displaced'")
+        if heads:
+            db.execute("INSERT INTO facts VALUES ('displaced', ?)", (_Displaced(heads=heads).encode(),))
 
     def _link(self, db: Connection, signed: SignedHead) -> None:
         own = sum(s.candidate.work for s in signed.candidates if s.candidate.author == self._peer_id)

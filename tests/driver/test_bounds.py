@@ -63,7 +63,7 @@ def test_peers_cannot_pile_up_events_behind_a_commit_that_keeps_failing():
     world.until_round(others[0].tip.round + 20, others)
     assert stuck.tip.round == 3
     assert MAX_WAITING <= len(stuck.driver.events._waiting) < MAX_WAITING + 20
-    assert stuck.machine._out == []
+    assert stuck.machine._decisions.take() == []
 
     failing = False
     stuck.fill_disk(False)

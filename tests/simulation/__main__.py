@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
     seed: int
     peers: int
     heads: int
+    joins: int
     share: float  # of its work that the last head holds
     cpu_s: float
 
@@ -28,9 +29,9 @@ def attempt(size, protocol, seed):
     except Exception as error:  # noqa: BLE001 - listed, and the seed replays it with its traceback
         print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
         return None
-    return Outcome(
-        seed, len(world.hosts), len(world.referee.heads), world.kept_share, time.process_time() - started
-    )
+    heads = world.referee.heads.values()
+    joins = sum(bool(signed.branches) for signed in heads)
+    return Outcome(seed, len(world.hosts), len(heads), joins, world.kept_share, time.process_time() - started)
 
 
 def main():
@@ -58,7 +59,7 @@ def main():
     worst = ", ".join(f"{each.seed} ({each.share:.1%})" for each in sorted(passed, key=lambda o: o.share)[:5])
     print(
         f"{len(passed)} passed and {failed} failed, with up to {max(each.peers for each in passed)} peers"
-        f" and {sum(each.heads for each in passed)} heads in all,"
+        f" and {sum(each.heads for each in passed)} heads, {sum(each.joins for each in passed)} with a join,"
         f" in {sum(each.cpu_s for each in passed):.0f} s of CPU.\n"
         f"The last head holds {share:.2%} of the honest work, and under {PROMISED_SHARE:.0%} in"
         f" {sum(each.share < PROMISED_SHARE for each in passed)} seeds. The worst are {worst}."

@@ -92,7 +92,13 @@ def test_broken_fork_choice_is_caught(monkeypatch, merit):
 
 def test_dropping_lighter_branches_is_caught(monkeypatch):
     monkeypatch.setattr(Branches, "to_join", lambda *_: ())
-    assert kept_share(range(50), 2) < 0.98
+    world = World(3).start()
+    world.until_round(1)
+    world.network.cut(world.hosts[:1], world.hosts[1:])
+    world.until_round(30)
+    world.network.heal()
+    check_agreement(world)
+    assert world.kept_share < 0.9
 
 
 def test_counting_a_candidate_twice_is_caught(monkeypatch):

@@ -59,8 +59,10 @@ def test_lowering_min_peers_with_the_daemon_down_frees_a_waiting_run(cluster):
     assert owner.cli("amend", check=False).returncode == 2
 
 
-def test_two_amendments_under_one_number_are_reported_until_both_are_made_again(cluster):
-    (owner, other), _ = ordeals.training(cluster, 2, rounds={"window": "0.3s", "count": 3, "min_peers": 2})
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_two_amendments_under_one_number_are_reported_until_they_are_made_again(cluster, protocol):
+    rounds = {"window": "0.3s", "count": 3, "min_peers": 2}
+    (owner, other), _ = ordeals.training(cluster, 2, protocol=protocol, rounds=rounds)
     finish([owner, other])
     for node in (owner, other):
         node.stop()
@@ -68,8 +70,9 @@ def test_two_amendments_under_one_number_are_reported_until_both_are_made_again(
     other.cli("amend", "--window", "3s", "--owner-key", owner.home / "owner.key")
     for node in (owner, other):
         node.start()
-    for node in (owner, other):
-        node.wait(lambda status: "another amendment 1" in str(status["warnings"]), "the warning")
+    words = "another amendment 1" if protocol == 1 else "does not hold"
+    warned = [node.wait(lambda status: words in str(status["warnings"]), words) for node in (owner, other)]
+    assert len({status["timing"]["window_s"] for status in warned}) == (2 if protocol == 1 else 1)
 
     owner.cli("amend", "--window", "3s")
 

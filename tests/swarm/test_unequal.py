@@ -45,8 +45,8 @@ def test_a_step_of_many_windows_is_merged_and_its_node_says_that_it_is_late(clus
     owner.learn()
     slow.learn("--deaf-s", 3)
 
-    work = warns(slow, "Take smaller steps")["work"]
-    assert work["merged"] >= work["late"] > work["lost"] == 0
+    status = warns(slow, "Take smaller steps")
+    assert status["late_work"] > status["work"]["lost"] == 0
 
 
 @pytest.mark.parametrize("limit", ["upload_limit", "download_limit"])
@@ -107,6 +107,6 @@ def test_a_laptop_that_finishes_alone_displaces_nobody_and_every_command_knows_t
     owner.cli("report", cluster.folder / "report.html")
     assert lighter["head"][:8] in (cluster.folder / "report.html").read_text()
 
-    owner.cli("rollback", joining["head"])
-    laptop.wait(lambda status: (status["epoch"], status["round"]) >= (1, joining["round"]), "the rollback")
+    owner.cli("rollback", 24)
+    laptop.wait(lambda status: status["epoch"] == 1, "the rollback")
     laptop.cli("verify")

@@ -84,6 +84,8 @@ class StatusReporter:
             timing=_timing(view) if view else None,
             learner=self._learner(),
             work=work,
+            capped_work=view.setbacks.capped_work if view else 0,
+            late_work=view.setbacks.late_work if view else 0,
             transfers=tuple(
                 messages.TransferReport(
                     artifact=each.ref.id,
@@ -142,14 +144,7 @@ class StatusReporter:
     def _work(self, view: View | None) -> messages.WorkReport:
         cut, merged = self._ledger.own_work()
         open_ = view.open_work if view and view.state != "finished" else 0
-        return messages.WorkReport(
-            cut=cut,
-            merged=merged,
-            open=open_,
-            lost=max(0, cut - merged - open_),
-            capped=view.setbacks.capped_work if view else 0,
-            late=view.setbacks.late_work if view else 0,
-        )
+        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
 
     def _name_of(self, absent: AuthorTally) -> str:
         """With the name that it gave in the last head that holds a candidate of its own."""

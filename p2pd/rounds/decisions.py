@@ -11,7 +11,7 @@ from p2pd.rounds.setbacks import OwnWork
 from p2pd.rounds.timeouts import Timeouts
 
 
-class Outbox:
+class Decisions:
     """Owns the actions that wait for the driver. No fault or loss is booked without one that reports it."""
 
     def __init__(self, me: str, pool: Pool, timeouts: Timeouts) -> None:
