@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +15,9 @@ import tomli_w
 
 from p2pd.control import messages
 from p2pd.control.client import Client
-from p2pd.core.errors import DaemonDownError
+from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home
+from p2pd.store import shared_memory
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -207,6 +209,9 @@ class Cluster:
                 child.send_signal(signal.SIGKILL)
         for child in children:
             child.wait()
+        for node in self.nodes:
+            with contextlib.suppress(P2pdError):  # it never became a home
+                shutil.rmtree(shared_memory.folder_of(Home(node.home)), ignore_errors=True)
 
 
 def finish(nodes):

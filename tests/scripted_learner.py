@@ -64,7 +64,8 @@ def train(client, options):
     tip = local = reference = loss = None
     started = time.monotonic()
     served, work, sequence, steps = orders.cuts, 0, 0, 0
-    while not orders.finished:
+    last_round = orders.tip.round + options.rounds
+    while not orders.finished and orders.tip.round < last_round:
         if orders.cuts > served and work and orders.tip.epoch == tip.epoch:
             file = hand_over(description, (local - reference) * options.delta_times)
             claimed = work * options.work_times
@@ -98,6 +99,7 @@ def main():
     parser.add_argument(
         "--size", type=int, default=1024, help="values in the model, if this learner founds it"
     )
+    parser.add_argument("--rounds", type=float, default=float("inf"), help="leave after so many")
     parser.add_argument("--seed", type=int, default=None)
     parser.add_argument("--step-s", type=float, default=0.05)
     parser.add_argument("--deaf-s", type=float, default=0.0, help="more, which no order cuts short")

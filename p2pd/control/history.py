@@ -8,8 +8,8 @@ from p2pd.store.store import Store
 
 
 def heads_report(store: Store, request: GetHeads) -> HeadsReport:
-    held, chain = store.artifacts.lengths(), store.ledger.chain(request.limit, request.before_round)
-    reports = (_report(e, e.signed.head.weights.id in held, _joined(store, e.signed)) for e in chain)
+    held, chain = store.held_heads(), store.ledger.chain(request.limit, request.before_round)
+    reports = (_report(e, held(e.signed), _joined(store, e.signed)) for e in chain)
     return HeadsReport(heads=tuple(reports))
 
 

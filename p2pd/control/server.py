@@ -3,13 +3,14 @@
 import json
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 from pydantic import TypeAdapter, ValidationError
 
 from p2pd.control import wire
-from p2pd.control.callers import check_caller
+from p2pd.control.callers import caller_sees, check_caller
 from p2pd.core.canonical import Record, first_problem
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
@@ -26,6 +27,9 @@ class ControlConnection:
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
         self._buffer = bytearray()
+
+    def caller_sees(self, path: Path) -> bool:
+        return caller_sees(self._stream.socket, path)
 
     async def receive(self) -> dict[str, Any] | None:
         """The next request, or None once the client has left."""

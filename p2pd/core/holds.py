@@ -58,7 +58,11 @@ class Hold:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self._holds.release(self._refs)
+        self._refs = []
 
     def add(self, *refs: ArtifactRef) -> None:
         self._holds.take(refs)

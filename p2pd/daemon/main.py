@@ -44,10 +44,14 @@ from p2pd.daemon.revocation_proof import revocation_proof
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.settings import LiveSettings
 from p2pd.daemon.signer import Signer
+from p2pd.daemon.start_and_stop import replay_tip, sync_tip
 from p2pd.net.network import Network
+from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.merging import Merger
 from p2pd.store.screening import Screener
+from p2pd.store.shared_memory import SharedMemory
 from p2pd.store.store import Store
+from p2pd.store.working_files import WorkingFiles
 
 log = structlog.get_logger()
 
@@ -56,11 +60,21 @@ def run(home: Home) -> None:
     """Serve until SIGTERM or SIGINT."""
     home.identity()  # it has the home's version, so it is read first
     settings = LiveSettings(home)
-    with Store(home) as store, locked(home), closing(EventLog(store.events)) as event_log:
+    with (
+        Store(home) as store,
+        locked(home),
+        closing(EventLog(store.events)) as event_log,
+        closing(SharedMemory(home)) as memory,
+        store.artifacts.working_in(WorkingFiles(home.store_folder, memory)),
+        closing(Handover(home.handover_folder, store.artifacts, memory)) as handover,
+    ):
         logs.configure(settings.current.log_level, event_log.note)
         store.artifacts.recover()
+        merger = Merger(store.artifacts, store.ledger)
+        checkpoints = Checkpoints(store.artifacts, store.ledger, merger)
+        replay_tip(store, checkpoints)
         try:
-            trio.run(_serve, home, settings, store, event_log)
+            trio.run(_serve, home, settings, store, merger, checkpoints, handover, event_log)
         except BaseExceptionGroup as group:
             expected, bugs = group.split((P2pdError, OSError))
             if bugs or expected is None:
@@ -69,15 +83,23 @@ def run(home: Home) -> None:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             raise error from None
+        sync_tip(checkpoints)
         log.info("stopped")
 
 
-async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: EventLog) -> None:
+async def _serve(
+    home: Home,
+    settings: LiveSettings,
+    store: Store,
+    merger: Merger,
+    checkpoints: Checkpoints,
+    handover: Handover,
+    event_log: EventLog,
+) -> None:
     identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
     signer, notifier = Signer(key, identity.credential, lambda: settings.current.name), Notifier()
     network = Network(key, identity, settings.current, store)
     network.prove_revocations_with(partial(revocation_proof, ledger))
-    handover = Handover(home.handover_folder, artifacts)
 
     def reload() -> None:
         if settings.reload():
@@ -89,17 +111,25 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             runtime = Runtime(nursery)
             events = EventQueue(runtime)
             disk = DiskHealth(runtime, events.wake_driver)
-            merges = Merges(runtime, events, Merger(artifacts, ledger))
+            merges = Merges(runtime, events, merger)
             jobs = Jobs(runtime, events, store, disk, network, Screener(artifacts, ledger), merges)
             driver = Driver(
-                runtime, events, store, disk, network, MessageSender(network, settings), signer, jobs
+                runtime,
+                events,
+                store,
+                checkpoints,
+                disk,
+                network,
+                MessageSender(network, settings),
+                signer,
+                jobs,
             )
 
             backfill = Backfill(ledger, disk, network, driver)
             inbox = Inbox(ledger, network, driver, backfill)
 
             space = DiskSpace(home.path, artifacts, settings, disk)
-            pruner = Pruner(runtime, store, driver, space.pruning_budget)
+            pruner = Pruner(runtime, store, checkpoints, driver, space.pruning_budget)
             repairer = Repairer(store, disk, network, events, merges, pruner, handover)
 
             founder = Founder(home, store, driver, signer, handover)
@@ -137,7 +167,7 @@ async def _serve(home: Home, settings: LiveSettings, store: Store, event_log: Ev
             log.info("started", peer_id=identity.peer_id, addresses=network.addresses, home=str(home.path))
             notifier.send("READY=1")
             nursery.start_soon(notifier.beat, status.headline)
-            nursery.start_soon(maintain, driver.has_genesis, ledger, disk, space, pruner, repairer)
+            nursery.start_soon(maintain, driver, ledger, checkpoints, disk, space, pruner, repairer)
             nursery.start_soon(buffers.run, driver.has_genesis)
             for task in (driver.run, backfill.run, seat.rescue_cuts, supervisor.run, event_log.run):
                 nursery.start_soon(task)

@@ -97,12 +97,14 @@ class DaemonLink:
         request, before = self._seat
         self._daemon.close()
         self._client = Client(self.home)
-        if (genesis := self._client.call(Describe(), Description, _ATTACH_TIMEOUT_S).genesis) is None:
+        description = self._client.call(Describe(), Description, _ATTACH_TIMEOUT_S)
+        if description.genesis is None:
             return None
-        if genesis != before.genesis:
+        if description.genesis != before.genesis:
             raise P2pdError(
                 "wrong_run", f"{self.home.path} now holds another run.", "Start this script again."
             )
+        self._handover = Path(description.handover_folder)
         orders = self._heard(self._client.call(request, Orders, _ATTACH_TIMEOUT_S))
         for cut, file in self._uncommitted:
             self._send_again(cut, file)
@@ -152,9 +154,12 @@ class DaemonLink:
         except (OSError, SafetensorError) as error:
             with suppress(OSError):
                 path.unlink()
+            self._handover = (
+                self.home.handover_folder
+            )  # shared memory may be full, and the daemon looks in both
             raise P2pdError(
                 "handover_failed",
-                f"Cannot write to {self._handover}: {error}.",
+                f"Cannot write to {path.parent}: {error}.",
                 "Check permissions and free space.",
             ) from None
         return path.name

@@ -25,6 +25,6 @@ def commit(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -
         raise P2pdError("amendment_raced", "Another amendment came first.", "Try again.")
     if signed.amendment.rollback != (rollback.head.id if rollback else None):
         raise P2pdError("bad_rollback", "The head is not the one that the amendment names.")
-    if rollback and not store.artifacts.has(rollback.head.weights.id):
+    if rollback and not store.keep_weights(rollback.head.weights):
         raise P2pdError("not_held", "That head was pruned a moment ago.", "Choose another from `p2pd heads`.")
     store.ledger.add_amendment(signed, rollback)

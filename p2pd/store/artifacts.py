@@ -1,15 +1,19 @@
 """Artifact files. Each is one ordinary read-only file that appears by fsync and rename, then a commit.
 
+A running daemon also has *working* artifacts, which are not synced. A link stands in the place of each, and
+other processes do not count them as held.
+
 Every method blocks on the disk and may be called from any thread.
 """
 
 import errno
 import os
 import secrets
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -20,8 +24,10 @@ from p2pd.core.files import make_folder_durably, sync
 from p2pd.core.holds import Holds
 from p2pd.core.text import short
 from p2pd.store.database import Database
+from p2pd.store.working_files import WorkingFiles
 
 _CACHED_DESCRIPTORS = 64
+MIN_WORKING_BYTES = 128 << 10  # a smaller head costs the disk less than its record does
 
 
 def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
@@ -35,12 +41,22 @@ def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
     return data if blake3(data).hexdigest() == chunk.hash else None
 
 
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    path = folder / secrets.token_hex(8)
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
 class Artifacts:
     """Owns the store's folders, the `artifacts` and `chunks` tables, and the holds."""
 
     def __init__(self, folder: Path, database: Database) -> None:
         self.on_added: list[Callable[[], None]] = []  # called in the thread that added an artifact
         self.holds = Holds()
+        self._working: WorkingFiles | None = None
         self._db = database
         self._whole = folder / "artifacts"
         self._partial = folder / "partial"
@@ -59,10 +75,19 @@ class Artifacts:
     def has(self, artifact_id: str) -> bool:
         if artifact_id in self.holds.condemned:
             return False
+        return artifact_id in self._unsynced or self.is_durable(artifact_id)
+
+    def is_durable(self, artifact_id: str) -> bool:
+        if artifact_id in self.holds.condemned:
+            return False
         return self._db.value("SELECT 1 FROM artifacts WHERE id = ?", artifact_id) is not None
 
     def lengths(self) -> dict[str, int]:
+        """Of the durable ones."""
         return dict(self._db.rows("SELECT id, length FROM artifacts"))
+
+    def working_ids(self) -> set[str]:
+        return set(self._unsynced)
 
     def total_bytes(self) -> int:
         return self._db.value("SELECT sum(length) FROM artifacts") or 0
@@ -71,6 +96,8 @@ class Artifacts:
         """Of an artifact that is whole, or being downloaded."""
         if download := self._downloads.get(artifact_id):
             return download.descriptor
+        if working := self._unsynced.get(artifact_id):
+            return working
         with self._lock:
             if artifact_id not in self._descriptors:
                 record = self._db.value("SELECT descriptor FROM artifacts WHERE id = ?", artifact_id)
@@ -94,7 +121,7 @@ class Artifacts:
             return None
         data = _read_verified(self.path(artifact_id), *place)
         if data is None:
-            self._demote(artifact_id)
+            self.check(artifact_id)  # it may only have become durable at that moment
         return data
 
     def intact(self, artifact_id: str) -> bool:
@@ -137,36 +164,45 @@ class Artifacts:
             damaged, self._damaged = self._damaged, []
         return damaged
 
-    @contextmanager
-    def draft(self) -> Iterator[Path]:
+    def draft(self) -> AbstractContextManager[Path]:
         """A place to write a file for `add`. Whatever is left there afterwards is removed."""
-        path = self._drafts / secrets.token_hex(8)
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+        return _draft_in(self._drafts)
+
+    def working_draft(self, weights_bytes: int) -> AbstractContextManager[Path]:
+        """As `draft`, for a file that need not be durable, in a run whose weights are this large."""
+        if self._working and weights_bytes >= MIN_WORKING_BYTES:
+            return _draft_in(self._working.folder(weights_bytes))
+        return self.draft()
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """As `draft`, for a file that is not added. A user who may only read the store gets one too."""
+    def scratch(self, weights_bytes: int) -> Iterator[Path]:
+        """As `working_draft`. A user who may only read the store gets one too."""
         if os.access(self._drafts, os.W_OK):
-            with self.draft() as path:
+            with self.working_draft(weights_bytes) as path:
                 yield path
         else:
             with tempfile.TemporaryDirectory(prefix="p2pd-") as folder:
                 yield Path(folder, "scratch")
 
     def add(self, path: Path, descriptor: Descriptor) -> None:
-        """Move a file on the same file system into the store. The caller vouches for the descriptor."""
-        path.chmod(0o444)
-        sync(path)
-        with self._names_lock:
-            path.replace(self.path(descriptor.id))
-            sync(self._whole)
-            self._record(descriptor)
-            self.holds.condemned.discard(descriptor.id)
+        """Move a draft, or a file on the same file system, into the store. The caller vouches for it."""
+        if self._working and self._working.has_draft(path):
+            self._add_working(self._working, path, descriptor)
+        else:
+            self._add_durable(path, descriptor)
         for notify in self.on_added:
             notify()
+
+    def make_durable(self, artifact_id: str) -> bool:
+        """The caller holds it. Returns False if it is missing or damaged."""
+        if self.is_durable(artifact_id):
+            return True
+        if not (self.check(artifact_id) and (descriptor := self.descriptor(artifact_id))):
+            return False
+        with self.draft() as draft:
+            shutil.copyfile(self.path(artifact_id), draft)
+            self._add_durable(draft, descriptor)
+        return True
 
     def remove(self, artifact_ids: set[str]) -> None:
         """Remove what `holds.condemn` returned, except what has been added again since."""
@@ -210,6 +246,7 @@ class Artifacts:
         for path in self._drafts.iterdir():
             path.unlink()
         lengths = self.lengths()
+        self._remove_links()
         for path in self._whole.iterdir():
             if path.name not in lengths:
                 path.replace(self._partial / path.name)
@@ -217,6 +254,51 @@ class Artifacts:
             path = self.path(artifact_id)
             if not path.exists() or path.stat().st_size != length:
                 self._demote(artifact_id)
+
+    @contextmanager
+    def working_in(self, files: WorkingFiles) -> Iterator[None]:
+        """For the daemon's life."""
+        self._working = files
+        try:
+            yield
+        finally:
+            self._working = None
+            files.close()
+            with suppress(OSError):  # the next daemon does that too
+                self._remove_links()
+
+    @property
+    def _unsynced(self) -> dict[str, Descriptor]:
+        return self._working.descriptors if self._working else {}
+
+    def _add_durable(self, path: Path, descriptor: Descriptor) -> None:
+        path.chmod(0o444)
+        sync(path)
+        with self._names_lock:
+            path.replace(self.path(descriptor.id))
+            sync(self._whole)
+            self._record(descriptor)
+            self.holds.condemned.discard(descriptor.id)
+            self._remove_working([descriptor.id])
+
+    def _add_working(self, working: WorkingFiles, path: Path, descriptor: Descriptor) -> None:
+        with self._names_lock:
+            self.holds.condemned.discard(descriptor.id)
+            if not self.has(descriptor.id):
+                link = self.path(descriptor.id)
+                link.unlink(missing_ok=True)
+                link.symlink_to(path.with_name(descriptor.id))
+                working.add(path, descriptor)
+
+    def _remove_working(self, artifact_ids: Collection[str]) -> None:
+        for artifact_id in artifact_ids:
+            if self._working:
+                self._working.remove(artifact_id)
+
+    def _remove_links(self) -> None:
+        for path in self._whole.iterdir():
+            if path.is_symlink() and not self.is_durable(path.name):
+                path.unlink()
 
     def _record(self, descriptor: Descriptor) -> None:
         with self._db.transaction() as db:
@@ -231,20 +313,24 @@ class Artifacts:
             self.path(artifact_id).unlink(missing_ok=True)
 
     def _forget(self, artifact_ids: Collection[str]) -> None:
+        durable = [(id_,) for id_ in artifact_ids if id_ not in self._unsynced]
+        self._remove_working(artifact_ids)
         with self._db.transaction() as db:
-            db.executemany("DELETE FROM artifacts WHERE id = ?", ((id_,) for id_ in artifact_ids))
+            db.executemany("DELETE FROM artifacts WHERE id = ?", durable)
         with self._lock:
             for artifact_id in artifact_ids:
                 self._descriptors.pop(artifact_id, None)
 
     def _demote(self, artifact_id: str) -> None:
         with self._names_lock:
+            working = self._unsynced.get(artifact_id)
             length = self._db.value("SELECT length FROM artifacts WHERE id = ?", artifact_id)
-            if length is None:
+            if (length := working.length if working else length) is None:
                 return  # pruned while it was being read
             self._forget([artifact_id])
             if self.path(artifact_id).exists():
                 self.path(artifact_id).replace(self._partial / artifact_id)
+            self._unlink([artifact_id])
         with self._lock:
             self._damaged.append(ArtifactRef(id=artifact_id, length=length))
 

@@ -105,6 +105,13 @@ class Ledger:
         record = self._db.value("SELECT record FROM heads WHERE id = ?", head_id)
         return SignedHead.decode(record) if record else None
 
+    def head_with(self, weights_id: str) -> SignedHead | None:
+        """The first that this node heard of. A rollback copies it."""
+        record = self._db.value(
+            "SELECT record FROM heads WHERE weights = ? ORDER BY rowid LIMIT 1", weights_id
+        )
+        return SignedHead.decode(record) if record else None
+
     def head_ids(self, prefix: str) -> list[str]:
         """At most two, which is enough to tell a unique prefix from an ambiguous one."""
         query = "SELECT id FROM heads WHERE id >= ? AND id < ? LIMIT 2"

@@ -1,13 +1,17 @@
 """Computing a head's artifacts from what the store holds."""
 
 import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 from p2pd.core.descriptor import ArtifactRef, Descriptor
-from p2pd.core.errors import BranchRefusal
+from p2pd.core.errors import BranchRefusal, Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe, join_of, join_reach
-from p2pd.core.records import Head, Join
+from p2pd.core.records import Head, Join, SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
 from p2pd.store.ledger import Ledger
@@ -25,15 +29,16 @@ class Merger:
     def __init__(self, artifacts: Artifacts, ledger: Ledger) -> None:
         self._artifacts = artifacts
         self._ledger = ledger
+        self.merge_s = 0.0  # that the last one took
 
     def compute(self, recipe: Recipe) -> Refs:
         """Nothing is stored."""
-        with self._artifacts.scratch() as weights, self._artifacts.scratch() as momentum:
+        with self._scratch() as weights, self._scratch() as momentum:
             return tuple(descriptor.ref for descriptor in self._merge(recipe, weights, momentum).values())
 
     def store(self, recipe: Recipe, hold: Hold, expected: Refs | None) -> Refs:
         """Store the result under `hold`, unless it differs from what is `expected`."""
-        with self._artifacts.draft() as weights, self._artifacts.draft() as momentum:
+        with self._scratch() as weights, self._scratch() as momentum:
             drafts = self._merge(recipe, weights, momentum)
             refs = tuple(descriptor.ref for descriptor in drafts.values())
             if expected is None or refs == expected:
@@ -41,6 +46,23 @@ class Merger:
                 for path, descriptor in drafts.items():
                     self._artifacts.add(path, descriptor)
             return refs
+
+    def replay(self, line: Sequence[SignedHead]) -> Iterator[tuple[SignedHead, dict[Path, Descriptor]]]:
+        """Each head after the first, with drafts of its artifacts. They last until the next has been made.
+
+        The caller may add a draft to the store. Raises `Refusal` if a head names other bytes.
+        """
+        made: dict[str, Path] = {}
+        with ExitStack() as stack:
+            pairs = [[stack.enter_context(self._scratch()) for _ in range(2)] for _ in range(2)]
+            for index, (parent, signed) in enumerate(pairwise(line)):
+                weights, momentum = pairs[index % 2]
+                drafts = self._merge(Recipe.of(signed, parent.head), weights, momentum, made)
+                if tuple(descriptor.ref for descriptor in drafts.values()) != signed.head.artifacts:
+                    found = short(drafts[weights].id)
+                    raise Refusal("wrong_merge", f"Round {signed.head.round} merges to artifact {found}.")
+                yield signed, drafts
+                made = {descriptor.id: path for path, descriptor in drafts.items() if path.exists()}
 
     def inputs_sound(self, recipe: Recipe) -> bool:
         """Re-hash every input, and set aside each that is damaged."""
@@ -52,6 +74,9 @@ class Merger:
         if (join := join_of(branch, tip.counted, tip.work)) and tip.travel:
             reach = join_reach(join, tip.travel, tip.work + join.work, tip.round)
             self._screen_join(self._artifacts.path(tip.weights.id), branch, join, reach)
+
+    def _scratch(self) -> AbstractContextManager[Path]:
+        return self._artifacts.scratch(self._ledger.run.genesis.weights.length)
 
     def _screen_join(self, weights: Path, branch: Head, join: Join, reach: float) -> None:
         manifest, genesis = self._ledger.run
@@ -72,14 +97,20 @@ class Merger:
             self._screen_join(weights, branch.head, join, recipe.reach(join))
             files = zip((weights, momentum), branch.head.artifacts, (specs, trainable), strict=False)
             for own, theirs, held in files:
-                with self._artifacts.scratch() as joined:
+                with self._scratch() as joined:
                     sides = [(own, join.own_work), (self._artifacts.path(theirs.id), join.work)]
                     weighted_mean(sides, joined, held)
                     shutil.move(joined, own)
 
-    def _merge(self, recipe: Recipe, weights: Path, momentum: Path) -> dict[Path, Descriptor]:
+    def _merge(
+        self, recipe: Recipe, weights: Path, momentum: Path, elsewhere: Mapping[str, Path] | None = None
+    ) -> dict[Path, Descriptor]:
         manifest, genesis = self._ledger.run
-        path, parent = self._artifacts.path, recipe.parent
+        parent, began = recipe.parent, time.monotonic()
+
+        def path(artifact_id: str) -> Path:
+            return (elsewhere or {}).get(artifact_id) or self._artifacts.path(artifact_id)
+
         deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
         terms = [
             Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale, part.author)
@@ -98,4 +129,5 @@ class Merger:
         drafts = {weights: describe(weights, kind=genesis.head_kind, schema_hash=genesis.schema_hash)}
         if manifest.settings.merge.momentum:
             drafts[momentum] = describe(momentum, kind="momentum", schema_hash=genesis.schema_hash)
+        self.merge_s = time.monotonic() - began
         return drafts

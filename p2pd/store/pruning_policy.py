@@ -1,11 +1,11 @@
 """Which artifacts a node keeps. Records are never pruned."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.records import SignedHead
 from p2pd.store.ledger import Ledger
+from p2pd.store.replay import merged_from
 
 RECENT_ROUNDS = 4
 MAX_LEASE_ROUNDS = 64
@@ -38,14 +38,13 @@ def milestones(tip_round: int) -> list[int]:
     return sorted(rounds, reverse=True)
 
 
-def _inputs(signed: SignedHead) -> list[ArtifactRef]:
-    """What it was merged from, besides its parent."""
-    joined = [ref for branch in signed.branches or () for ref in branch.head.artifacts]
-    return [each.candidate.delta for each in signed.candidates] + joined
+def retention(
+    ledger: Ledger, leases: Iterable[int], spare: Iterable[ArtifactRef] = (), working: Container[str] = ()
+) -> Retention:
+    """`leases` are the rounds that neighbours are catching up from, and `spare` is the previous log.
 
-
-def retention(ledger: Ledger, leases: Iterable[int]) -> Retention:
-    """`leases` are the rounds that neighbours are catching up from."""
+    An old head that is only `working` would cost memory, and can be replayed.
+    """
     genesis = ledger.run.genesis
     needed = [genesis.weights, *(file.artifact for file in genesis.base.files)]
     needed += [signed.head.weights for signed in ledger.pinned()]
@@ -57,13 +56,14 @@ def retention(ledger: Ledger, leases: Iterable[int]) -> Retention:
     tip = entry.signed.head
     recent = ledger.ancestry(tip.id, RECENT_ROUNDS + 1)
     # The tip's parent and candidates let a neighbour recompute it, and this node a rival of it.
-    needed += [*_inputs(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
+    needed += [*merged_from(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
     if leased := {round_ for round_ in leases if 0 <= tip.round - round_ <= MAX_LEASE_ROUNDS}:
         for signed in reversed(ledger.ancestry(tip.id, tip.round - min(leased) + 1)):
             wanted += signed.head.artifacts if signed.head.round in leased else ()
-            wanted += _inputs(signed)
+            wanted += merged_from(signed)
     for signed in recent:
-        wanted += [*signed.head.artifacts, *_inputs(signed)]
+        wanted += [ref for ref in signed.head.artifacts if ref.id not in working] + merged_from(signed)
+    wanted += spare
     # A node that was away, or was led onto another branch, keeps the nearest heads that it does have.
     stored = ledger.held_weights()
     for milestone in milestones(tip.round):

@@ -1,11 +1,13 @@
 """A home's ledger and artifacts, opened together. Commands may open them while the daemon runs."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.descriptor import ArtifactRef, Descriptor
+from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Home
 from p2pd.core.recipe import Recipe
@@ -15,6 +17,7 @@ from p2pd.store.artifacts import Artifacts
 from p2pd.store.database import Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
+from p2pd.store.replay import HeldHeads, replay_line
 
 HEAD_NAME = re.compile(r"tip|best|[0-9]+|[0-9a-fA-F]{6,64}")
 
@@ -27,6 +30,17 @@ class HeadFiles:
     signed: SignedHead
     weights: Path
     base: dict[str, Path]
+    descriptor: Descriptor  # of the weights
+    open_file: BinaryIO | None = None  # unless they are durable, all that keeps them from going
+
+    def __del__(self) -> None:
+        if self.open_file:
+            self.open_file.close()
+
+
+def _path_of(file: BinaryIO) -> Path:
+    """It holds even after the file has lost its name."""
+    return Path(f"/proc/self/fd/{file.fileno()}")
 
 
 class Store:
@@ -87,11 +101,26 @@ class Store:
         signed, signed_genesis = self.find_head(name), self.ledger.genesis()
         assert signed_genesis is not None, "no head is adopted before the genesis"
         genesis = signed_genesis.genesis
-        weights = self._sound_file(signed.head.weights.id, f"the weights of round {signed.head.round}")
         base = {
             str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files
         }
-        return HeadFiles(genesis, signed, weights, base)
+        weights_id = signed.head.weights.id
+        if not self.artifacts.is_durable(weights_id) and (found := self._open_unsynced(signed)):
+            file, described = found
+            return HeadFiles(genesis, signed, _path_of(file), base, described, file)
+        weights = self._sound_file(weights_id, f"the weights of round {signed.head.round}")
+        descriptor = self.artifacts.descriptor(weights_id)
+        assert descriptor is not None, "it has just been re-hashed"
+        return HeadFiles(genesis, signed, weights, base, descriptor)
+
+    def held_heads(self) -> HeldHeads:
+        return HeldHeads(self.ledger, set(self.artifacts.lengths()) | self.artifacts.working_ids())
+
+    def keep_weights(self, weights: ArtifactRef) -> bool:
+        """Make them durable if there is a way. The caller has the home's lock."""
+        from p2pd.store.checkpoints import keep_weights  # it loads numpy, which most commands never need
+
+        return keep_weights(self.artifacts, self.ledger, weights)
 
     def evict_last_round(self) -> None:
         """Free the cache that the tip's inputs fill, for the files of the round that is beginning.
@@ -102,6 +131,26 @@ class Store:
         if tip and (parent := self.ledger.head(tip.signed.head.parent)):
             for ref in Recipe.of(tip.signed, parent.head).inputs:
                 self.artifacts.evict(ref.id)
+
+    def _open_unsynced(self, signed: SignedHead) -> tuple[BinaryIO, Descriptor] | None:
+        """The running daemon's copy of a head's weights, or else a replay's."""
+        from p2pd.store.merging import Merger
+        from p2pd.tensors.chunking import describe
+
+        genesis, weights = self.ledger.run.genesis, signed.head.weights
+        with suppress(OSError, Refusal):
+            file = self.artifacts.path(weights.id).open("rb")
+            found = describe(_path_of(file), kind=genesis.head_kind, schema_hash=genesis.schema_hash)
+            if found.id == weights.id:
+                return file, found
+            file.close()
+        with suppress(FileNotFoundError):  # pruned meanwhile
+            line = replay_line(self.ledger, signed, self.artifacts.intact)
+            for made, drafts in Merger(self.artifacts, self.ledger).replay(line):
+                if made is signed:
+                    path, descriptor = next(iter(drafts.items()))
+                    return path.open("rb"), descriptor
+        return None
 
     def _sound_file(self, artifact_id: str, what: str) -> Path:
         if not self.artifacts.has(artifact_id):

@@ -32,7 +32,7 @@ def store(tmp_path):
 async def pruner(store, nursery):
     view = SimpleNamespace(fresh_statuses={"joiner": SimpleNamespace(lease=1)}, candidates=())
     driver = SimpleNamespace(view=lambda: view, events=SimpleNamespace(post=lambda _: None))
-    return Pruner(Runtime(nursery), store, driver, lambda: 10**9)
+    return Pruner(Runtime(nursery), store, SimpleNamespace(spare=()), driver, lambda: 10**9)
 
 
 def note_threads(monkeypatch, owner, name):
@@ -48,15 +48,15 @@ def note_threads(monkeypatch, owner, name):
 
 async def test_without_hard_links_a_head_is_copied_once_and_in_a_thread(store, tmp_path, monkeypatch):
     def no_links(*_):
-        raise PermissionError
+        raise PermissionError(errno.EPERM, "Operation not permitted")
 
     monkeypatch.setattr(os, "link", no_links)
     copies = note_threads(monkeypatch, shutil, "copyfile")
-    handover = Handover(tmp_path / "handover", store.artifacts)
+    handover = Handover(tmp_path / "handover", store.artifacts, SimpleNamespace(folder=None))
     head = FIRST.head.replace(weights=put(store, b"weights").ref)
 
     for _ in range(3):
-        assert (await handover.offer_head(head)).read_bytes() == b"weights"
+        assert (await handover.offer_head(head, handover.folder)).read_bytes() == b"weights"
     assert len(copies) == 1 and threading.current_thread() not in copies
 
 

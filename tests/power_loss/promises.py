@@ -10,6 +10,7 @@ from p2pd.cli.store.verify import audit
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 from p2pd.core.text import short
+from p2pd.store.replay import replay_line
 from p2pd.store.store import Store
 from tests.power_loss.disk import power_cuts, write_image
 from tests.power_loss.recorded_run import HOME
@@ -76,6 +77,5 @@ def _losses(store, promised, adopted):
     if tip is None or {short(tip.signed.head.id), short(tip.signed.head.parent)}.isdisjoint(last_or_later):
         yield f"Adopted head {last_or_later[0]} is lost."
         return
-    for ref in tip.signed.head.artifacts:
-        if not (store.artifacts.has(ref.id) and store.artifacts.intact(ref.id)):
-            yield f"The tip's artifact {short(ref.id)} is lost."
+    if not replay_line(store.ledger, tip.signed, store.artifacts.intact):  # the audit replays it
+        yield f"The tip's artifact {short(tip.signed.head.weights.id)} is lost."

@@ -8,6 +8,7 @@ import tomli_w
 
 from p2pd.control.messages import Done, Pause, Resume
 from p2pd.core.text import short
+from p2pd.store.artifacts import MIN_WORKING_BYTES
 from tests.harness import LOOPBACK, Cluster, until
 from tests.power_loss.recorder import Recorder, build_library
 
@@ -95,7 +96,7 @@ def _train_alone(founder, run_file):
     run_file.write_text(tomli_w.dumps({"name": "test", "rounds": {"window": "0.3s"}}))
     founder.make_home("init", run_file)
     founder.start()
-    learner = founder.node.learn()
+    learner = founder.node.learn("--size", MIN_WORKING_BYTES // 4)  # so that most heads are not synced
     founder.node.wait_round(TOO_FAR_TO_RECOMPUTE)
     learner.kill()
     founder.stop()

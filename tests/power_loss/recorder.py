@@ -90,7 +90,7 @@ class Recorder:
         names = cached[number] = {}
         for child in list(os.scandir(descriptor)):
             with suppress(FileNotFoundError):  # another thread has just removed it
-                if child.is_file() or child.is_dir():
+                if (child.is_file() or child.is_dir()) and not child.is_symlink():
                     names[child.name] = self._identify(child.name, descriptor)
         for entry in names.values():
             self._read(entry.number, cached)

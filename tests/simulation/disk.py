@@ -16,7 +16,11 @@ class Disk:
         self.full = False
         self.ledger = Ledger(self, host)
         self.artifacts = Artifacts(self)
+        self.checkpoints = SimpleNamespace(adopt=self.ledger.adopt, spare=())  # here every head is one
         self._host = host
+
+    def keep_weights(self, weights):
+        return self.artifacts.has(weights.id)
 
     def read(self):
         if self._host.driver:
@@ -43,6 +47,9 @@ class Artifacts:
     def lengths(self):
         self._disk.read()
         return dict.fromkeys(self.ids, 1)
+
+    def working_ids(self):
+        return set()
 
     def add(self, *refs):
         self._disk.write()

@@ -115,11 +115,11 @@ class Host:
         queue = EventQueue(runtime)
         health = self.health = DiskHealth(runtime, queue.wake_driver)
         jobs = Jobs(runtime, queue, disk, health, port, tensors, Merges(runtime, queue, tensors))
-        self.driver = WatchedDriver(runtime, queue, disk, health, port, port, signer, jobs)
+        self.driver = WatchedDriver(runtime, queue, disk, disk.checkpoints, health, port, port, signer, jobs)
         self.driver.host = self
         self.fill_disk(disk.full)
         runtime.spawn(self.driver.run)
-        runtime.spawn(self._maintain, Pruner(runtime, disk, self.driver, lambda: ROOMY))
+        runtime.spawn(self._maintain, Pruner(runtime, disk, disk.checkpoints, self.driver, lambda: ROOMY))
         for other in network.neighbours(self):
             self.post(events.PeerConnected(other.peer_id))
             other.post(events.PeerConnected(self.peer_id), network.latency_s())

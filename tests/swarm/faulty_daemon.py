@@ -24,7 +24,7 @@ from p2pd.store.artifacts import Artifacts, Download
 from p2pd.store.ledger import Ledger
 
 WRITERS = (
-    Artifacts.add,
+    Artifacts._add_durable,
     Artifacts._record,
     Artifacts._forget,
     Artifacts._unlink,

@@ -25,12 +25,13 @@ def adapters(
         if adapter is None:
             message = "This run trains every weight, and has no adapter."
             raise UsageError("no_adapter", message, "`p2pd heads` lists its heads.")
+        held = store.held_heads()
         records: list[dict[str, Any]] = [
             {
                 "round": head.round,
                 "head": head.id,
                 "artifact": head.weights.id,
-                "held": store.artifacts.has(head.weights.id),
+                "held": held(entry.signed),
                 "only_adapters": adapter.only_adapters,
                 "base_id": base.id,
                 "base_fingerprint": base.fingerprint,
@@ -40,7 +41,7 @@ def adapters(
                 "model_size_bytes": base.length + head.weights.length,
                 "authors": sorted({part.author for part in head.contributions}),
             }
-            for head in (entry.signed.head for entry in store.ledger.chain(limit))
+            for entry, head in ((each, each.signed.head) for each in store.ledger.chain(limit))
         ]
     if as_json:
         print_json(records)

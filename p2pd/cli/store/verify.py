@@ -13,6 +13,7 @@ from p2pd.core.text import short
 from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, Context
 from p2pd.store.merging import Merger
+from p2pd.store.replay import replay_line
 from p2pd.store.store import Store
 
 
@@ -69,10 +70,27 @@ def _check_chain(store: Store, manifest: Manifest, genesis: Genesis, sound: set[
                 f"Round {signed.head.round} is invalid ({refusal.reason}). {refusal.message}"
             )
         result.heads += 1
-    now = store.ledger.tip()
-    for ref in tip.signed.head.artifacts:
-        if now == tip and ref.id not in sound and not store.artifacts.has(ref.id):
-            result.problems.append(f"The tip's artifact {short(ref.id)} is not held.")
+    _check_log(store, tip.signed, merger, sound, result)
+
+
+def _check_log(store: Store, tip: SignedHead, merger: Merger, sound: set[str], result: Audit) -> None:
+    """The tip must be on the disk, or follow from what is."""
+
+    def is_usable(artifact_id: str) -> bool:
+        return artifact_id in sound or store.artifacts.intact(artifact_id)  # it may have come since
+
+    line = replay_line(store.ledger, tip, is_usable)
+    try:
+        # The first of these has been recomputed already, since its parent is durable.
+        result.recomputed += max(0, len(list(merger.replay(line))) - 1)
+    except Refusal as refusal:
+        result.problems.append(f"The tip cannot be replayed ({refusal.reason}). {refusal.message}")
+    except FileNotFoundError:
+        return  # a checkpoint has been made meanwhile
+    if not line and (now := store.ledger.tip()) and now.signed == tip:
+        for ref in tip.head.artifacts:
+            if not store.artifacts.has(ref.id):
+                result.problems.append(f"The tip's artifact {short(ref.id)} is not held.")
 
 
 def _check_head(

@@ -42,14 +42,12 @@ def find(name: str, reader: Reader, home: Path | None) -> Subject:
     with store:
         files = store.head_files(name)
         head, genesis = files.signed.head, files.genesis
-        descriptor = store.artifacts.descriptor(head.weights.id)
-        assert descriptor is not None, "head_files has just re-hashed it"
         stored, formats = reader.file(files.weights)
         # A head's file holds each tensor once, and the genesis knows its other names.
         ties = {
             spec.path: spec.tied_to for spec in genesis.tensors if spec.tied_to and spec.tied_to in stored
         }
-        return Subject(f"round {head.round}", Loaded(Tensors(stored, ties), formats), files, descriptor)
+        return Subject(f"round {head.round}", Loaded(Tensors(stored, ties), formats), files, files.descriptor)
 
 
 def _descriptors(subject: Subject) -> dict[Path, Descriptor]:

@@ -21,6 +21,7 @@ from p2pd.rounds.messages import Records
 from p2pd.rounds.tree import SUFFIX
 from p2pd.rounds.view import View
 from p2pd.store import amendments
+from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.store import Store
 
 _DONE = "done"  # the ledger's name for this node's word that it is
@@ -36,6 +37,7 @@ class Driver:
     _runtime: Runtime
     events: EventQueue
     _store: Store
+    _checkpoints: Checkpoints
     _disk: DiskHealth
     _network: Network
     _sender: MessageSender
@@ -97,7 +99,7 @@ class Driver:
             line,
             ledger.candidates(0),
             artifacts.has,
-            ledger.displaced(),
+            [signed for signed in ledger.displaced() if artifacts.has(signed.head.weights.id)],
             ledger.fact(_DONE, SignedPresence),
         )
         self.has_genesis.set()
@@ -124,7 +126,7 @@ class Driver:
             case actions.Announce(records):
                 self._sender.announce(records)
             case actions.Adopt(signed, ancestors, displaced):
-                await self._disk.retry_write(ledger.adopt, signed, ancestors, displaced)
+                await self._disk.retry_write(self._checkpoints.adopt, signed, ancestors, displaced)
                 self._jobs.merges.drop_forecast()
                 self._disk.wake_maintenance.set()
                 log.info(

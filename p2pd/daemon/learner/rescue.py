@@ -51,7 +51,9 @@ class CutRescuer:
     async def _publish(self, note: CutNote) -> None:
         cut = note.cut
         try:
-            with self._store.artifacts.draft() as residual:
+            with self._store.artifacts.working_draft(
+                self._store.ledger.run.genesis.weights.length
+            ) as residual:
                 publisher = Publisher(self._store, self._driver, self._signer, note.attach_id, residual)
                 await publisher.publish(cut, self._handover.taken(cut.file), _NO_ORDER)
         except (P2pdError, OSError) as error:

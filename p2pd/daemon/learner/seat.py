@@ -1,6 +1,7 @@
 """The node's one seat for a learner: describing the run to it, and letting it attach."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 import trio
@@ -84,12 +85,12 @@ class LearnerSeat:
         """Whether the daemon is the one keeping the learner's files and reports waiting."""
         return self._founder.busy or self._disk.trouble is not None
 
-    async def describe(self, _request: Describe | Found, _connection: ControlConnection) -> Description:
+    async def describe(self, _request: Describe | Found, connection: ControlConnection) -> Description:
         manifest, ready = self._store.ledger.manifest(), self.ready
         return Description(
             peer_id=self._signer.peer_id,
             settings=_for_release_1(manifest.settings) if manifest else _UNKNOWN,
-            handover_folder=str(self._handover.folder),
+            handover_folder=str(self._folder_for(connection) if ready else self._handover.folder),
             may_found=self._founder.may_found,
             genesis=self._store.ledger.run.genesis if ready else None,
             base_folder=str(self._handover.base_folder) if ready else None,
@@ -112,10 +113,18 @@ class LearnerSeat:
             raise P2pdError("learner_attached", "This node already has a learner.", remedy)
         try:
             await self._rescuer.publish_left_cuts()
-            with self._store.artifacts.draft() as residual:
+            with self._store.artifacts.working_draft(
+                self._store.ledger.run.genesis.weights.length
+            ) as residual:
                 publisher = Publisher(self._store, self._driver, self._signer, request.attach_id, residual)
                 self.session = Session(
-                    self._store, self._disk, self._driver, self._handover, publisher, self.note_error
+                    self._store,
+                    self._disk,
+                    self._driver,
+                    self._handover,
+                    self._folder_for(connection),
+                    publisher,
+                    self.note_error,
                 )
                 self.was_taken = True
                 log.info("learner attached")
@@ -131,6 +140,11 @@ class LearnerSeat:
             self._handover.clear()  # before the next learner's task can run
             self._vacated.set()
             log.info("learner detached")
+
+    def _folder_for(self, connection: ControlConnection) -> Path:
+        """A learner in another container may share the home, and no memory."""
+        shared = self._handover.shared_folder(self._store.ledger.run.genesis.weights.length)
+        return shared if shared and connection.caller_sees(shared) else self._handover.folder
 
     def _check(self, request: Attach) -> None:
         if not self.ready:

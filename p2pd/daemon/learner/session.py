@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 import trio
@@ -34,6 +35,7 @@ class Session:
     _disk: DiskHealth
     _driver: Driver
     _handover: Handover
+    _folder: Path  # the hand-over folder that this learner was given
     _publisher: Publisher
     _on_error: Callable[[str], None]
 
@@ -69,7 +71,7 @@ class Session:
             if cuts != self._cuts_told:
                 await trio.to_thread.run_sync(self._store.evict_last_round)
             try:
-                weights = await self._handover.offer_head(orders.tip)
+                weights = await self._handover.offer_head(orders.tip, self._folder)
             except OSError as error:
                 self._disk.failed(error)
                 await trio.sleep(RETRY_S / 5)

@@ -6,6 +6,7 @@ from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.runtime import Runtime
 from p2pd.rounds.events import ArtifactsLost
 from p2pd.rounds.tree import SUFFIX
+from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.pruning_policy import retention
 from p2pd.store.store import Store
 
@@ -13,11 +14,19 @@ from p2pd.store.store import Store
 class Pruner:
     """Owns the removal of artifacts. It keeps nobody waiting, and the ledger is read in a thread."""
 
-    def __init__(self, runtime: Runtime, store: Store, driver: Driver, budget: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        checkpoints: Checkpoints,
+        driver: Driver,
+        budget: Callable[[], int],
+    ) -> None:
         self.needed_bytes = 0  # what cannot be pruned
         self._runtime = runtime
         self._artifacts = store.artifacts
         self._ledger = store.ledger
+        self._checkpoints = checkpoints
         self._driver = driver
         self._budget = budget
 
@@ -38,9 +47,11 @@ class Pruner:
         return await self._runtime.in_thread(self._plan, leases)
 
     def _plan(self, leases: list[int]) -> tuple[set[str], set[str]]:
-        held, lengths = self._artifacts.holds.held(), self._artifacts.lengths()
-        keep, self.needed_bytes = retention(self._ledger, leases).keep(held, lengths, self._budget())
-        return keep, lengths.keys() - keep
+        held, working = self._artifacts.holds.held(), self._artifacts.working_ids()
+        lengths = self._artifacts.lengths()
+        worth_keeping = retention(self._ledger, leases, self._checkpoints.spare, working)
+        keep, self.needed_bytes = worth_keeping.keep(held, lengths, self._budget())
+        return keep, (lengths.keys() | working) - keep
 
     def _remove(self, doomed: set[str], keep: set[str], pooled: list[str]) -> None:
         self._artifacts.remove(doomed)

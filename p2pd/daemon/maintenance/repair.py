@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import structlog
 import trio
@@ -18,6 +19,7 @@ from p2pd.daemon.handover import Handover
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.net.network import Network
 from p2pd.rounds.events import ArtifactsLost
+from p2pd.store.replay import replay_line
 from p2pd.store.store import Store
 from p2pd.tensors.exchange import screen_base
 
@@ -99,13 +101,17 @@ class Repairer:
         self.missing.remove(ref.id)
 
     async def _rebuild_tip(self, ref: ArtifactRef) -> None:
-        """The tip can be made again from its parent and candidates, which a lone node depends on."""
+        """The tip can be made again from its checkpoint, which a lone node depends on."""
         entry = self._ledger.tip()
-        if entry is None or ref not in entry.signed.head.artifacts or not entry.signed.candidates:
+        if entry is None or ref not in entry.signed.head.artifacts:
             return
-        tip = entry.signed
-        if parent := self._ledger.head(tip.head.parent):
-            recipe = Recipe.of(tip, parent.head)
-            # A downloaded tip's inputs were never screened, or never here.
-            with Hold(self._artifacts.holds) as hold, suppress(Refusal, FileNotFoundError):
-                await self._merges.run(recipe, hold, expected=tip.head.artifacts, check_inputs=True)
+        line = await trio.to_thread.run_sync(replay_line, self._ledger, entry.signed, self._artifacts.check)
+        # A downloaded tip's inputs were never screened, or never here.
+        with Hold(self._artifacts.holds) as hold, suppress(Refusal, FileNotFoundError):
+            for parent, signed in pairwise(line):
+                with Hold(self._artifacts.holds) as inputs:
+                    await self._merges.run(
+                        Recipe.of(signed, parent.head), inputs, expected=signed.head.artifacts
+                    )
+                    hold.release()
+                    hold.add(*signed.head.artifacts)

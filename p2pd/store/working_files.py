@@ -1,0 +1,45 @@
+"""The heads that a running daemon holds without syncing them, since it can always make them again."""
+
+import shutil
+from pathlib import Path
+
+from p2pd.core.descriptor import Descriptor
+from p2pd.store.shared_memory import SharedMemory
+
+_NAME = "working"
+
+
+class WorkingFiles:
+    """Owns those files: in shared memory where they fit, and else beside the store. None outlives it."""
+
+    def __init__(self, store_folder: Path, memory: SharedMemory) -> None:
+        self.descriptors: dict[str, Descriptor] = {}
+        self._memory = memory
+        self._on_disk = store_folder / _NAME
+        self._in_memory = memory.folder / _NAME if memory.folder else None
+        self._folders = [folder for folder in (self._on_disk, self._in_memory) if folder]
+        self.close()
+        for folder in self._folders:
+            folder.mkdir()
+
+    def close(self) -> None:
+        self.descriptors.clear()
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def folder(self, weights_bytes: int) -> Path:
+        """For the next file of a run whose weights are this large."""
+        return self._in_memory if self._in_memory and self._memory.has_room(weights_bytes) else self._on_disk
+
+    def has_draft(self, path: Path) -> bool:
+        return path.parent in self._folders
+
+    def add(self, draft: Path, descriptor: Descriptor) -> None:
+        draft.chmod(0o444)
+        draft.replace(draft.with_name(descriptor.id))
+        self.descriptors[descriptor.id] = descriptor
+
+    def remove(self, artifact_id: str) -> None:
+        if self.descriptors.pop(artifact_id, None):
+            for folder in self._folders:
+                (folder / artifact_id).unlink(missing_ok=True)
