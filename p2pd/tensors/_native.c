@@ -41,6 +41,7 @@ static const struct {
 typedef double __attribute__((aligned(1), may_alias)) f64;
 typedef float __attribute__((aligned(1), may_alias)) f32;
 typedef uint16_t __attribute__((aligned(1), may_alias)) u16;
+typedef int64_t __attribute__((aligned(1), may_alias)) i64;
 typedef union {
     float value;
     uint32_t bits;
@@ -50,7 +51,14 @@ enum { MAGNITUDE = 0x7FFFFFFF, INFINITE = 0x7F800000 };
 typedef struct {
     Format format;
     Py_buffer values, scales; /* `values.obj` is NULL for a block that was given as None */
+    Py_buffer offsets;        /* in a call on many pieces: where the values and scales of each begin */
 } Block;
+
+/* How many values a call works on: in one block, or in each of many pieces. */
+typedef struct {
+    Py_ssize_t pieces, count;
+    Py_buffer each; /* `obj` is NULL for one block */
+} Counts;
 
 typedef struct {
     Py_ssize_t sources;
@@ -316,29 +324,78 @@ static bool refuse(const char *message) {
     return false;
 }
 
-/* Fill a zeroed block from (format, values, scales) of exactly `count` values. Release it even on failure. */
-static bool take(PyObject *given, Py_ssize_t count, int allowed, Block *block) {
+static Py_ssize_t count_of(const Counts *counts, Py_ssize_t i) {
+    return counts->each.obj ? ((const i64 *)counts->each.buf)[i] : counts->count;
+}
+
+static bool take_counts(PyObject *given, Counts *counts) {
+    if (PyLong_Check(given)) {
+        counts->pieces = 1;
+        counts->count = PyLong_AsSsize_t(given);
+        if (PyErr_Occurred()) return false;
+    } else {
+        if (PyObject_GetBuffer(given, &counts->each, PyBUF_SIMPLE)) return false;
+        counts->pieces = counts->each.len / sizeof(i64);
+    }
+    EACH(i, counts->pieces)
+        if (count_of(counts, i) < 0 || count_of(counts, i) > PY_SSIZE_T_MAX / 128)
+            return refuse("the count is out of range");
+    return true;
+}
+
+static bool lies_in(const Py_buffer *buffer, int64_t offset, Py_ssize_t length) {
+    return offset >= 0 && offset <= buffer->len && length <= buffer->len - offset;
+}
+
+/* Fill a zeroed block from (format, values, scales) of exactly `count` values, or for many pieces from
+ * (format, bytes, offsets). Release it even on failure. */
+static bool take(PyObject *given, const Counts *counts, int allowed, Block *block) {
     const char *name;
-    PyObject *values, *scales;
-    if (count < 0 || count > PY_SSIZE_T_MAX / 128) return refuse("the count is out of range");
+    PyObject *values, *third;
     if (given == Py_None && allowed & OR_NONE) return true;
     if (!PyTuple_Check(given)) return refuse("a block is a tuple");
-    if (!PyArg_ParseTuple(given, "sOO", &name, &values, &scales)) return false;
+    if (!PyArg_ParseTuple(given, "sOO", &name, &values, &third)) return false;
     while (block->format < FORMATS && strcmp(name, LAYOUT[block->format].name)) block->format++;
     if (!(1 << block->format & allowed & ANY)) return refuse("a block has the wrong format");
     const int bits = LAYOUT[block->format].bits, group = LAYOUT[block->format].group;
     const int access = allowed & WRITABLE ? PyBUF_WRITABLE : PyBUF_SIMPLE;
     if (PyObject_GetBuffer(values, &block->values, access)) return false;
-    if (group && PyObject_GetBuffer(scales, &block->scales, access)) return false;
-    const Py_ssize_t value_bytes = (count * bits + 7) / 8, groups = group ? (count + group - 1) / group : 0;
-    return (block->values.len == value_bytes && block->scales.len == 4 * groups)
-        || refuse("a block has the wrong length");
+    if (counts->each.obj) {
+        if (PyObject_GetBuffer(third, &block->offsets, PyBUF_SIMPLE)) return false;
+        if (block->offsets.len != counts->pieces * 2 * (Py_ssize_t)sizeof(i64))
+            return refuse("each piece needs two offsets");
+    } else if (group && PyObject_GetBuffer(third, &block->scales, access)) {
+        return false;
+    }
+    const i64 *offsets = block->offsets.buf;
+    EACH(i, counts->pieces) {
+        const Py_ssize_t count = count_of(counts, i);
+        const Py_ssize_t value_bytes = (count * bits + 7) / 8, groups = group ? (count + group - 1) / group : 0;
+        const bool fits = counts->each.obj
+            ? lies_in(&block->values, offsets[2 * i], value_bytes)
+                && lies_in(&block->values, offsets[2 * i + 1], 4 * groups)
+            : block->values.len == value_bytes && block->scales.len == 4 * groups;
+        if (!fits) return refuse("a block has the wrong length");
+    }
+    return true;
+}
+
+/* One piece as a block of its own, which is not to be released. */
+static Block piece(const Block *whole, Py_ssize_t i) {
+    Block one = *whole;
+    if (whole->offsets.obj) {
+        const i64 *offsets = whole->offsets.buf;
+        one.values.buf = (char *)whole->values.buf + offsets[2 * i];
+        one.scales.buf = (char *)whole->values.buf + offsets[2 * i + 1];
+    }
+    return one;
 }
 
 static void release(Block *blocks, Py_ssize_t n) {
     EACH(i, n) {
         PyBuffer_Release(&blocks[i].values);
         PyBuffer_Release(&blocks[i].scales);
+        PyBuffer_Release(&blocks[i].offsets);
     }
 }
 
@@ -353,51 +410,92 @@ static bool take_parts(PyObject *given, Py_ssize_t sources, Part *parts) {
     return sources == 0 || refuse("a source belongs to no part");
 }
 
-static PyObject *read_block(PyObject *args, bool squared) {
-    Py_ssize_t count;
-    PyObject *source, *out;
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *count, *source, *out;
+    Counts counts = {0};
     Block blocks[2] = {0};
-    const bool ok = PyArg_ParseTuple(args, "nOO", &count, &source, &out)
-        && take(source, count, ANY, &blocks[0])
-        && take(out, squared ? TILE : count, DOUBLE | WRITABLE, &blocks[1]);
+    const bool ok = PyArg_ParseTuple(args, "O!OO", &PyLong_Type, &count, &source, &out)
+        && take_counts(count, &counts)
+        && take(source, &counts, ANY, &blocks[0])
+        && take(out, &counts, DOUBLE | WRITABLE, &blocks[1]);
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        (squared ? square_tiles : decode_tiles)(count, &blocks[0], &blocks[1]);
+        decode_tiles(counts.count, &blocks[0], &blocks[1]);
         Py_END_ALLOW_THREADS
     }
     release(blocks, 2);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) { return read_block(args, false); }
-static PyObject *squares(PyObject *Py_UNUSED(module), PyObject *args) { return read_block(args, true); }
-
-static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_ssize_t count;
-    PyObject *cut, *carried, *out, *rest;
-    Block blocks[4] = {0};
-    bool finite = false;
-    const bool ok = PyArg_ParseTuple(args, "nOOOO", &count, &cut, &carried, &out, &rest)
-        && take(cut, count, SINGLE, &blocks[0])
-        && take(carried, count, SINGLE | OR_NONE, &blocks[1])
-        && take(out, count, LOSSY | WRITABLE, &blocks[2])
-        && take(rest, count, SINGLE | WRITABLE, &blocks[3]);
+static PyObject *squares(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *count, *source, *out;
+    Counts counts = {0};
+    Block blocks[2] = {0};
+    const bool ok = PyArg_ParseTuple(args, "OOO", &count, &source, &out)
+        && take_counts(count, &counts)
+        && take(source, &counts, ANY, &blocks[0])
+        && take(out, &(Counts){.pieces = 1, .count = TILE * counts.pieces}, DOUBLE | WRITABLE, &blocks[1]);
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        finite = encode_tiles(count, &blocks[0], &blocks[1], &blocks[2], &blocks[3]);
+        EACH(i, counts.pieces) {
+            Block values = piece(&blocks[0], i), lanes = blocks[1];
+            lanes.values.buf = address(&lanes, TILE * i);
+            square_tiles(count_of(&counts, i), &values, &lanes);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    release(blocks, 2);
+    PyBuffer_Release(&counts.each);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *count, *cut, *carried, *out, *rest;
+    Counts counts = {0};
+    Block blocks[4] = {0};
+    bool finite = true;
+    const bool ok = PyArg_ParseTuple(args, "OOOOO", &count, &cut, &carried, &out, &rest)
+        && take_counts(count, &counts)
+        && take(cut, &counts, SINGLE, &blocks[0])
+        && take(carried, &counts, SINGLE | OR_NONE, &blocks[1])
+        && take(out, &counts, LOSSY | WRITABLE, &blocks[2])
+        && take(rest, &counts, SINGLE | WRITABLE, &blocks[3]);
+    if (ok) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; finite && i < counts.pieces; i++) {
+            Block own[4];
+            EACH(b, 4) own[b] = piece(&blocks[b], i);
+            finite = encode_tiles(count_of(&counts, i), &own[0], &own[1], &own[2], &own[3]);
+        }
         Py_END_ALLOW_THREADS
     }
     release(blocks, 4);
+    PyBuffer_Release(&counts.each);
     return ok ? PyBool_FromLong(finite) : NULL;
 }
 
+/* `spare` has room for one block of each source. */
+static bool merge_pieces(const Counts *counts, const Merge *whole, Py_ssize_t sources, Block *spare) {
+    Merge m = *whole;
+    m.sources = spare;
+    EACH(i, counts->pieces) {
+        EACH(s, sources) spare[s] = piece(&whole->sources[s], i);
+        m.parent = piece(&whole->parent, i);
+        m.velocity = piece(&whole->velocity, i);
+        m.out = piece(&whole->out, i);
+        m.velocity_out = piece(&whole->velocity_out, i);
+        if (!merge_tiles(count_of(counts, i), m)) return false;
+    }
+    return true;
+}
+
 static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_ssize_t count;
     const char *holds;
-    PyObject *sources, *parts, *parent, *velocity, *out, *velocity_out;
+    PyObject *count, *sources, *parts, *parent, *velocity, *out, *velocity_out;
+    Counts counts = {0};
     Merge m = {0};
     if (!PyArg_ParseTuple(
-            args, "nsO!O!(dddd)OOOO", &count, &holds, &PyTuple_Type, &sources, &PyTuple_Type, &parts,
+            args, "OsO!O!(dddd)OOOO", &count, &holds, &PyTuple_Type, &sources, &PyTuple_Type, &parts,
             &m.total, &m.gain, &m.root_ema, &m.momentum, &parent, &velocity, &out, &velocity_out
         ))
         return NULL;
@@ -406,22 +504,24 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *args) {
     m.buffers = !strcmp(holds, "buffers");
     m.part_count = PyTuple_GET_SIZE(parts);
     m.parts = PyMem_Calloc(m.part_count, sizeof(Part));
-    m.sources = PyMem_Calloc(source_count, sizeof(Block));
+    m.sources = PyMem_Calloc(2 * source_count, sizeof(Block));
     bool finite = false;
     bool ok = ((m.parts && m.sources) || PyErr_NoMemory())
+        && take_counts(count, &counts)
         && take_parts(parts, source_count, m.parts)
-        && take(parent, count, ANY, &m.parent)
-        && take(velocity, count, ANY | OR_NONE, &m.velocity)
-        && take(out, count, SINGLE | DOUBLE | WRITABLE, &m.out)
-        && take(velocity_out, count, SINGLE | DOUBLE | WRITABLE | OR_NONE, &m.velocity_out);
-    EACH(s, source_count) ok = ok && take(PyTuple_GET_ITEM(sources, s), count, ANY, &m.sources[s]);
+        && take(parent, &counts, ANY, &m.parent)
+        && take(velocity, &counts, ANY | OR_NONE, &m.velocity)
+        && take(out, &counts, SINGLE | DOUBLE | WRITABLE, &m.out)
+        && take(velocity_out, &counts, SINGLE | DOUBLE | WRITABLE | OR_NONE, &m.velocity_out);
+    EACH(s, source_count) ok = ok && take(PyTuple_GET_ITEM(sources, s), &counts, ANY, &m.sources[s]);
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        finite = merge_tiles(count, m);
+        finite = merge_pieces(&counts, &m, source_count, m.sources + source_count);
         Py_END_ALLOW_THREADS
     }
     release((Block[]){m.parent, m.velocity, m.out, m.velocity_out}, 4);
     release(m.sources, m.sources ? source_count : 0);
+    PyBuffer_Release(&counts.each);
     PyMem_Free(m.sources);
     PyMem_Free(m.parts);
     return ok ? PyBool_FromLong(finite) : NULL;

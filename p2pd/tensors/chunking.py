@@ -21,7 +21,7 @@ from p2pd.core.descriptor import (
 )
 from p2pd.core.errors import UsageError
 from p2pd.tensors import burnpack, safetensors_file
-from p2pd.tensors.container import Header, mapped
+from p2pd.tensors.container import Header, header_key, mapped
 from p2pd.tensors.dtypes import Progress
 from p2pd.tensors.inventory import Inventory
 from p2pd.tensors.state import Tensors
@@ -32,6 +32,27 @@ _HEADERS: dict[Format, Callable[[memoryview], Header]] = {
 }
 
 
+_KEPT_OUTLINES = 8
+_Outline = tuple[list[tuple[int, int]], Precision]
+_outlines: dict[object, _Outline] = {}
+
+
+def _outline(data: memoryview, format: Format, chunk_bytes: int) -> _Outline:
+    """Where the large tensors lie, and the precision. A run's files have the same few headers each round."""
+    if format not in _HEADERS:
+        return [], "full"
+    key = (header_key(data), chunk_bytes) if format == "safetensors" else None
+    if (outline := _outlines.get(key)) is None:
+        header = _HEADERS[format](data)
+        large = [(start, end) for start, end in header.extents if end - start > chunk_bytes]
+        outline = large, header.views().precision
+        if len(_outlines) >= _KEPT_OUTLINES:
+            _outlines.clear()
+        if key:
+            _outlines[key] = outline
+    return outline
+
+
 def _boundaries(length: int, extents: list[tuple[int, int]], chunk_bytes: int) -> list[int]:
     if not 0 < chunk_bytes <= MAX_CHUNK_BYTES:
         raise UsageError(
@@ -40,7 +61,7 @@ def _boundaries(length: int, extents: list[tuple[int, int]], chunk_bytes: int) -
             f"Choose from 1 to {MAX_CHUNK_BYTES}.",
         )
     # A large tensor shares no chunk, so it keeps its hashes whatever happens around it.
-    cuts = {0, length}.union(*(extent for extent in extents if extent[1] - extent[0] > chunk_bytes))
+    cuts = {0, length}.union(*extents)
     runs = [range(start, end, chunk_bytes) for start, end in pairwise(sorted(cuts))]
     if (count := sum(map(len, runs))) > MAX_CHUNKS:
         raise UsageError(
@@ -65,16 +86,16 @@ def describe(
 ) -> Descriptor:
     """Hash a file. Unless given, the precision is read from its header. `progress` counts bytes."""
     data = mapped(path) if isinstance(path, Path) else path
-    header = _HEADERS[format](data) if format in _HEADERS else None
+    extents, own_precision = _outline(data, format, chunk_bytes)
     chunks = []
-    for start, end in pairwise(_boundaries(len(data), header.extents if header else [], chunk_bytes)):
+    for start, end in pairwise(_boundaries(len(data), extents, chunk_bytes)):
         chunks.append(Chunk(hash=blake3(data[start:end]).hexdigest(), length=end - start))
         if progress:
             progress(end - start)
     return Descriptor(
         kind=kind,
         format=format,
-        precision=precision or (header.views().precision if header else "full"),
+        precision=precision or own_precision,
         schema_hash=schema_hash,
         head=head,
         base_head=base_head,

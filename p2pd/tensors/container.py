@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from p2pd.core.canonical import MAX_ITEMS
 from p2pd.core.errors import P2pdError, Refusal, UsageError
@@ -64,6 +65,12 @@ def header_bytes(data: memoryview, start: int, length: int) -> bytes:
     if start + length > len(data):
         raise truncated(start + length, len(data))
     return bytes(data[start : start + length])
+
+
+def header_key(data: memoryview) -> tuple[bytes, int]:
+    """Safetensors files with equal keys differ only in their values, so one check serves them all."""
+    length = min(int.from_bytes(data[:8], "little"), MAX_HEADER_BYTES)
+    return blake3(data[: 8 + length]).digest(), len(data)
 
 
 def _counts(value: Any) -> bool:

@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec as CodecName
 from p2pd.core.text import printable, short
-from p2pd.tensors import safetensors_file
-from p2pd.tensors.codecs import CODECS, Codec, Source
-from p2pd.tensors.container import Header, mapped, read_entry
+from p2pd.tensors.codecs import CODECS, Codec
+from p2pd.tensors.container import Header, read_entry
 from p2pd.tensors.inventory import differences, layout_hash, summary
 from p2pd.tensors.metadata import compact_json, json_object
 from p2pd.tensors.state import Entry
@@ -141,15 +139,6 @@ def _require_entry(header: Header, entry: Entry) -> None:
         raise Refusal("bad_layout", f"{entry.path} is not stored as {entry.dtype} {list(entry.shape)}.")
 
 
-def open_delta(path: Path, specs: Sequence[TensorSpec], codec: CodecName) -> dict[str, Source]:
-    """Check a delta file's layout, and give a decoder for each tensor."""
-    header = safetensors_file.read_header(mapped(path), "candidate")
+def require_codec(header: Header, codec: CodecName) -> None:
     if (used := header.notes.metadata.get(_CODEC_KEY, "fp32")) != codec:
         raise Refusal("wrong_codec", f"The delta is {printable(used, 20)}, but the run's codec is {codec}.")
-    require_storage(header, specs, codec, "candidate")
-    flat = {path: array.reshape(-1) for path, array in header.views().items()}
-    stored, sources = places(specs, codec), dict[str, Source]()
-    for spec in specs:
-        components = {id_: flat[path][start:stop] for id_, (path, start, stop) in stored[spec.path].items()}
-        sources[spec.path] = Source(codec_for(spec, codec), components)
-    return sources

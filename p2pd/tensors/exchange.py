@@ -6,11 +6,11 @@ writes: making them durable is the store's job.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +23,14 @@ from p2pd.tensors.buffers import BufferOffer, Verdict, screen_buffer
 from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
-from p2pd.tensors.delta import codec_for, delta_plan, open_delta, places, require_layout, require_storage
+from p2pd.tensors.delta import codec_for, require_layout
 from p2pd.tensors.dtypes import WIDE_BLOCK, Array, dtype_name, kind_of, not_finite, require_finite, spans
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, gain_of, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
+from p2pd.tensors.run_files import Float32View, layout_of, open_delta, open_float32
 from p2pd.tensors.safetensors_file import Writer
-from p2pd.tensors.state import COPY_BLOCK, Entry
+from p2pd.tensors.small_tensors import in_batches
+from p2pd.tensors.state import COPY_BLOCK
 
 _HEADER_SLACK = 4096  # room for another implementation's metadata
 
@@ -47,12 +49,10 @@ def _trainable(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in specs if spec.role == "trainable"]
 
 
-def float32_entries(specs: Sequence[TensorSpec]) -> list[Entry]:
-    return [Entry(spec.path, "F32", spec.shape) for spec in specs]
-
-
-def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> Mapping[str, Array]:
     """A learner's file, in any float dtypes, as flat views."""
+    with suppress(Refusal):
+        return open_float32(path, specs)
     tensors = safetensors_file.read_header(mapped(path)).views()
     wanted = {spec.path for spec in specs}
     arrays = {name: tensors[name] for name in (*tensors.stored, *(wanted & tensors.ties.keys()))}
@@ -64,12 +64,6 @@ def _open_floats(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
         if kind_of(dtype_name(array)) != "float":
             raise Refusal("bad_layout", f"{name} is {dtype_name(array)}, which is no float type.")
     return {name: array.reshape(-1) for name, array in arrays.items()}
-
-
-def open_float32(path: Path, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    header = safetensors_file.read_header(mapped(path), "parent")
-    require_storage(header, specs, "fp32", "parent")
-    return {name: array.reshape(-1) for name, array in header.views().items()}
 
 
 def _require_size(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> None:
@@ -85,23 +79,23 @@ def _squares(source: Source, spec: TensorSpec, start: int, stop: int) -> float:
     return total if spec.role == "trainable" else 0.0
 
 
-def _norm(squares: Callable[[TensorSpec, int, int], float], specs: Sequence[TensorSpec]) -> float:
+def _norm(
+    batched: list[list[float]], squares: Callable[[TensorSpec, int, int], float], specs: Sequence[TensorSpec]
+) -> float:
     """Sums round by their blocks, so the author and its peers take the same ones, with or without C."""
     sized = [(spec, math.prod(spec.shape)) for spec in specs]
-    return math.sqrt(math.fsum(map_blocks(lambda: squares, sized, block=WIDE_BLOCK)))
+    return math.sqrt(math.fsum(chain(*batched, map_blocks(lambda: squares, sized, block=WIDE_BLOCK))))
 
 
 def max_bytes(specs: Sequence[TensorSpec], codec: Codec) -> int:
     """No valid delta is larger. With "fp32", neither are a head's weights or momentum."""
-    entries, metadata = delta_plan(specs, codec)
-    header, _ = safetensors_file.plan(entries, {}, metadata)
-    return len(header) + _HEADER_SLACK + sum(entry.size_bytes for entry in entries)
+    return layout_of(specs, codec).plan.length + _HEADER_SLACK
 
 
 def write_weights(source: Path, out: Path, specs: Sequence[TensorSpec]) -> None:
     """Make a head's weights from a safetensors file in any float dtypes."""
     arrays = _open_floats(source, specs)
-    with Writer(out, float32_entries(specs)) as writer, np.errstate(all="ignore"):
+    with Writer(out, layout_of(specs).plan) as writer, np.errstate(all="ignore"):
         for name, flat in arrays.items():
             for start, stop in spans(flat.size, COPY_BLOCK):
                 values = flat[start:stop].astype(np.float32, copy=False)
@@ -141,14 +135,11 @@ def encode_delta(
     be the same file. "fp32" touches neither.
     """
     arrays, lossy = _open_floats(source, specs), codec != "fp32"
-    carried = open_float32(residual_in, _trainable(specs)) if lossy and residual_in else {}
-    entries, metadata = delta_plan(specs, codec)
-    stored = places(specs, codec)
+    carried = open_float32(residual_in, _trainable(specs)) if lossy and residual_in else None
+    layout, residual_layout = layout_of(specs, codec), layout_of(_trainable(specs))
     with ExitStack() as stack:
-        writer = stack.enter_context(Writer(out, entries, metadata=metadata))
-        rewriter = Writer(
-            residual_out, float32_entries(_trainable(specs)), in_place=residual_in == residual_out
-        )
+        writer = stack.enter_context(Writer(out, layout.plan))
+        rewriter = Writer(residual_out, residual_layout.plan, in_place=residual_in == residual_out)
         errors = stack.enter_context(rewriter) if lossy else None
 
         def encode(spec: TensorSpec, start: int, stop: int) -> float:
@@ -162,18 +153,24 @@ def encode_delta(
                 components = own.encode(values)
             squares = _squares(Source(own, components), spec, 0, stop - start)
             for id_, encoded in components.items():
-                place = stored[spec.path][id_]
+                place = layout.stored[spec.path][id_]
                 writer.put(place.path, encoded, place.start + own.index(id_, start))
             return squares
 
-        return _norm(encode, specs)
+        if not (errors and isinstance(arrays, Float32View)):
+            return _norm([], encode, specs)
+        inputs = arrays.file, carried.file if carried else None
+        outputs = (layout, writer), (residual_layout, errors)
+        batched, rest = in_batches(layout, lambda batch: batch.encode(*inputs, outputs))
+        return _norm(batched, encode, rest)
 
 
 def screen_delta(path: Path, specs: Sequence[TensorSpec], codec: Codec) -> float:
     """Check a peer's delta, and return the norm of its trainable tensors."""
     _require_size(path, specs, codec)
     sources = open_delta(path, specs, codec)
-    return _norm(lambda spec, start, stop: _squares(sources[spec.path], spec, start, stop), specs)
+    batched, rest = in_batches(sources.layout, lambda batch: batch.squares(sources))
+    return _norm(batched, lambda spec, start, stop: _squares(sources[spec.path], spec, start, stop), rest)
 
 
 def _require_terms(terms: Sequence[Term]) -> None:
@@ -184,7 +181,7 @@ def _require_terms(terms: Sequence[Term]) -> None:
             raise Refusal("bad_weight", f"A contribution has weight {term.weight} and scale {term.scale}.")
 
 
-def _offer(term: Term, latest: dict[str, Source]) -> BufferOffer:
+def _offer(term: Term, latest: Mapping[str, Source]) -> BufferOffer:
     return BufferOffer(term.author or object(), term.weight, latest)
 
 
@@ -212,14 +209,16 @@ def outer_step(
     """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum."""
     _require_terms(terms)
     weights = open_float32(parent, specs)
-    velocities = open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else {}
+    velocities = open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else None
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
     offers = [_offer(term, files[-1]) for term, files in opened]
     with ExitStack() as stack:
-        head = stack.enter_context(Writer(weights_out, float32_entries(specs)))
-        carry = None
+        head = stack.enter_context(Writer(weights_out, weights.file.layout.plan))
+        carry, outputs = None, [(weights.file.layout, head)]
         if settings.momentum:
-            carry = stack.enter_context(Writer(momentum_out, float32_entries(_trainable(specs))))
+            layout = layout_of(_trainable(specs))
+            carry = stack.enter_context(Writer(momentum_out, layout.plan))
+            outputs.append((layout, carry))
 
         def merge_of(spec: TensorSpec) -> TensorMerge:
             path, trained = spec.path, spec.role == "trainable"
@@ -233,8 +232,17 @@ def outer_step(
                     parts = list(compress(parts, screen_buffer(path, weights, offers).kept))
                 return TensorMerge(path, "buffers", weights[path], parts, sink)
             carry_sink = partial(carry.put, path) if carry else None
-            return TensorMerge(path, "deltas", weights[path], parts, sink, velocities.get(path), carry_sink)
+            velocity = velocities[path] if velocities else None
+            return TensorMerge(path, "deltas", weights[path], parts, sink, velocity, carry_sink)
 
         gain = gain_of([term.weight for term in terms], settings.trim) if settings.whitens else 1.0
         rule = Rule(settings.root_ema, settings.momentum, settings.trim, gain)
-        run_merge([merge_of(spec) for spec in specs], rule, threads=threads, block=block)
+        rest = specs
+        if not math.floor(settings.trim * len(terms)):
+            weighted = [(files, term.weight, term.scale) for term, files in opened]
+            inputs = weights.file, velocities.file if velocities else None
+            delta_layout = layout_of(specs, settings.codec)
+            _, rest = in_batches(
+                delta_layout, lambda batch: batch.merge(weighted, rule, *inputs, outputs), threads
+            )
+        run_merge([merge_of(spec) for spec in rest], rule, threads=threads, block=block)

@@ -10,8 +10,8 @@ import numpy as np
 from p2pd.core.genesis import TensorSpec
 from p2pd.tensors.codecs import source_of
 from p2pd.tensors.dtypes import spans
-from p2pd.tensors.exchange import float32_entries, open_float32
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, run_merge
+from p2pd.tensors.run_files import float32_entries, open_float32
 from p2pd.tensors.safetensors_file import Writer
 
 

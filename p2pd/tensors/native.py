@@ -13,15 +13,21 @@ LANES = 256
 
 
 class Kernel(Protocol):
-    """Each call releases the GIL, and raises ValueError for a block of the wrong format or length."""
+    """Each call releases the GIL, and raises ValueError for a block of the wrong format or length.
+
+    But for `decode`, `count` may be an int64 array, to work on many pieces in one call. Each block is then a
+    format, a buffer of bytes, and for each piece the int64 offsets of its values and of its groups' bytes.
+    """
 
     def decode(self, count: int, source: Block, out: Block, /) -> None:
         """Fill an F64 block."""
 
-    def squares(self, count: int, source: Block, lanes: Block, /) -> None:
-        """Add the square of value `i` to lane `i % LANES` of an F64 block, from zero."""
+    def squares(self, count: int | Array, source: Block, lanes: Block, /) -> None:
+        """Add the square of value `i` to lane `i % LANES` of an F64 block, from zero. A piece has its own."""
 
-    def encode(self, count: int, cut: Block, carried: Block | None, out: Block, rest: Block, /) -> bool:
+    def encode(
+        self, count: int | Array, cut: Block, carried: Block | None, out: Block, rest: Block, /
+    ) -> bool:
         """Encode the F32 sum of `cut` and `carried` in the lossy format of `out`. False if it is not finite.
 
         `rest` gets what the codec rounds away, as F32.
@@ -29,7 +35,7 @@ class Kernel(Protocol):
 
     def merge(
         self,
-        count: int,
+        count: int | Array,
         holds: str,
         sources: tuple[Block, ...],
         parts: tuple[tuple[int, float, float], ...],  # how many sources each takes, its weight and its scale

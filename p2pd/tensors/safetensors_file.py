@@ -143,6 +143,21 @@ def write(file: IO[bytes], tensors: Tensors, precision: Precision, progress: Pro
         file.writelines(tensors.blocks(entry, progress))
 
 
+class FilePlan:
+    """A canonical file, before it is written."""
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        ties: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        self.header, offsets = plan(entries, ties or {}, metadata or {})
+        self.places = {entry.path: (entry, offset) for entry, offset in offsets.items()}
+        self.sizes = {entry.path: entry.size for entry in offsets}
+        self.length = len(self.header) + sum(entry.size_bytes for entry in offsets)
+
+
 class Writer:
     """Writes a canonical file whose tensors arrive in pieces, in any order and from any thread.
 
@@ -152,7 +167,7 @@ class Writer:
     def __init__(
         self,
         path: Path,
-        entries: Iterable[Entry],
+        entries: Iterable[Entry] | FilePlan,
         ties: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         *,
@@ -161,9 +176,8 @@ class Writer:
         """`in_place` overwrites a file of the same layout, which may be read meanwhile."""
         self._path = path
         self._mode = "r+b" if in_place else "wb"
-        self._header, offsets = plan(entries, ties or {}, metadata or {})
-        self._places = {entry.path: (entry, offset) for entry, offset in offsets.items()}
-        self._missing = {entry.path: entry.size for entry in offsets}
+        planned = entries if isinstance(entries, FilePlan) else FilePlan(entries, ties, metadata)
+        self._header, self._places, self._missing = planned.header, planned.places, dict(planned.sizes)
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -181,6 +195,14 @@ class Writer:
             self._write(raw(block), offset + (start + first) * block.itemsize)
         with self._lock:
             self._missing[path] -= flat.size
+
+    def put_bytes(self, runs: Iterable[tuple[memoryview, int]], counts: Mapping[str, int]) -> None:
+        """Write each run of bytes at its offset. Together they hold so many values of each entry."""
+        for data, offset in runs:
+            self._write(data, offset)
+        with self._lock:
+            for path, count in counts.items():
+                self._missing[path] -= count
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         whole = False

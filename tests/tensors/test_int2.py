@@ -5,7 +5,7 @@ import pytest
 
 from p2pd import weights
 from p2pd.tensors import exchange
-from p2pd.tensors.delta import open_delta
+from p2pd.tensors.run_files import open_delta
 from tests.tensors.support import f32, refused, spec, write_delta
 
 LARGEST = float(np.finfo(np.float32).max)
