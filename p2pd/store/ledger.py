@@ -15,6 +15,7 @@ from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Revocations
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+from p2pd.store import compaction
 from p2pd.store.database import Database
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -36,6 +37,15 @@ class _Displaced(Record):
     heads: tuple[Id, ...]
 
 
+class _Survey(NamedTuple):
+    """What the chain's rows say, up to one of them."""
+
+    round: int = 0
+    head_id: str = ""
+    work_before: int = 0  # this node's own
+    lowest: int = 0  # the round just above the highest gap
+
+
 class Run(NamedTuple):
     manifest: Manifest
     genesis: Genesis
@@ -45,13 +55,15 @@ class Ledger:
     """Owns the records, and the `chain` table: the tip and its ancestors, one row a round.
 
     A node that joined late or fell behind lacks some rounds until peers supply them. The rows under such
-    a gap are the line that it last followed, and stand unless the gap's records show another.
+    a gap are the line that it last followed, and stand unless the gap's records show another. Old rounds
+    are thinned out, as `compaction.py` says.
     """
 
     def __init__(self, database: Database, peer_id: str) -> None:
         self._db = database
         self._peer_id = peer_id
-        self._settled = (0, "", 0)  # a round with no gap under it, its head, and the own work before it
+        self._settled = _Survey()
+        self._compacted_at = 0
 
     @cached_property
     def run(self) -> Run:
@@ -131,6 +143,27 @@ class Ledger:
     def oldest(self) -> ChainEntry | None:
         """The lowest head from which the chain has no gap up to the tip."""
         return self.at_round(self._survey()[0])
+
+    def above_gap(self) -> Head | None:
+        """The head whose ancestors' records are still to be fetched, if there is one."""
+        tip, oldest = self.tip(), self.oldest()
+        if tip is None or oldest is None:
+            return None
+        head = oldest.signed.head
+        is_enough = tip.signed.head.tally and tip.signed.head.round - head.round >= compaction.FETCHED_ROUNDS
+        return None if is_enough or head.round == 0 else head
+
+    def compact(self) -> None:
+        """Does nothing, except now and then in a long run."""
+        tip = self.tip()
+        if tip is None or tip.signed.head.tally is None:
+            return
+        round_ = tip.signed.head.round
+        if round_ >= max(self._compacted_at, compaction.WHOLE_ROUNDS) + compaction.EVERY_ROUNDS:
+            best = self.best()
+            with self._db.transaction() as db:
+                compaction.thin_old_heads(db, round_, best.signed.head.id if best else None)
+            self._compacted_at, self._settled = round_, _Survey()
 
     def at_round(self, round_: int) -> ChainEntry | None:
         return next(self._entries("WHERE chain.round = ?", round_), None)
@@ -270,19 +303,24 @@ class Ledger:
 
     def _survey(self) -> tuple[int, int]:
         """The round just above the chain's highest gap, and the own work. It reads only what is new."""
-        start, head_id, work = self._settled
+        start, head_id, work, lowest = self._settled
         rows = self._db.rows("SELECT round, head, own_work FROM chain WHERE round >= ? ORDER BY round", start)
-        if start and (not rows or rows[0][:2] != (start, head_id)):  # a deep reorg, or a rollback
-            self._settled = (0, "", 0)
+        is_rewritten = not rows or rows[0][:2] != (start, head_id)  # by a deep reorg, or a rollback
+        if start and (is_rewritten or not self._begins_at(lowest)):
+            self._settled = _Survey()
             return self._survey()
-        lowest, expected = 0, start
+        expected = start
         for round_, head_id, own_work in rows:
             if round_ != expected:
                 lowest = round_
-            if not lowest and round_ <= rows[-1][0] - _UNSETTLED_ROUNDS:
-                self._settled = (round_, head_id, work)
+            if round_ <= rows[-1][0] - _UNSETTLED_ROUNDS:
+                self._settled = _Survey(round_, head_id, work, lowest)
             work, expected = work + own_work, round_ + 1
         return lowest, work
+
+    def _begins_at(self, round_: int) -> bool:
+        """Whether the chain has this round, and not the one before."""
+        return self._db.rows("SELECT round FROM chain WHERE round IN (?1 - 1, ?1)", round_) == [(round_,)]
 
     def _entries(self, clause: str, *values: int) -> Iterator[ChainEntry]:
         for record, adopted_at, eval_loss, pinned in self._db.rows(f"{_CHAIN} {clause}", *values):

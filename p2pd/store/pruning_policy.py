@@ -1,4 +1,4 @@
-"""Which artifacts a node keeps. Records are never pruned."""
+"""Which artifacts a node keeps."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -69,6 +69,6 @@ def retention(
     for milestone in milestones(tip.round):
         wanted += [ref for round_, ref in stored if round_ <= milestone][:1]
     # Until its history is whole again, it cannot tell which of the older ones matter.
-    oldest = ledger.oldest()
-    wanted += [ref for round_, ref in stored if oldest and round_ < oldest.signed.head.round]
+    if above_gap := ledger.above_gap():
+        wanted += [ref for round_, ref in stored if round_ < above_gap.round]
     return Retention(needed, wanted)

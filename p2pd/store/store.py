@@ -91,6 +91,12 @@ class Store:
             matches = self.ledger.head_ids(name.lower())
             if len(matches) == 1 and (signed := self.ledger.head(matches[0])):
                 return signed
+        if re.fullmatch(r"[0-9]{1,11}", name) and int(name) < tip.signed.head.round:
+            raise UsageError(
+                "unknown_head",
+                f"This node has no record of round {name}: it has not been fetched, or has been thinned out.",
+                "`p2pd heads` shows the rounds on record, and `p2pd pin` keeps one for good.",
+            )
         raise UsageError(
             "unknown_head",
             f"`{name}` is no round or head that this node knows; its tip is round {tip.signed.head.round}.",

@@ -155,7 +155,7 @@ class Ledger:
     def best(self):
         return None
 
-    held_weights, oldest = pinned, best
+    held_weights, above_gap, compact = pinned, best, best
 
 
 class Tensors:

@@ -17,6 +17,7 @@ from p2pd.core.errors import DaemonDownError
 from p2pd.core.events import Event
 from p2pd.core.files import write_atomically
 from p2pd.core.home import Home
+from p2pd.core.tally import Tally
 from p2pd.core.text import printable, short
 from p2pd.store.store import Store
 
@@ -82,7 +83,7 @@ def write_page(home: Home, out: Path) -> None:
 <p>Round {tip.head.round}, with work {tip.head.work:,} in all. Artifact {tip.head.weights.id}.</p>
 <p>As node {short(me)} saw it on {_when(time.time())} {_text(time.strftime("%Z"))}.</p>
 <h2>Loss</h2>{_loss(heads)}
-<h2>Contribution</h2>{_contribution(heads, names)}
+<h2>Contribution</h2>{_contribution(heads, names, tip.head.counted)}
 <h2>Timeline</h2>{_timeline(heads, events)}
 </html>
 """
@@ -98,7 +99,7 @@ def _loss(heads: Sequence[HeadReport]) -> str:
     return charts.lines(known, lambda x: f"round {x:.0f}") or "<p>No loss has been reported.</p>"
 
 
-def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None]) -> str:
+def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None], tally: Tally) -> str:
     by_peer: dict[str, list[CandidateReport]] = defaultdict(list)
     last_round = {}
     for head in heads:
@@ -110,6 +111,9 @@ def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None]) -> 
         for join in head.joined:
             work.update(join.authors)
             last_round |= {author: max(head.round, last_round.get(author, 0)) for author in join.authors}
+    for each in tally.authors:  # it also counts the rounds whose records are gone
+        if each.work:
+            work[each.author], last_round[each.author] = each.work, each.round
     rows = (
         (
             short(peer_id),
@@ -123,7 +127,10 @@ def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None]) -> 
         )
         for peer_id, amount in work.most_common()
     )
-    return _table(("Peer", "Name", "Share", "Work", "Candidates", "Late", "Capped", "Last round"), rows)
+    table = _table(("Peer", "Name", "Share", "Work", "Candidates", "Late", "Capped", "Last round"), rows)
+    if len(heads) > heads[-1].round:
+        return table
+    return f"{table}<p>Candidates are counted in the {len(heads):,} heads that this node has on record.</p>"
 
 
 def _timeline(heads: Sequence[HeadReport], events: Sequence[Event]) -> str:

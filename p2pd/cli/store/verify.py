@@ -12,6 +12,7 @@ from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.rounds.validity import Validator
 from p2pd.rounds.weighing import LOOKBACK, Context
+from p2pd.store.ledger import Ledger
 from p2pd.store.merging import Merger
 from p2pd.store.replay import replay_line
 from p2pd.store.store import Store
@@ -48,11 +49,11 @@ def audit(store: Store, identity: Identity) -> Audit:
 
 def _check_chain(store: Store, manifest: Manifest, genesis: Genesis, sound: set[str], result: Audit) -> None:
     validator, merger = Validator(manifest, genesis), Merger(store.artifacts, store.ledger)
-    tip, oldest = store.ledger.tip(), store.ledger.oldest()
+    tip = store.ledger.tip()
     for amendment in store.ledger.amendments():
         amendment.verify(manifest)
         validator.amend(amendment.amendment)
-    if tip is None or oldest is None:
+    if tip is None:
         return
     # Walking back by id from one tip gives one chain, even if the daemon changes forks meanwhile.
     window: deque[SignedHead] = deque(store.ledger.ancestry(tip.signed.head.id, LOOKBACK + 1))
@@ -62,7 +63,7 @@ def _check_chain(store: Store, manifest: Manifest, genesis: Genesis, sound: set[
             window.append(older)
         try:
             signed.verify(manifest)
-            _check_head(signed, list(window)[:LOOKBACK], validator, oldest.signed.head.round)
+            _check_head(signed, list(window)[:LOOKBACK], validator, store.ledger)
             if window and not validator.opens_epoch(signed.head):
                 result.recomputed += _recompute(Recipe.of(signed, window[0].head), signed, merger, sound)
         except Refusal as refusal:
@@ -94,12 +95,12 @@ def _check_log(store: Store, tip: SignedHead, merger: Merger, sound: set[str], r
 
 
 def _check_head(
-    signed: SignedHead, ancestors: list[SignedHead], validator: Validator, oldest_round: int
+    signed: SignedHead, ancestors: list[SignedHead], validator: Validator, ledger: Ledger
 ) -> None:
     head = signed.head
     if ancestors and ancestors[0].head.id != head.parent:
         raise Refusal("broken_chain", "Its parent's record does not have its parent's id.")
-    if not ancestors and head.round > oldest_round:
+    if not ancestors and (oldest := ledger.oldest()) and head.round > oldest.signed.head.round:
         raise Refusal("broken_chain", "Its parent's record is missing.")
     if validator.opens_epoch(head):
         return

@@ -57,4 +57,5 @@ class Pruner:
         self._artifacts.remove(doomed)
         if tip := self._ledger.tip():
             self._ledger.forget_candidates(tip.signed.head.round - SUFFIX, pooled)
+            self._ledger.compact()
             self._artifacts.remove_partial_downloads(keep | self._artifacts.holds.held())

@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from p2pd.core.records import Head, SignedAmendment, SignedGenesis
+from p2pd.core.records import SignedAmendment, SignedGenesis
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.net.network import Network
@@ -48,14 +48,15 @@ class Backfill:
         if found and found.genesis:
             await self._driver.begin(partial(self._commit_genesis, found.genesis, found.amendments))
         elif found:
-            self._ask_under(peer_id, await trio.to_thread.run_sync(self._ledger.extend_history, found.heads))
+            if await trio.to_thread.run_sync(self._ledger.extend_history, found.heads):
+                await self._ask_for_the_gap(peer_id)
         elif not self._driver.has_genesis.is_set():
             self._network.send(peer_id, Message(want=Want(genesis=True, amendments_after=0)).encode())
-        elif oldest := await trio.to_thread.run_sync(self._ledger.oldest):
-            self._ask_under(peer_id, oldest.signed.head)
+        else:
+            await self._ask_for_the_gap(peer_id)
 
-    def _ask_under(self, peer_id: str, head: Head | None) -> None:
-        if head and head.round > 0:
+    async def _ask_for_the_gap(self, peer_id: str) -> None:
+        if head := await trio.to_thread.run_sync(self._ledger.above_gap):
             self._ask_later()
             self._network.send(peer_id, Message(want_history=head.parent).encode())
 
