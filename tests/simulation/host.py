@@ -98,7 +98,9 @@ class Host:
 
     @property
     def has_long_steps(self):
-        return self.world.protocol > 1 and self.step_s > self.world.window_s / 2
+        world = self.world
+        window_s = min(host.step_s for host in world.hosts) * 2 if world.auto else world.window_s
+        return world.protocol > 1 and self.step_s > window_s / 2
 
     def post(self, event, delay_s=0):
         self.runtime.after(delay_s, self.driver.events.post, event)

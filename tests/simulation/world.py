@@ -19,6 +19,7 @@ class World:
         self.now = 0.0
         self.window_s = window
         self.protocol = protocol
+        self.auto = auto
         rounds["window"] = "auto" if auto else window
         self.manifest, self.genesis = records.found(f"seed {seed}", protocol, **rounds)
         self.poisoned = set()  # candidates whose tensors fail screening
