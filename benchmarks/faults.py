@@ -87,19 +87,22 @@ def partition():
 def harm():
     print("Held-out loss after 15 rounds. It starts at 12.35, and noise puts its floor at 1.")
     flipped = [("--delta-times", -4)] * 2
+    inflated = [("--delta-times", 1000, "--work-times", 1000)] * 2
     cases = [
-        ("five sound peers alone", [], 0.0),
-        ("and two that send NaN", ["nan"] * 2, 0.0),
-        ("and two with 1000-fold deltas", [("--delta-times", 1000)] * 2, 0.0),
-        ("and two with 1000-fold work", [("--work-times", 1000)] * 2, 0.0),
-        ("and two with deltas times -4", flipped, 0.0),
-        ("the same with trim = 0.3", flipped, 0.3),
-        ("and one honest, ten times faster", [("--step-s", 0.004)], 0.0),
+        ("five sound peers alone", [], {}),
+        ("and two that send NaN", ["nan"] * 2, {}),
+        ("and two with 1000-fold deltas", [("--delta-times", 1000)] * 2, {}),
+        ("and two with 1000-fold work", [("--work-times", 1000)] * 2, {}),
+        ("and two with both", inflated, {}),
+        ("the same with max_weight = 2", inflated, {"max_weight": 2}),
+        ("and two with deltas times -4", flipped, {}),
+        ("the same with trim = 0.3", flipped, {"trim": 0.3}),
+        ("and one honest, ten times faster", [("--step-s", 0.004)], {}),
     ]
     baseline = None
-    for title, harms, trim in cases:
+    for title, harms, merge in cases:
         with new_cluster() as cluster:
-            good, _, (_, loss) = ordeals.with_harm(cluster, harms, rounds=15, trim=trim)
+            good, _, (_, loss) = ordeals.with_harm(cluster, harms, rounds=15, **merge)
             reasons = sorted({event["reason"] for node in good for event in node.events("refused")})
             work = {}
             for candidate in (each for head in good[0].heads() for each in head["candidates"]):
@@ -110,6 +113,16 @@ def harm():
             f"  {title:<34}{loss:10.4g} {loss / baseline - 1:+9.2%}"
             f"  {len(work)} authors, most work {spread:.1f} times the least; refused: {reasons}"
         )
+
+
+def unequal():
+    print("Three nodes with min_peers = 3 and a window of 1 s, for 20 rounds.")
+    for speed in (1, 400):
+        with new_cluster() as cluster:
+            nodes, share = ordeals.one_fast_node(cluster, speed=speed, slow=2, min_peers=3, rounds=20)
+            times = [head["adopted_at"] for head in nodes[0].heads()[2:]]
+        round_s = (times[-1] - times[0]) / (len(times) - 1)
+        print(f"  one {speed} times as fast: {share:.1%} of its progress kept; rounds of {round_s:.2f} s")
 
 
 def levels():
@@ -128,7 +141,7 @@ def levels():
                 )
 
 
-PARTS = {part.__name__: part for part in (kills, commits, stalls, partition, harm, levels)}
+PARTS = {part.__name__: part for part in (kills, commits, stalls, partition, harm, unequal, levels)}
 
 
 def main():

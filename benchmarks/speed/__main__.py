@@ -16,7 +16,7 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.speed import footprint, rounds, transfers
+from benchmarks.speed import footprint, restarts, rounds, transfers
 from benchmarks.speed.figures import Row, print_table
 from benchmarks.speed.rig import Rig
 
@@ -25,7 +25,10 @@ PARTS = {
     "donors": transfers.donors,
     "distance": transfers.distance,
     "round": rounds.round_,
-    "busy": rounds.busy,
+    "adapter": rounds.adapter,
+    "disk": rounds.disk,
+    "replay": restarts.replay,
+    "long": restarts.long_run,
     "memory": footprint.memory,
     "idle": footprint.idle,
     "growth": footprint.growth,

@@ -74,3 +74,19 @@ def private_bytes(pid: int) -> int:
 def loopback_bytes() -> int:
     """All that the machine has sent to itself, TCP's headers included."""
     return int(Path("/proc/net/dev").read_text().partition(" lo:")[2].split()[0])
+
+
+def disk_bytes(pids: Iterable[int]) -> int:
+    """All that they have sent towards a disk, even if the file was removed before it got there."""
+    texts = (Path(f"/proc/{pid}/io").read_text() for pid in pids)
+    return sum(int(text.partition("\nwrite_bytes:")[2].split()[0]) for text in texts)
+
+
+def folder_bytes(folder: Path) -> int:
+    """A file with several names counts once."""
+    sizes = {}
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # it went meanwhile
+            info = path.lstat()
+            sizes[info.st_ino] = info.st_blocks * 512
+    return sum(sizes.values())

@@ -4,37 +4,40 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.speed.figures import MB, Row, cpu_s, private_bytes, spread
+from benchmarks.speed.figures import MB, Row, cpu_s, folder_bytes, private_bytes, spread
 from benchmarks.speed.rig import Rig
+from p2pd.core.home import Home
+from p2pd.store import shared_memory
 from tests.harness import Node, until
 
 IDLE_S = 5
 GROWTH_WINDOW_S = 4
 
 
-def _peak_bytes(rig: Rig, size_bytes: int) -> int:
-    """The most that a daemon takes to found, serve, fetch, cut and merge."""
-    owner = rig.found(window=f"{max(4, size_bytes // (200 * MB))}s", count=1).start()
-    nodes, peak = [owner, rig.join().start()], 0
+def _peak_mb(rig: Rig, size_bytes: int, rounds: int) -> tuple[float, float]:
+    """The most private and shared MB that a daemon takes to found, serve, fetch, cut and merge."""
+    owner = rig.found(window=f"{max(4, size_bytes // (200 * MB))}s", count=rounds).start()
+    nodes, peak, shared = [owner, rig.join().start()], 0, 0
     rig.learn(owner, size_bytes)
 
     def merged() -> bool:
-        nonlocal peak
+        nonlocal peak, shared
+        shared = max(shared, folder_bytes(shared_memory.folder_of(Home(owner.home))))
         peak = max(peak, *(private_bytes(node.daemon.pid) for node in nodes))
-        return all(any(each["round"] for each in node.events("adopted")) for node in nodes)
+        return all(any(each["round"] == rounds for each in node.events("adopted")) for node in nodes)
 
-    until(merged, "round 1", timeout_s=300)
+    until(merged, "the last round", timeout_s=300)
     rig.end_run()
-    return peak
+    return peak / MB, shared / MB
 
 
 def memory(rig: Rig) -> Iterator[Row]:
     sizes = rig.size_bytes(200), rig.size_bytes(2000)
-    small, large = (_peak_bytes(rig, size_bytes) / MB for size_bytes in sizes)
+    (small, small_shared), (large, large_shared) = _peak_mb(rig, sizes[0], 5), _peak_mb(rig, sizes[1], 1)
     yield Row(
-        f"A daemon's peak private memory with a {sizes[1] // MB} MB head",
-        f"{large:.0f} MB",
-        f"With a {sizes[0] // MB} MB head: {small:.0f} MB",
+        f"A daemon's peak memory with a {sizes[1] // MB} MB head",
+        f"{large:.0f} MB private, {large_shared:.0f} MB shared",
+        f"With a {sizes[0] // MB} MB head: {small:.0f} MB private, {small_shared:.0f} MB shared",
         "under 400 MB, and within 1.5 times",
         large < 400 and large < 1.5 * small,
     )

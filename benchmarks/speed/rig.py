@@ -41,12 +41,15 @@ class Rig:
     def size_bytes(self, megabytes: int) -> int:
         return max(1, round(megabytes * self._options.scale)) * MB
 
-    def found(self, **rounds: object) -> Node:
+    def found(self, merge: dict[str, object] | None = None, **rounds: object) -> Node:
         """Every other node joins the run that was founded last."""
+        return self._configured(self.new_cluster().found(rounds=rounds, merge=merge or {}))
+
+    def new_cluster(self) -> Cluster:
         folder = self._folder / f"run{len(list(self._folder.iterdir()))}"
         folder.mkdir()
         self._cluster = self._stack.enter_context(closing(Cluster(folder)))
-        return self._configured(self._cluster.found(rounds=rounds))
+        return self._cluster
 
     def join(self, **settings: object) -> Node:
         return self._configured(self._cluster.join(), **settings)

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.speed.figures import Cost, cpu_s, in_groups, loopback_bytes
 from tests.harness import PATIENCE_S, environment
 
+COMPRESSIONS = ("uncompressed", "8-bit")
 _TRIES = 5
 
 
@@ -41,8 +42,8 @@ class Rival:
     def fetch(self) -> Cost:
         return self._timed("fetch", self._peers[-1:])
 
-    def average(self) -> Cost:
-        return self._timed("average", self._peers)
+    def average(self, compression: str) -> Cost:
+        return self._timed(compression, self._peers)
 
     def _timed(self, command: str, peers: list[subprocess.Popen[bytes]]) -> Cost:
         """An attempt that finds no donor, or only part of the group, is not held against it."""

@@ -23,22 +23,28 @@ def main() -> None:
         use_relay=False,
         start=True,
     )
-    averager = hivemind.DecentralizedAverager(
-        tensors,
-        dht,
-        prefix="bench",
-        target_group_size=int(group_size),  # or it waits 5 s for more
-        allow_state_sharing=not known,
-        start=True,
-    )
+    compressions = {"uncompressed": hivemind.NoCompression(), "8-bit": hivemind.Uniform8BitQuantization()}
+    averagers = {
+        name: hivemind.DecentralizedAverager(
+            [tensor.clone() for tensor in tensors],
+            dht,
+            prefix=name,
+            compression=compression,
+            target_group_size=int(group_size),  # or it waits 5 s for more
+            allow_state_sharing=not known,
+            start=True,
+        )
+        for name, compression in compressions.items()
+    }
+    del tensors
     print(json.dumps(str(dht.get_visible_maddrs()[0])), flush=True)
     for line in sys.stdin:
         started_at = time.time()
         if line.strip() == "fetch":
-            state = averager.load_state_from_peers(timeout=120)
+            state = averagers["uncompressed"].load_state_from_peers(timeout=120)
             whole = state is not None and len(state[1]) == parts
         else:
-            whole = len(averager.step(timeout=120) or ()) == int(group_size)
+            whole = len(averagers[line.strip()].step(timeout=120) or ()) == int(group_size)
         print(json.dumps([started_at, time.time(), whole]), flush=True)
         state = None
 

@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from statistics import median
 
-from benchmarks.speed.figures import MB, Cost, Row, cpu_s, loopback_bytes, spread, timing, wall_s
+from benchmarks.speed.figures import MB, Cost, Row, cpu_s, disk_bytes, loopback_bytes, spread, timing, wall_s
 from benchmarks.speed.rig import Rig
+from benchmarks.speed.rival import COMPRESSIONS, Rival
 from tests.harness import Node, until
 
 ROUND_MB = 100
 ADAPTER_MB = 10
-LINK = "50Mbit/s"
+DISK_ROUNDS = 150
+WARM_ROUNDS = 4  # until then, files in shared memory are new ones
 MAX_TRIES = 4  # rounds for each that counts
 
 
-def _training(rig: Rig, peers: int, window_s: float, *learner: object, **settings: object) -> list[Node]:
+def _training(rig: Rig, peers: int, window_s: float, *learner: object, **merge: object) -> list[Node]:
     """Nodes that all have a learner, in a run whose heads need them all."""
-    owner = rig.found(window=f"{window_s}s", min_peers=peers)
-    owner.configure(**settings)
-    nodes = [owner.start(), *(rig.join(**settings).start(wait=False) for _ in range(peers - 1))]
+    owner = rig.found(merge, window=f"{window_s}s", min_peers=peers)
+    nodes = [owner.start(), *(rig.join().start(wait=False) for _ in range(peers - 1))]
     for node in nodes:
         rig.learn(node, *learner)
     for node in nodes:
@@ -38,7 +39,7 @@ def _all_adopted_at(nodes: Sequence[Node], round_: int) -> float:
 
 
 def _next_round(nodes: Sequence[Node]) -> Cost | None:
-    """From the first order to cut until the last learner has adopted. None if a cut is under way."""
+    """From when the last learner begins its cut until the last has adopted. None if a cut is under way."""
     round_ = max(node.status()["round"] for node in nodes)
     _all_adopted_at(nodes, max(round_, 1))
     statuses = [(node.status(), time.time()) for node in nodes]
@@ -49,47 +50,73 @@ def _next_round(nodes: Sequence[Node]) -> Cost | None:
     time.sleep(max(0.0, cut_at - time.time() - 0.01))
     pids = [child.pid for node in nodes for child in node.children]
     cpu_before_s, bytes_before = cpu_s(pids), loopback_bytes()
-    wall = _all_adopted_at(nodes, round_ + 1) - cut_at
+    adopted_at = _all_adopted_at(nodes, round_ + 1)
+    wall = adopted_at - max(node.events("learner cut")[-1]["began_at"] for node in nodes)
     return Cost(wall, cpu_s(pids) - cpu_before_s, loopback_bytes() - bytes_before)
+
+
+def _between_rounds(nodes: Sequence[Node], rival: Rival, compression: str) -> Cost | None:
+    """None if the swarm's next round got in its way."""
+    before = [len(node.events("learner cut")) for node in nodes]
+    time.sleep(1.5)  # the learners move their weights
+    cost = rival.average(compression)
+    is_quiet = all(node.status()["timing"]["until_cut_s"] for node in nodes)
+    return cost if is_quiet and before == [len(node.events("learner cut")) for node in nodes] else None
 
 
 def round_(rig: Rig) -> Iterator[Row]:
     size_bytes = rig.size_bytes(ROUND_MB)
     for peers in (2, 4):
-        nodes = _training(rig, peers, 2 + peers, size_bytes)
-        _all_adopted_at(nodes, 1)  # each side's first round warms it up
-        tries = (_next_round(nodes) for _ in range(MAX_TRIES * rig.repeats))
-        ours = list(islice(filter(None, tries), rig.repeats))
-        assert ours, "no round began with every learner on the tip"
+        rival = rig.rival(peers, size_bytes)
+        theirs: dict[str, list[Cost]] = {name: [] for name in COMPRESSIONS if rival and rival.average(name)}
+        nodes, ours = _training(rig, peers, 2 + 2 * peers, size_bytes), list[Cost]()
+        _all_adopted_at(nodes, WARM_ROUNDS)
+        for name in islice(cycle(COMPRESSIONS), MAX_TRIES * rig.repeats):
+            ours += filter(None, [_next_round(nodes)])
+            if rival:
+                theirs[name] += filter(None, [_between_rounds(nodes, rival, name)])
+            if min(map(len, (ours, *theirs.values()))) >= rig.repeats:
+                break
+        assert ours and all(theirs.values()), "the two sides kept getting in each other's way"
         rig.end_run()
-        measure = f"A round of {size_bytes // MB} MB among {peers}, cut to last adopt"
-        sent = (
-            f"Bytes on the wire in that round of {peers}",
-            spread((c.wire_bytes / MB for c in ours), "MB", 0),
-        )
-        if (rival := rig.rival(peers, size_bytes)) is None:
-            yield from (Row(measure, timing(ours)), Row(*sent))
+        measure = f"A round of {size_bytes // MB} MB among {peers}, last cut to last adopt"
+        mine = f"{timing(ours)}, {_wire_mb(ours)}"
+        if rival is None:
+            yield Row(measure, mine)
             continue
-        theirs = [rival.average() for _ in range(1 + rig.repeats)][1:]
         rival.close()
-        ratio = wall_s(ours) / wall_s(theirs)
-        mine, other = f"{timing(ours)}: {ratio:.2f} times as long", f"hivemind: {timing(theirs)}"
-        yield Row(measure, mine, other, "no longer", ratio <= 1)
-        if peers == 4:
-            share = median(c.wire_bytes for c in ours) / median(c.wire_bytes for c in theirs)
-            other = f"hivemind: {spread((c.wire_bytes / MB for c in theirs), 'MB', 0)}"
-            yield Row(sent[0], f"{sent[1]}: {share:.0%}", other, "55%", share <= 0.55)
+        ratio = wall_s(ours) / min(map(wall_s, theirs.values()))
+        other = "; ".join(f"hivemind, {name}: {timing(c)}, {_wire_mb(c)}" for name, c in theirs.items())
+        yield Row(measure, f"{mine}: {ratio:.2f} times as long", other, "0.5 times", ratio <= 0.5)
 
 
-def busy(rig: Rig) -> Iterator[Row]:
-    size_bytes = rig.size_bytes(ADAPTER_MB)
-    learner = size_bytes, "--tensor-bytes", 25_000, "--step-s", 0.1  # as many tensors as a rank-8 LoRA has
-    nodes = _training(rig, 3, 10, *learner, upload_limit=LINK, download_limit=LINK)
-    _all_adopted_at(nodes, rig.repeats)
-    steps = [node.status()["learner"]["steps"] for node in nodes]
-    shares = [
-        100 * node.wait(lambda status, n=n: status["learner"]["steps"] > n)["learner"]["busy"]
-        for node, n in zip(nodes, steps, strict=True)  # the next report includes the last adopt
-    ]
-    measure = f"Share of time that a learner trains: {size_bytes // MB} MB, 10 s windows, {LINK}, 3 nodes"
+def _wire_mb(costs: Sequence[Cost]) -> str:
+    return f"{median(cost.wire_bytes for cost in costs) / MB:.0f} MB sent"
+
+
+def adapter(rig: Rig) -> Iterator[Row]:
+    size_bytes, rounds = rig.size_bytes(ADAPTER_MB), 4 * rig.repeats
+    nodes = _training(rig, 4, 2, size_bytes, "--adapter", "--step-s", 0.1)
+    _all_adopted_at(nodes, WARM_ROUNDS)
+    before_s = [cpu_s([node.daemon.pid]) for node in nodes]
+    _all_adopted_at(nodes, WARM_ROUNDS + rounds)
+    costs = [(cpu_s([node.daemon.pid]) - each) / rounds for node, each in zip(nodes, before_s, strict=True)]
+    measure = f"A daemon's CPU for a round of a {size_bytes // MB} MB adapter among 4"
+    yield Row(measure, spread(costs, "s", 3), "", "under 0.15 s", median(costs) < 0.15)
+    shares = [100 * node.status()["learner"]["busy"] for node in nodes]
+    measure = "Share of time that a learner trains, with that adapter and 2 s windows"
     yield Row(measure, spread(shares, "%", 1), "", "98%", median(shares) >= 98)
+
+
+def disk(rig: Rig) -> Iterator[Row]:
+    size_bytes = rig.size_bytes(ADAPTER_MB)
+    for title, merge, target in (("the defaults", {}, 1), ("`int8`", {"codec": "int8"}, 3)):
+        nodes = _training(rig, 2, 0.1, size_bytes, "--still-s", 0, **merge)
+        _all_adopted_at(nodes, 1)
+        pids = [child.pid for node in nodes for child in node.children]
+        before = disk_bytes(pids)
+        _all_adopted_at(nodes, 1 + DISK_ROUNDS)
+        each = (disk_bytes(pids) - before) / len(nodes) / DISK_ROUNDS / (size_bytes / 4)
+        rig.end_run()
+        measure = f"Bytes to a trainer's disk for each value and round, two nodes, with {title}"
+        yield Row(measure, f"{each:.2f}", "", f"at most {target}", each <= target)

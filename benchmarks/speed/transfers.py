@@ -68,13 +68,9 @@ def fetch(rig: Rig) -> Iterator[Row]:
     size_bytes = rig.size_bytes(HEAD_MB)
     owner, rival = rig.holder(size_bytes), rig.rival(2, size_bytes)
     measure = f"Fetch {size_bytes // MB} MB, verified and on disk"
-    if rival:
-        ours, theirs = zip(*((_fetch(rig, [owner]), rival.fetch()) for _ in range(rig.repeats)), strict=True)
-        yield _race(f"{measure}: the two sides alternate", size_bytes, ours, theirs)
-    # In a virtual machine, whoever comes second finds the other's memory ready. Here each finds its own.
-    ours = [_fetch(rig, [owner]) for _ in range(1 + rig.repeats)][1:]
-    theirs = [rival.fetch() for _ in range(1 + rig.repeats)][1:] if rival else []
-    yield _race(f"{measure}: each side's repeats in a row", size_bytes, ours, theirs)
+    pairs = [(_fetch(rig, [owner]), rival and rival.fetch()) for _ in range(1 + rig.repeats)][1:]
+    ours, theirs = zip(*pairs, strict=True)
+    yield _race(measure, size_bytes, ours, theirs if rival else ())
     _fetch(rig, [owner], watch := Watch(size_bytes))
     answers = spread((1000 * each for each in watch.answers_s), "ms", 0)
     yield Row("`status` during that fetch", answers, "", "100 ms at worst", max(watch.answers_s) <= 0.1)

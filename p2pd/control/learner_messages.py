@@ -97,6 +97,7 @@ class Cut(Record):
 
 
 NOTE_SUFFIX = ".note"
+SPARE_CUT = "spare-cut"  # a published cut's file, which is faster to overwrite than a new one is to fill
 
 
 class CutNote(Record):

@@ -14,7 +14,7 @@ import structlog
 import trio
 from pydantic import ValidationError
 
-from p2pd.control.learner_messages import NOTE_SUFFIX, CutNote
+from p2pd.control.learner_messages import NOTE_SUFFIX, SPARE_CUT, CutNote
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.records import Head
@@ -115,6 +115,12 @@ class Handover:
                 if path.name == note.cut.file + NOTE_SUFFIX and written_at > booted_at:
                     notes.append(note)
         return sorted(notes, key=lambda note: (note.attach_id, note.cut.sequence))
+
+    def leave_as_spare(self, name: str) -> None:
+        """For a cut that is committed, which its learner will never have to send again."""
+        if self._shared:
+            with suppress(OSError):  # it is on the disk
+                (self._shared / name).replace(self._shared / SPARE_CUT)
 
     def discard(self, name: str) -> None:
         """Remove a cut that is dealt with."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from p2pd.control.client import Client
 from p2pd.control.learner_messages import (
     NOTE_SUFFIX,
+    SPARE_CUT,
     Attach,
     Cut,
     CutNote,
@@ -147,6 +148,9 @@ class DaemonLink:
     def hand_over(self, write: Callable[[Path], object]) -> str:
         """Have `write` make a file for the daemon, and return its name. `write` may be collective."""
         path = self._handover / f"learner-{secrets.token_hex(8)}"
+        if self.ranks.leads:
+            with suppress(OSError):
+                (self._handover / SPARE_CUT).replace(path)
         try:
             write(path)
             if self.ranks.leads:
@@ -154,9 +158,8 @@ class DaemonLink:
         except (OSError, SafetensorError) as error:
             with suppress(OSError):
                 path.unlink()
-            self._handover = (
-                self.home.handover_folder
-            )  # shared memory may be full, and the daemon looks in both
+            # Shared memory may be full, and the daemon looks in both.
+            self._handover = self.home.handover_folder
             raise P2pdError(
                 "handover_failed",
                 f"Cannot write to {path.parent}: {error}.",

@@ -42,8 +42,7 @@ def _read_verified(path: Path, offset: int, chunk: Chunk) -> bytes | None:
 
 
 @contextmanager
-def _draft_in(folder: Path) -> Iterator[Path]:
-    path = folder / secrets.token_hex(8)
+def _removed_afterwards(path: Path) -> Iterator[Path]:
     try:
         yield path
     finally:
@@ -81,6 +80,10 @@ class Artifacts:
         if artifact_id in self.holds.condemned:
             return False
         return self._db.value("SELECT 1 FROM artifacts WHERE id = ?", artifact_id) is not None
+
+    def is_in_memory(self, artifact_id: str) -> bool:
+        """Then this daemon has made it, and no disk can have damaged it since."""
+        return self._working is not None and self._working.is_in_memory(artifact_id)
 
     def lengths(self) -> dict[str, int]:
         """Of the durable ones."""
@@ -166,12 +169,12 @@ class Artifacts:
 
     def draft(self) -> AbstractContextManager[Path]:
         """A place to write a file for `add`. Whatever is left there afterwards is removed."""
-        return _draft_in(self._drafts)
+        return _removed_afterwards(self._drafts / secrets.token_hex(8))
 
     def working_draft(self, weights_bytes: int) -> AbstractContextManager[Path]:
         """As `draft`, for a file that need not be durable, in a run whose weights are this large."""
         if self._working and weights_bytes >= MIN_WORKING_BYTES:
-            return _draft_in(self._working.folder(weights_bytes))
+            return _removed_afterwards(self._working.new_draft(weights_bytes))
         return self.draft()
 
     @contextmanager

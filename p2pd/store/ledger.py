@@ -306,7 +306,7 @@ class Ledger:
         start, head_id, work, lowest = self._settled
         rows = self._db.rows("SELECT round, head, own_work FROM chain WHERE round >= ? ORDER BY round", start)
         is_rewritten = not rows or rows[0][:2] != (start, head_id)  # by a deep reorg, or a rollback
-        if start and (is_rewritten or not self._begins_at(lowest)):
+        if start and (is_rewritten or (lowest and not self._begins_at(lowest))):
             self._settled = _Survey()
             return self._survey()
         expected = start

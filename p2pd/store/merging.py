@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-from p2pd.core.descriptor import ArtifactRef, Descriptor
+from p2pd.core.descriptor import ArtifactKind, ArtifactRef, Descriptor
 from p2pd.core.errors import BranchRefusal, Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.recipe import Recipe, join_of, join_reach
@@ -64,9 +64,10 @@ class Merger:
                 yield signed, drafts
                 made = {descriptor.id: path for path, descriptor in drafts.items() if path.exists()}
 
-    def inputs_sound(self, recipe: Recipe) -> bool:
-        """Re-hash every input, and set aside each that is damaged."""
-        verdicts = [self._artifacts.check(ref.id) for ref in recipe.inputs]
+    def inputs_sound(self, recipe: Recipe, *, only_on_disk: bool = False) -> bool:
+        """Re-hash the inputs, and set aside each that is damaged."""
+        doubted = (r for r in recipe.inputs if not (only_on_disk and self._artifacts.is_in_memory(r.id)))
+        verdicts = [self._artifacts.check(ref.id) for ref in doubted]
         return all(verdicts)
 
     def screen_branch(self, branch: Head, tip: Head) -> None:
@@ -116,7 +117,7 @@ class Merger:
             Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale, part.author)
             for part in recipe.contributions
         ]
-        outer_step(
+        hashes = outer_step(
             path(parent.weights.id),
             path(parent.momentum.id) if parent.momentum else None,
             terms,
@@ -125,9 +126,15 @@ class Merger:
             weights_out=weights,
             momentum_out=momentum,
         )
-        self._join(recipe, weights, momentum)
-        drafts = {weights: describe(weights, kind=genesis.head_kind, schema_hash=genesis.schema_hash)}
+        if recipe.branches:
+            self._join(recipe, weights, momentum)
+            hashes = {}
+        kinds: dict[Path, ArtifactKind] = {weights: genesis.head_kind}
         if manifest.settings.merge.momentum:
-            drafts[momentum] = describe(momentum, kind="momentum", schema_hash=genesis.schema_hash)
+            kinds[momentum] = "momentum"
+        drafts = {
+            file: describe(file, kind=kind, schema_hash=genesis.schema_hash, known=hashes.get(file))
+            for file, kind in kinds.items()
+        }
         self.merge_s = time.monotonic() - began
         return drafts

@@ -1,10 +1,13 @@
 """The heads that a running daemon holds without syncing them, since it can always make them again."""
 
+import secrets
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from p2pd.core.descriptor import Descriptor
 from p2pd.store.shared_memory import SharedMemory
+from p2pd.store.spare_files import SpareFiles
 
 _NAME = "working"
 
@@ -15,6 +18,7 @@ class WorkingFiles:
     def __init__(self, store_folder: Path, memory: SharedMemory) -> None:
         self.descriptors: dict[str, Descriptor] = {}
         self._memory = memory
+        self._spares = SpareFiles()
         self._on_disk = store_folder / _NAME
         self._in_memory = memory.folder / _NAME if memory.folder else None
         self._folders = [folder for folder in (self._on_disk, self._in_memory) if folder]
@@ -24,12 +28,21 @@ class WorkingFiles:
 
     def close(self) -> None:
         self.descriptors.clear()
+        self._spares.clear()
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def folder(self, weights_bytes: int) -> Path:
-        """For the next file of a run whose weights are this large."""
-        return self._in_memory if self._in_memory and self._memory.has_room(weights_bytes) else self._on_disk
+    def new_draft(self, weights_bytes: int) -> Path:
+        """For the next file of a run whose weights are this large. It may hold an earlier file's bytes."""
+        name = secrets.token_hex(8)
+        if self._in_memory and self._memory.has_room(weights_bytes):
+            self._spares.move_to(self._in_memory / name)
+            return self._in_memory / name
+        self._spares.clear()
+        return self._on_disk / name
+
+    def is_in_memory(self, artifact_id: str) -> bool:
+        return self._in_memory is not None and (self._in_memory / artifact_id).exists()
 
     def has_draft(self, path: Path) -> bool:
         return path.parent in self._folders
@@ -41,5 +54,8 @@ class WorkingFiles:
 
     def remove(self, artifact_id: str) -> None:
         if self.descriptors.pop(artifact_id, None):
-            for folder in self._folders:
-                (folder / artifact_id).unlink(missing_ok=True)
+            # On a disk it goes at once, and so with luck before it was ever written there.
+            (self._on_disk / artifact_id).unlink(missing_ok=True)
+            if self._in_memory:
+                with suppress(FileNotFoundError):
+                    self._spares.add(self._in_memory / artifact_id)

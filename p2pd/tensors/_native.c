@@ -20,7 +20,7 @@
 
 /* glibc's loader picks the version for the CPU. -DBASELINE builds only the one for every CPU. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones) && !defined(BASELINE)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
 #endif
@@ -46,6 +46,10 @@ typedef union {
     float value;
     uint32_t bits;
 } Single;
+typedef union {
+    double value;
+    uint64_t bits;
+} Double;
 enum { MAGNITUDE = 0x7FFFFFFF, INFINITE = 0x7F800000 };
 
 typedef struct {
@@ -86,17 +90,31 @@ INLINE void prefetch(const Block *block, Py_ssize_t at) {
 
 INLINE float widened(uint16_t upper_half) { return (Single){.bits = (uint32_t)upper_half << 16}.value; }
 
-/* Decode one group of INT2. */
-INLINE void load_group(const uint8_t *codes, const u16 *magnitudes, Py_ssize_t n, f64 *restrict out) {
-    const double small = widened(magnitudes[0]), large = widened(magnitudes[1]);
-    const double levels[4] = {small, large, -small, -large};
-    double pairs[16][2]; /* by half a byte, which halves the look-ups */
-    EACH(i, 16) pairs[i][0] = levels[i & 3], pairs[i][1] = levels[i >> 2];
-    EACH(i, n / 4) {
-        memcpy(out + 4 * i, pairs[codes[i] & 15], sizeof pairs[0]);
-        memcpy(out + 4 * i + 2, pairs[codes[i] >> 4], sizeof pairs[0]);
-    }
-    for (Py_ssize_t i = n / 4 * 4; i < n; i++) out[i] = levels[codes[i / 4] >> 2 * (i % 4) & 3];
+static const uint64_t SHIFTS[32] = {
+    0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+    32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62,
+};
+
+/* A group's two magnitudes, in a form that bit operations choose from. They vectorise, unlike a look-up. */
+typedef struct {
+    uint64_t small, change;
+} Levels;
+
+INLINE Levels levels(double small, double large) {
+    const uint64_t bits = (Double){.value = small}.bits;
+    return (Levels){bits, bits ^ (Double){.value = large}.bits};
+}
+
+/* The code's lowest bit picks the magnitude, and the next one negates it. */
+INLINE double level(Levels group, uint64_t code) {
+    return (Double){.bits = group.small ^ (group.change & -(code & 1)) ^ code >> 1 << 63}.value;
+}
+
+/* The codes of up to 32 values. */
+INLINE uint64_t codes_at(const Block *block, Py_ssize_t at, Py_ssize_t n) {
+    uint64_t codes = 0;
+    memcpy(&codes, (const char *)block->values.buf + at / 4, (n + 3) / 4);
+    return codes;
 }
 
 /* Decode the tile that starts at value `at`. */
@@ -114,10 +132,12 @@ INLINE void load(const Block *block, Py_ssize_t at, Py_ssize_t n, f64 *restrict 
         const double scale = scales[at / INT8_GROUP];
         EACH(i, n) out[i] = ((const int8_t *)in)[i] * scale;
     } else if (block->format == INT2) {
-        for (Py_ssize_t first = 0; first < n; first += INT2_GROUP) {
-            const u16 *magnitudes = (const u16 *)block->scales.buf + (at + first) / INT2_GROUP * 2;
-            const Py_ssize_t size = Py_MIN(INT2_GROUP, n - first);
-            load_group((const uint8_t *)in + first / 4, magnitudes, size, out + first);
+        for (Py_ssize_t run = 0; run < n; run += 32) {
+            const u16 *magnitudes = (const u16 *)block->scales.buf + (at + run) / INT2_GROUP * 2;
+            const Levels group = levels(widened(magnitudes[0]), widened(magnitudes[1]));
+            const Py_ssize_t size = n % 32 ? Py_MIN(32, n - run) : 32;
+            const uint64_t codes = codes_at(block, at + run, size);
+            EACH(i, size) out[run + i] = level(group, codes >> SHIFTS[i]);
         }
     } else {
         int8_t steps[TILE];
@@ -219,40 +239,52 @@ VECTORISED static void decode_tiles(Py_ssize_t count, const Block *source, const
         load(source, at, Py_MIN(TILE, count - at), (f64 *)address(out, at));
 }
 
+INLINE void square_tile(const Block *source, Py_ssize_t at, Py_ssize_t n, double *restrict sums) {
+    _Alignas(64) double values[TILE];
+    load(source, at, n, values);
+    EACH(i, n) sums[i] += values[i] * values[i];
+}
+
+/* Here and below, whole tiles get code of their own, since loops of a known length are much faster. */
 VECTORISED static void square_tiles(Py_ssize_t count, const Block *source, const Block *lanes) {
-    _Alignas(64) double values[TILE], sums[TILE] = {0};
-    for (Py_ssize_t at = 0; at < count; at += TILE) {
-        const Py_ssize_t n = Py_MIN(TILE, count - at);
-        load(source, at, n, values);
-        EACH(i, n) sums[i] += values[i] * values[i];
-    }
+    _Alignas(64) double sums[TILE] = {0};
+    Py_ssize_t at = 0;
+    for (; at + TILE <= count; at += TILE) square_tile(source, at, TILE, sums);
+    if (at < count) square_tile(source, at, count - at, sums);
     store(lanes, 0, TILE, sums);
+}
+
+INLINE bool encode_tile(
+    const Block *cut, const Block *carried, const Block *out, const Block *rest, Py_ssize_t at, Py_ssize_t n
+) {
+    _Alignas(64) float values[TILE];
+    _Alignas(64) double sent[TILE];
+    const f32 *own = (const f32 *)address(cut, at);
+    const f32 *earlier = carried->values.obj ? (const f32 *)address(carried, at) : NULL;
+    f32 *lost = (f32 *)address(rest, at);
+    prefetch(cut, at);
+    if (earlier) prefetch(carried, at);
+    EACH(i, n) values[i] = earlier ? own[i] + earlier[i] : own[i];
+    if (peak(values, n).bits >= INFINITE) return false;
+    pack(out, at, n, values);
+    load(out, at, n, sent);
+    EACH(i, n) lost[i] = (float)(values[i] - sent[i]);
+    return true;
 }
 
 VECTORISED static bool encode_tiles(
     Py_ssize_t count, const Block *cut, const Block *carried, const Block *out, const Block *rest
 ) {
-    _Alignas(64) float values[TILE];
-    _Alignas(64) double sent[TILE];
-    for (Py_ssize_t at = 0; at < count; at += TILE) {
-        const Py_ssize_t n = Py_MIN(TILE, count - at);
-        const f32 *own = (const f32 *)address(cut, at);
-        const f32 *earlier = carried->values.obj ? (const f32 *)address(carried, at) : NULL;
-        f32 *lost = (f32 *)address(rest, at);
-        prefetch(cut, at);
-        if (earlier) prefetch(carried, at);
-        EACH(i, n) values[i] = earlier ? own[i] + earlier[i] : own[i];
-        if (peak(values, n).bits >= INFINITE) return false;
-        pack(out, at, n, values);
-        load(out, at, n, sent);
-        EACH(i, n) lost[i] = (float)(values[i] - sent[i]);
-    }
-    return true;
+    Py_ssize_t at = 0;
+    for (; at + TILE <= count; at += TILE)
+        if (!encode_tile(cut, carried, out, rest, at, TILE)) return false;
+    return at == count || encode_tile(cut, carried, out, rest, at, count - at);
 }
 
 /* The sum of a tile, by adding its upper half to its lower one until one value is left. Uses it up. */
 INLINE double folded(double *restrict values, Py_ssize_t n) {
     for (Py_ssize_t i = n; i < TILE; i++) values[i] = 0;
+#pragma GCC unroll 8
     for (int half = TILE / 2; half; half /= 2) EACH(i, half) values[i] += values[i + half];
     return values[0];
 }
@@ -267,52 +299,81 @@ INLINE void amplify(double *restrict mean, double *restrict power, Py_ssize_t n,
     EACH(i, n) mean[i] *= gain;
 }
 
-VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
+/* Add a tile of one INT2 delta to the sums. A group has two magnitudes, so their products are taken once. */
+INLINE void add_int2(
+    const Block *source, Py_ssize_t at, Py_ssize_t n, Part part, double *restrict mean, double *restrict power
+) {
+    prefetch(source, at);
+    for (Py_ssize_t first = 0; first < n; first += INT2_GROUP) {
+        const u16 *magnitudes = (const u16 *)source->scales.buf + (at + first) / INT2_GROUP * 2;
+        const double small = widened(magnitudes[0]) * part.scale, large = widened(magnitudes[1]) * part.scale;
+        const Levels terms = levels(small * part.weight, large * part.weight);
+        const Levels squares = levels(small * small * part.weight, large * large * part.weight);
+        for (Py_ssize_t run = first; run < Py_MIN(n, first + INT2_GROUP); run += 32) {
+            const Py_ssize_t size = n % 32 ? Py_MIN(32, n - run) : 32;
+            const uint64_t codes = codes_at(source, at + run, size);
+            EACH(i, size) {
+                mean[run + i] += level(terms, codes >> SHIFTS[i]);
+                power[run + i] += level(squares, codes >> SHIFTS[i] & 1);
+            }
+        }
+    }
+}
+
+INLINE bool merge_tile(const Merge m, Py_ssize_t at, Py_ssize_t n) {
     _Alignas(64) double parent[TILE], mean[TILE], power[TILE], term[TILE], spare[TILE];
     const bool amplifies = m.gain != 1 && !m.weights && !m.buffers;
-    for (Py_ssize_t at = 0; at < count; at += TILE) {
-        const Py_ssize_t n = Py_MIN(TILE, count - at);
-        const Block *source = m.sources;
-        load(&m.parent, at, n, parent);
-        EACH(i, n) mean[i] = -0.0; /* the one start that leaves every first term as it is */
-        if (amplifies) EACH(i, n) power[i] = 0;
-        EACH(p, m.part_count) {
-            const Part part = m.parts[p];
-            load(source++, at, n, term);
-            EACH(further, part.sources - 1) {
-                load(source++, at, n, spare);
-                EACH(i, n) term[i] += spare[i];
-            }
-            if (m.weights)
-                EACH(i, n) mean[i] += (term[i] - parent[i]) * part.scale * part.weight;
-            else if (m.buffers && part.scale != 1)
-                EACH(i, n) mean[i] += ((term[i] - parent[i]) * part.scale + parent[i]) * part.weight;
-            else if (amplifies)
-                EACH(i, n) {
-                    const double scaled = term[i] * part.scale;
-                    mean[i] += scaled * part.weight;
-                    power[i] += scaled * scaled * part.weight;
-                }
-            else
-                EACH(i, n) mean[i] += term[i] * part.scale * part.weight;
+    const Block *source = m.sources;
+    load(&m.parent, at, n, parent);
+    EACH(i, n) mean[i] = -0.0; /* the one start that leaves every first term as it is */
+    EACH(i, n) power[i] = 0;
+    EACH(p, m.part_count) {
+        const Part part = m.parts[p];
+        if (source->format == INT2 && part.sources == 1 && !m.weights && !m.buffers) {
+            add_int2(source++, at, n, part, mean, power);
+            continue;
         }
-        EACH(i, n) mean[i] /= m.total;
-        if (amplifies) amplify(mean, power, n, &m);
-        if (m.velocity_out.values.obj) {
-            if (m.velocity.values.obj)
-                load(&m.velocity, at, n, term);
-            else
-                EACH(i, n) term[i] = 0;
+        load(source++, at, n, term);
+        EACH(further, part.sources - 1) {
+            load(source++, at, n, spare);
+            EACH(i, n) term[i] += spare[i];
+        }
+        if (m.weights)
+            EACH(i, n) mean[i] += (term[i] - parent[i]) * part.scale * part.weight;
+        else if (m.buffers && part.scale != 1)
+            EACH(i, n) mean[i] += ((term[i] - parent[i]) * part.scale + parent[i]) * part.weight;
+        else if (amplifies)
             EACH(i, n) {
-                term[i] = term[i] * m.momentum + mean[i];
-                mean[i] += term[i] * m.momentum;
+                const double scaled = term[i] * part.scale;
+                mean[i] += scaled * part.weight;
+                power[i] += scaled * scaled * part.weight;
             }
-            if (!store(&m.velocity_out, at, n, term)) return false;
-        }
-        if (!m.buffers) EACH(i, n) mean[i] = m.root_ema == 0 ? parent[i] : mean[i] * m.root_ema + parent[i];
-        if (!store(&m.out, at, n, mean)) return false;
+        else
+            EACH(i, n) mean[i] += term[i] * part.scale * part.weight;
     }
-    return true;
+    EACH(i, n) mean[i] /= m.total;
+    if (amplifies) amplify(mean, power, n, &m);
+    if (m.velocity_out.values.obj) {
+        if (m.velocity.values.obj)
+            load(&m.velocity, at, n, term);
+        else
+            EACH(i, n) term[i] = 0;
+        EACH(i, n) {
+            term[i] = term[i] * m.momentum + mean[i];
+            mean[i] += term[i] * m.momentum;
+        }
+        if (!store(&m.velocity_out, at, n, term)) return false;
+    }
+    if (!m.buffers && m.root_ema == 0) EACH(i, n) mean[i] = parent[i];
+    if (!m.buffers && m.root_ema != 0) EACH(i, n) mean[i] = mean[i] * m.root_ema + parent[i];
+    return store(&m.out, at, n, mean);
+}
+
+VECTORISED static bool merge_tiles(Py_ssize_t count, const Merge m) {
+    Py_ssize_t at = 0;
+    for (; at + TILE <= count; at += TILE)
+        if (!merge_tile(m, at, TILE)) return false;
+    return at == count || merge_tile(m, at, count - at);
 }
 
 /* What `take` accepts: a set of formats, and two flags. */

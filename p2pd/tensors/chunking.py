@@ -1,6 +1,7 @@
 """Cutting a file into hashed chunks, which makes it an artifact."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,24 @@ def _boundaries(length: int, extents: list[tuple[int, int]], chunk_bytes: int) -
     return [*(start for run in runs for start in run), length]
 
 
+class ChunkHashes(dict[tuple[int, int], str]):
+    """By start and end, the hashes of chunks that were written whole, taken while they were in the cache."""
+
+    def __init__(self, plan: safetensors_file.FilePlan) -> None:
+        self._chunks = _planned_chunks(plan)
+
+    def note(self, data: memoryview, offset: int) -> None:
+        if (span := (offset, offset + len(data))) in self._chunks:
+            self[span] = blake3(data).hexdigest()
+
+
+@lru_cache(maxsize=_KEPT_OUTLINES)
+def _planned_chunks(plan: safetensors_file.FilePlan) -> set[tuple[int, int]]:
+    extents = [(offset, offset + entry.size_bytes) for entry, offset in plan.places.values()]
+    large = [(start, end) for start, end in extents if end - start > DEFAULT_CHUNK_BYTES]
+    return set(pairwise(_boundaries(plan.length, large, DEFAULT_CHUNK_BYTES)))
+
+
 def describe(
     path: Path | memoryview,
     *,
@@ -83,13 +102,15 @@ def describe(
     base_head: str | None = None,
     chunk_bytes: int = DEFAULT_CHUNK_BYTES,
     progress: Progress | None = None,
+    known: ChunkHashes | None = None,
 ) -> Descriptor:
     """Hash a file. Unless given, the precision is read from its header. `progress` counts bytes."""
     data = mapped(path) if isinstance(path, Path) else path
     extents, own_precision = _outline(data, format, chunk_bytes)
     chunks = []
     for start, end in pairwise(_boundaries(len(data), extents, chunk_bytes)):
-        chunks.append(Chunk(hash=blake3(data[start:end]).hexdigest(), length=end - start))
+        hash_ = (known and known.get((start, end))) or blake3(data[start:end]).hexdigest()
+        chunks.append(Chunk(hash=hash_, length=end - start))
         if progress:
             progress(end - start)
     return Descriptor(

@@ -20,6 +20,7 @@ from p2pd.core.genesis import TensorSpec
 from p2pd.core.manifest import Codec, MergeSettings
 from p2pd.tensors import safetensors_file
 from p2pd.tensors.buffers import BufferOffer, Verdict, screen_buffer
+from p2pd.tensors.chunking import ChunkHashes
 from p2pd.tensors.chunking import describe as describe
 from p2pd.tensors.codecs import Source, encode_lossy
 from p2pd.tensors.container import mapped
@@ -27,7 +28,7 @@ from p2pd.tensors.delta import codec_for, require_layout
 from p2pd.tensors.dtypes import WIDE_BLOCK, Array, dtype_name, kind_of, not_finite, require_finite, spans
 from p2pd.tensors.kernel import Part, Rule, TensorMerge, gain_of, map_blocks, run_merge
 from p2pd.tensors.quantized import quantized_weights
-from p2pd.tensors.run_files import Float32View, layout_of, open_delta, open_float32
+from p2pd.tensors.run_files import FileLayout, Float32View, layout_of, open_delta, open_float32
 from p2pd.tensors.safetensors_file import Writer
 from p2pd.tensors.small_tensors import in_batches
 from p2pd.tensors.state import COPY_BLOCK
@@ -139,8 +140,7 @@ def encode_delta(
     layout, residual_layout = layout_of(specs, codec), layout_of(_trainable(specs))
     with ExitStack() as stack:
         writer = stack.enter_context(Writer(out, layout.plan))
-        rewriter = Writer(residual_out, residual_layout.plan, in_place=residual_in == residual_out)
-        errors = stack.enter_context(rewriter) if lossy else None
+        errors = stack.enter_context(Writer(residual_out, residual_layout.plan)) if lossy else None
 
         def encode(spec: TensorSpec, start: int, stop: int) -> float:
             own = codec_for(spec, codec)
@@ -205,19 +205,28 @@ def outer_step(
     momentum_out: Path,
     threads: int | None = None,
     block: int | None = None,
-) -> None:
-    """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum."""
+) -> dict[Path, ChunkHashes]:
+    """Make the next head from terms in canonical order. `momentum_out` is written if the run has momentum.
+
+    Returns what `describe` need not hash again.
+    """
     _require_terms(terms)
     weights = open_float32(parent, specs)
     velocities = open_float32(momentum, _trainable(specs)) if momentum and settings.momentum else None
     opened = [(term, [open_delta(path, specs, settings.codec) for path in term.paths]) for term in terms]
     offers = [_offer(term, files[-1]) for term, files in opened]
     with ExitStack() as stack:
-        head = stack.enter_context(Writer(weights_out, weights.file.layout.plan))
-        carry, outputs = None, [(weights.file.layout, head)]
+        hashes = {}
+
+        def writer(path: Path, layout: FileLayout) -> Writer:
+            hashes[path] = ChunkHashes(layout.plan)
+            return stack.enter_context(Writer(path, layout.plan, on_write=hashes[path].note))
+
+        head, carry = writer(weights_out, weights.file.layout), None
+        outputs = [(weights.file.layout, head)]
         if settings.momentum:
             layout = layout_of(_trainable(specs))
-            carry = stack.enter_context(Writer(momentum_out, layout.plan))
+            carry = writer(momentum_out, layout)
             outputs.append((layout, carry))
 
         def merge_of(spec: TensorSpec) -> TensorMerge:
@@ -246,3 +255,4 @@ def outer_step(
                 delta_layout, lambda batch: batch.merge(weighted, rule, *inputs, outputs), threads
             )
         run_merge([merge_of(spec) for spec in rest], rule, threads=threads, block=block)
+    return hashes

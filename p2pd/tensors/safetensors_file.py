@@ -6,7 +6,7 @@ to write, and cannot give numpy a bfloat16.
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -171,17 +171,18 @@ class Writer:
         ties: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         *,
-        in_place: bool = False,
+        on_write: Callable[[memoryview, int], None] | None = None,
     ) -> None:
-        """`in_place` overwrites a file of the same layout, which may be read meanwhile."""
+        """An existing file is overwritten in place. `on_write` is shown each run of bytes, and its offset."""
         self._path = path
-        self._mode = "r+b" if in_place else "wb"
+        self._on_write = on_write
         planned = entries if isinstance(entries, FilePlan) else FilePlan(entries, ties, metadata)
         self._header, self._places, self._missing = planned.header, planned.places, dict(planned.sizes)
+        self._length = planned.length
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._file = self._path.open(self._mode, buffering=0)
+        self._file = self._path.open("r+b" if self._path.is_file() else "wb", buffering=0)
         return self
 
     def put(self, path: str, values: Array, start: int = 0) -> None:
@@ -213,12 +214,16 @@ class Writer:
                 if unfinished := [path for path, count in self._missing.items() if count]:
                     raise ValueError(f"{unfinished[0]} was not written exactly once")
                 self._write(memoryview(self._header), 0)
+                if self._path.stat().st_size > self._length:
+                    self._file.truncate(self._length)
             whole = True
         finally:
             if not whole and self._path.is_file():
                 self._path.unlink()
 
     def _write(self, data: memoryview, offset: int) -> None:
+        if self._on_write:
+            self._on_write(data, offset)
         # Not a writable map: there a full disk is SIGBUS, and here it is an OSError.
         while data:
             written = os.pwrite(self._file.fileno(), data, offset)

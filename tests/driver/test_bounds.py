@@ -58,7 +58,7 @@ def test_peers_cannot_pile_up_events_behind_a_commit_that_keeps_failing():
             raise OSError(errno.EIO, "Input/output error")
         adopt(*arguments)
 
-    stuck.ledger.adopt = unreliable
+    stuck.driver._checkpoints.adopt = unreliable
     world.until(lambda: len(stuck.driver.events._waiting) >= MAX_WAITING, "full queue", 1000)
     world.until_round(others[0].tip.round + 20, others)
     assert stuck.tip.round == 3

@@ -165,7 +165,7 @@ class Tensors:
         self._host = host
         self._artifacts = host.disk.artifacts
 
-    def inputs_sound(self, recipe):
+    def inputs_sound(self, recipe, only_on_disk=False):
         return self._artifacts.has_all(recipe.inputs)
 
     def store(self, recipe, hold, expected):

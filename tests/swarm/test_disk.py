@@ -67,7 +67,7 @@ def test_pruning_keeps_to_the_budget_and_spares_pins(cluster):
     owner.wait(lambda status: status["disk"]["used_bytes"] <= 4_000_000, "pruning")
     held = [head["round"] for head in owner.heads() if head["held"]]
     assert {0, 1, 39, 40} <= set(held)
-    assert len(held) < 10
+    assert len([head for head in owner.heads() if owner.artifact_file(head["artifact"]).exists()]) < 10
     owner.configure(disk_budget="1MB")
     owner.daemon.send_signal(signal.SIGHUP)
     owner.wait(lambda status: any("cannot be pruned" in each for each in status["warnings"]), "a warning")

@@ -33,3 +33,23 @@ def test_the_trimmed_mean_learns_beside_a_peer_that_flips_its_deltas(cluster):
 
     assert bad[0].peer_id in set().union(*map(ordeals.authors, good[0].heads()))
     assert last - 1 < (first - 1) / 4
+
+
+def test_a_harmful_branch_is_not_joined_and_both_sides_say_why(cluster):
+    owner = cluster.found(rounds={"window": "0.1s"}).start()
+    (spoilt,) = cluster.grow(1)
+    owner.learn("--speed", 1000)
+    spoilt.wait_round(2)
+    spoilt.stop()
+    owner.wait_round(spoilt.events("adopted")[-1]["round"] + 20)
+    owner.stop()
+    apart = spoilt.start().status()["round"]
+    learner = spoilt.learn("--drift", 1000)
+    spoilt.wait_round(apart + 20)
+    learner.kill()
+
+    owner.start()
+    spoilt.wait(lambda status: any("harmful_branch" in line for line in status["warnings"]), "the reason")
+    assert spoilt.events("branch not joined")[0]["reason"] == "harmful_branch"
+    owner.wait_round(owner.status()["round"] + 20)
+    assert not any(head["joined"] for head in owner.heads())

@@ -72,3 +72,16 @@ def test_the_kernel_refuses_pieces_outside_their_buffer(offsets):
     native.kernel.squares(counts, ("F32", data, np.array([0, 0, 12, 0])), ("F64", lanes, None))
     with pytest.raises(ValueError, match=r"length|offsets"):
         native.kernel.squares(counts, ("F32", data, np.array(offsets)), ("F64", lanes, None))
+
+
+def test_a_merge_hashes_large_tensors_as_it_writes_them_over_any_old_file(tmp_path):
+    specs = [spec("a", 5), spec("b", 700_001), spec("c", 200_000)]
+    parent, out = weights.save(values(0, specs), tmp_path / "parent"), tmp_path / "out"
+    terms = [Term((write_delta(tmp_path, "one", values(1, specs), specs),), 1.0)]
+    out.write_bytes(b"\xff" * 5_000_000)
+    outputs = {"weights_out": out, "momentum_out": tmp_path / "momentum"}
+
+    known = exchange.outer_step(parent, None, terms, specs, MergeSettings(codec="fp32"), **outputs)[out]
+    plain = exchange.describe(out, kind="momentum")
+    assert len(known) >= 3 and exchange.describe(out, kind="momentum", known=known) == plain
+    exchange.screen_weights(out, specs)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
@@ -38,7 +39,8 @@ class Merges:
         hold.add(*recipe.inputs)
         async with self._turn:
             started = self._runtime.now()
-            if check_inputs and not await self.inputs_sound(recipe):
+            are_sound = partial(self._merger.inputs_sound, recipe, only_on_disk=True)
+            if check_inputs and not await self._runtime.in_thread(are_sound):
                 raise FileNotFoundError(recipe.parent.id)
             refs = await self._runtime.in_thread(self._merger.store, recipe, hold, expected)
             self._events.post(MergeTimed(self._runtime.now() - started))

@@ -51,9 +51,8 @@ class CutRescuer:
     async def _publish(self, note: CutNote) -> None:
         cut = note.cut
         try:
-            with self._store.artifacts.working_draft(
-                self._store.ledger.run.genesis.weights.length
-            ) as residual:
+            weights_bytes = self._store.ledger.run.genesis.weights.length
+            with self._store.artifacts.working_draft(weights_bytes) as residual:
                 publisher = Publisher(self._store, self._driver, self._signer, note.attach_id, residual)
                 await publisher.publish(cut, self._handover.taken(cut.file), _NO_ORDER)
         except (P2pdError, OSError) as error:

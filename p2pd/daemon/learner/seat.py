@@ -113,9 +113,8 @@ class LearnerSeat:
             raise P2pdError("learner_attached", "This node already has a learner.", remedy)
         try:
             await self._rescuer.publish_left_cuts()
-            with self._store.artifacts.working_draft(
-                self._store.ledger.run.genesis.weights.length
-            ) as residual:
+            weights_bytes = self._store.ledger.run.genesis.weights.length
+            with self._store.artifacts.working_draft(weights_bytes) as residual:
                 publisher = Publisher(self._store, self._driver, self._signer, request.attach_id, residual)
                 self.session = Session(
                     self._store,

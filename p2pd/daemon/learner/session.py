@@ -142,6 +142,7 @@ class Session:
         except Refusal as refusal:
             await self._drop_work(f"Its cut was not published. {refusal.message}", order)
         else:
+            self._handover.leave_as_spare(cut.file)
             log.info("cut", round=cut.start.round, work=cut.work, loss=cut.loss and round(cut.loss, 4))
         self._handover.discard(cut.file)  # not if the daemon ends first: the next one publishes it
 
