@@ -22,7 +22,8 @@ def adapter(size_bytes: int) -> torch.nn.Module:
 
 
 def say(event: str, **fields: object) -> None:
-    print(json.dumps({"event": event, "at": time.time(), **fields}), flush=True)
+    line = json.dumps({"event": event, "at": time.time(), **fields})
+    print(f"{line}\n", end="", flush=True)  # in one write, since the daemon shares the log
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import time
 
 import hivemind
 import torch
+from hivemind.compression import NoCompression, Uniform8BitQuantization
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
         use_relay=False,
         start=True,
     )
-    compressions = {"uncompressed": hivemind.NoCompression(), "8-bit": hivemind.Uniform8BitQuantization()}
+    compressions = {"uncompressed": NoCompression(), "8-bit": Uniform8BitQuantization()}
     averagers = {
         name: hivemind.DecentralizedAverager(
             [tensor.clone() for tensor in tensors],

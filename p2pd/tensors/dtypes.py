@@ -15,7 +15,7 @@ Kind = Literal["float", "int", "bool"]
 Progress = Callable[[int], None]  # told how many more values are done, from any thread
 
 BLOCK = 1 << 15  # values; three float64 blocks fit a core's own cache
-WIDE_BLOCK = 4 * BLOCK  # for the C kernel, which needs no such scratch, and gains from fewer calls and writes
+WIDE_BLOCK = 8 * BLOCK  # for the C kernel. In float32 it is one chunk, which can be hashed as it is written.
 
 # What numpy, ml_dtypes and torch all call them.
 COMMON_NAMES = {

@@ -16,18 +16,16 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from p2pd.core.descriptor import DEFAULT_CHUNK_BYTES
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.tensors import native
 from p2pd.tensors.codecs import ALIGNMENT, Source
-from p2pd.tensors.dtypes import BLOCK, Array, Progress, ceil_div, spans
+from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, ceil_div, spans
 
 Sink = Callable[[Array, int], None]  # takes a finished block and its first index
 
 MAX_GAIN = 4.0  # part of the protocol; docs/learning.md has the measurement
 
 _BLOCKS_PER_BATCH = 32
-_CHUNK_VALUES = DEFAULT_CHUNK_BYTES // 4  # so that each block of float32 can be hashed as it is written
 _MAX_THREADS = 8  # beyond that, memory bandwidth and the GIL set the pace
 _TRIM_VALUES = 1 << 20  # bounds what a thread sorts at once, however many parts there are
 _LINE_VALUES = 8  # float64 values in a cache line of 64 bytes
@@ -293,7 +291,7 @@ def run_merge(
     trims = math.floor(rule.trim * most) > 0
     kernel = None if trims else native.kernel
     if block is None:
-        block = _CHUNK_VALUES if kernel else BLOCK
+        block = WIDE_BLOCK if kernel else BLOCK
     if trims:
         aligned_runs = max(1, _TRIM_VALUES // (most * ALIGNMENT))
         block = min(block, aligned_runs * ALIGNMENT)

@@ -82,8 +82,14 @@ class RunFileView(Mapping[str, Source]):
         self.layout = layout
         self.data = np.frombuffer(data, np.uint8)
         self.offsets = offsets
+        self._sources: dict[str, Source] = {}
 
     def __getitem__(self, path: str) -> Source:
+        if path not in self._sources:
+            self._sources[path] = self._source(path)
+        return self._sources[path]
+
+    def _source(self, path: str) -> Source:
         layout, components = self.layout, {}
         row = layout.rows[path]
         for component, (stored, start, stop) in layout.stored[path].items():
