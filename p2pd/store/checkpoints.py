@@ -20,7 +20,7 @@ from p2pd.store.merging import Merger
 from p2pd.store.replay import merged_from, replay_line
 
 MAX_REPLAY_S = 30.0  # at a merge's usual speed. A cold start reads from the disk too.
-MAX_LOG_CHECKPOINTS = 3  # so checkpoints add a third to what the log writes
+MAX_LOG_CHECKPOINTS = 5  # so checkpoints add a fifth to what the log writes
 MAX_LOG_ROUNDS = 256
 
 

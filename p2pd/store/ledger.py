@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from sqlite3 import Connection
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ RecordT = TypeVar("RecordT", bound=Record)
 _PAGE = 256
 _UNSETTLED_ROUNDS = 16  # a reorg is seldom deeper
 _CHAIN = "SELECT record, adopted_at, eval_loss, pinned FROM chain JOIN heads ON heads.id = chain.head"
+_decode_head = lru_cache(maxsize=16)(SignedHead.decode)  # the last few are read dozens of times a round
 
 
 @dataclass(frozen=True)
@@ -115,14 +116,14 @@ class Ledger:
 
     def head(self, head_id: str) -> SignedHead | None:
         record = self._db.value("SELECT record FROM heads WHERE id = ?", head_id)
-        return SignedHead.decode(record) if record else None
+        return _decode_head(record) if record else None
 
     def head_with(self, weights_id: str) -> SignedHead | None:
         """The first that this node heard of. A rollback copies it."""
         record = self._db.value(
             "SELECT record FROM heads WHERE weights = ? ORDER BY rowid LIMIT 1", weights_id
         )
-        return SignedHead.decode(record) if record else None
+        return _decode_head(record) if record else None
 
     def head_ids(self, prefix: str) -> list[str]:
         """At most two, which is enough to tell a unique prefix from an ambiguous one."""
@@ -206,7 +207,7 @@ class Ledger:
             row = db.execute(f"{_CHAIN} WHERE chain.round = ? + 1", (top,)).fetchone()
             if row is None:
                 return None
-            child = lowest = SignedHead.decode(row[0])
+            child = lowest = _decode_head(row[0])
             while parent := by_id.get(lowest.head.parent):
                 self._insert_head(db, parent)
                 lowest = parent
@@ -240,9 +241,7 @@ class Ledger:
         self._db.write("UPDATE heads SET pinned = ? WHERE id = ?", pinned, head_id)
 
     def pinned(self) -> list[SignedHead]:
-        return [
-            SignedHead.decode(record) for (record,) in self._db.rows("SELECT record FROM heads WHERE pinned")
-        ]
+        return [_decode_head(record) for (record,) in self._db.rows("SELECT record FROM heads WHERE pinned")]
 
     def held_weights(self) -> list[tuple[int, ArtifactRef]]:
         """Of heads on any branch, with their rounds. The latest come first, and of those the chain's."""
@@ -324,7 +323,7 @@ class Ledger:
 
     def _entries(self, clause: str, *values: int) -> Iterator[ChainEntry]:
         for record, adopted_at, eval_loss, pinned in self._db.rows(f"{_CHAIN} {clause}", *values):
-            yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned))
+            yield ChainEntry(_decode_head(record), adopted_at, eval_loss, bool(pinned))
 
     def _insert_head(self, db: Connection, signed: SignedHead) -> None:
         row = (signed.head.id, signed.head.round, signed.head.weights.id, signed.encode())
@@ -359,6 +358,6 @@ class Ledger:
             if row is None:
                 db.execute("DELETE FROM chain WHERE round = ?", (head.round - 1,))
                 return head
-            signed = SignedHead.decode(row[0])
+            signed = _decode_head(row[0])
             self._link(db, signed)
         return None

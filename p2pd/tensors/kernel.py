@@ -114,10 +114,13 @@ def map_blocks(
             progress(sum(stop - start for _, start, stop in batch))
         return results
 
+    batches = list(_batches(sized, block))
+    if len(batches) < 2:  # not worth starting a thread
+        return [result for batch in batches for result in run(batch)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ThreadPoolExecutor(threads or min(cores, _MAX_THREADS), "p2pd-tensors") as pool:
         try:
-            return [result for batch in pool.map(run, _batches(sized, block)) for result in batch]
+            return [result for batch in pool.map(run, batches) for result in batch]
         except BaseException:
             pool.shutdown(cancel_futures=True)
             raise

@@ -131,6 +131,7 @@ def layout_of(specs: Sequence[TensorSpec], codec: CodecName | None = None) -> Fi
     with _layouts_lock:
         for layout in _layouts:
             if layout.codec == codec and layout.specs == wanted:
+                layout.specs = wanted  # they may only have been equal
                 return layout
         _layouts[:] = [FileLayout(wanted, codec), *_layouts[: _KEPT - 1]]
         return _layouts[0]

@@ -33,7 +33,7 @@ async def maintain(
     async with trio.open_nursery() as nursery:
         pruned = Wakeup()
         nursery.start_soon(repairer.check_files)
-        nursery.start_soon(_make_checkpoints, driver, checkpoints, disk, pruned)
+        nursery.start_soon(_make_checkpoints, driver, checkpoints, disk, pruner, pruned)
         while True:
             try:
                 await pruner.prune()
@@ -48,15 +48,16 @@ async def maintain(
 
 
 async def _make_checkpoints(
-    driver: Driver, checkpoints: Checkpoints, disk: DiskHealth, wakeup: Wakeup
+    driver: Driver, checkpoints: Checkpoints, disk: DiskHealth, pruner: Pruner, wakeup: Wakeup
 ) -> None:
     """A task of its own, or heads would pile up in memory while one is being written."""
     while True:
         await wakeup.wait()
         is_last = bool((view := driver.view()) and view.run_is_over)
+        frees_room = disk.full or pruner.is_over_budget
         try:
             await trio.to_thread.run_sync(
-                partial(checkpoints.maintain, is_last=is_last, frees_room=disk.full)
+                partial(checkpoints.maintain, is_last=is_last, frees_room=frees_room)
             )
         except OSError as error:
             disk.failed(error)

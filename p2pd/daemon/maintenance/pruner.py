@@ -23,6 +23,7 @@ class Pruner:
         budget: Callable[[], int],
     ) -> None:
         self.needed_bytes = 0  # what cannot be pruned
+        self.is_over_budget = False
         self._runtime = runtime
         self._artifacts = store.artifacts
         self._ledger = store.ledger
@@ -50,7 +51,9 @@ class Pruner:
         held, working = self._artifacts.holds.held(), self._artifacts.working_ids()
         lengths = self._artifacts.lengths()
         worth_keeping = retention(self._ledger, leases, self._checkpoints.spare, working)
-        keep, self.needed_bytes = worth_keeping.keep(held, lengths, self._budget())
+        budget = self._budget()
+        keep, self.needed_bytes = worth_keeping.keep(held, lengths, budget)
+        self.is_over_budget = self.needed_bytes > budget
         return keep, (lengths.keys() | working) - keep
 
     def _remove(self, doomed: set[str], keep: set[str], pooled: list[str]) -> None:
