@@ -24,6 +24,7 @@ from p2pd.store.shared_memory import SharedMemory
 log = structlog.get_logger()
 
 _HEADS_KEPT = 3
+_MODE = 0o2770  # a learner may be another user in the group
 _MAX_NOTE_BYTES = 1 << 16
 
 
@@ -38,16 +39,14 @@ class Handover:
         self.base_folder = folder / "base"
         self._artifacts = artifacts
         self._memory = memory
-        self._shared = memory.folder / folder.name if memory.folder else None
+        self._shared = memory.subfolder(folder.name, _MODE)
         self._folders = [each for each in (folder, self._shared) if each]
         self._heads: dict[Path, int] = {}  # oldest first, each with its artifact's time of change
         if not self.noted_cuts():
             shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(self.base_folder, ignore_errors=True)
         self.base_folder.mkdir(parents=True, exist_ok=True)
-        for each in self._folders:
-            each.mkdir(exist_ok=True)
-            each.chmod(0o2770)
+        folder.chmod(_MODE)
         self.clear()
 
     def close(self) -> None:

@@ -157,6 +157,9 @@ class Artifacts:
         self._db.write("UPDATE artifacts SET suspect = 1 WHERE id = ?", artifact_id)
 
     def check_suspects(self) -> None:
+        if self._working and self._working.were_removed():
+            for artifact_id in self.working_ids():
+                self.check(artifact_id)
         for (artifact_id,) in self._db.rows("SELECT id FROM artifacts WHERE suspect"):
             if self.check(artifact_id):
                 self._db.write("UPDATE artifacts SET suspect = 0 WHERE id = ?", artifact_id)

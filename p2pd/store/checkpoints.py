@@ -93,7 +93,9 @@ class Checkpoints:
             self._ledger.adopt(signed, ancestors, displaced)
             self._hold(log)
 
-    def maintain(self, *, is_last: bool = False, frees_room: bool = False) -> None:
+    def maintain(
+        self, *, is_last: bool = False, frees_room: bool = False, is_over_budget: bool = False
+    ) -> None:
         """Make a checkpoint if one is due. With `is_last`, no further head is expected."""
         for signed in self._ledger.pinned():
             keep_weights(self._artifacts, self._ledger, signed.head.weights)
@@ -101,17 +103,19 @@ class Checkpoints:
             return
         if is_last and (parent := self._ledger.head(tip.signed.head.parent)):
             self._sync(parent)  # work that comes late goes into the last head, which is then made anew
-        if self._is_due() or ((is_last or frees_room) and len(self._log) > 1):
+        if self._is_due(1 if is_over_budget else MAX_LOG_CHECKPOINTS) or (
+            (is_last or frees_room) and len(self._log) > 1
+        ):
             self._checkpoint(tip.signed)
 
-    def _is_due(self) -> bool:
+    def _is_due(self, max_log_checkpoints: int) -> bool:
         log, durable = self._log, self._artifacts.lengths()
         if not log or any(ref.id not in durable for ref in _refs(log)):
             return True
         checkpoint_bytes, log_bytes = (sum(ref.length for ref in _refs(part)) for part in (log[:1], log[1:]))
         rounds = len(log) - 1
         is_long = rounds >= MAX_LOG_ROUNDS or (rounds + 1) * self._merger.merge_s > MAX_REPLAY_S
-        return rounds > 0 and (is_long or log_bytes > MAX_LOG_CHECKPOINTS * checkpoint_bytes)
+        return rounds > 0 and (is_long or log_bytes > max_log_checkpoints * checkpoint_bytes)
 
     def _checkpoint(self, signed: SignedHead) -> None:
         """Rounds go on meanwhile."""

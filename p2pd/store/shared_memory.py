@@ -27,6 +27,8 @@ class SharedMemory:
         self.folder: Path | None = None
         self._fits: bool | None = None
         self._lock: int | None = None
+        self._home = home
+        self._modes: dict[str, int] = {}  # of the folders in it
         with suppress(OSError):
             self._open(home)
 
@@ -39,9 +41,28 @@ class SharedMemory:
         os.close(self._lock)
         self.folder = self._lock = None
 
+    def subfolder(self, name: str, mode: int) -> Path | None:
+        if self.folder is None:
+            return None
+        self._modes[name] = mode
+        (self.folder / name).mkdir(exist_ok=True)
+        (self.folder / name).chmod(mode)
+        return self.folder / name
+
+    def restore(self) -> bool:
+        """Make the folders again if they are gone: systemd empties shared memory when its user logs out."""
+        if self.folder is None or self._lock is None or all((self.folder / n).exists() for n in self._modes):
+            return False
+        os.close(self._lock)
+        self.folder = self._lock = None
+        self._open(self._home)
+        for name, mode in self._modes.items():
+            self.subfolder(name, mode)
+        return True
+
     def has_room(self, weights_bytes: int) -> bool:
         """For one more file of a run whose weights are this large."""
-        if self.folder is None:
+        if self.folder is None or not self.folder.exists():
             return False
         free = shutil.disk_usage(self.folder).free
         if self._fits is None:  # asked once, since the run's own files would count against it later

@@ -20,17 +20,21 @@ class WorkingFiles:
         self._memory = memory
         self._spares = SpareFiles()
         self._on_disk = store_folder / _NAME
-        self._in_memory = memory.folder / _NAME if memory.folder else None
+        self._in_memory = memory.subfolder(_NAME, 0o750)
         self._folders = [folder for folder in (self._on_disk, self._in_memory) if folder]
-        self.close()
-        for folder in self._folders:
-            folder.mkdir()
+        self._on_disk.mkdir(exist_ok=True)
+        for path in (path for folder in self._folders for path in folder.iterdir()):
+            path.unlink()
 
     def close(self) -> None:
         self.descriptors.clear()
         self._spares.clear()
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def were_removed(self) -> bool:
+        """By someone else, since the last call."""
+        return self._memory.restore()
 
     def new_draft(self, weights_bytes: int) -> Path:
         """For the next file of a run whose weights are this large. It may hold an earlier file's bytes."""

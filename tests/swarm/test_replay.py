@@ -198,6 +198,17 @@ def test_training_goes_on_when_shared_memory_fills_up(cluster):
     node.cli("verify")
 
 
+def test_a_lone_node_goes_on_when_its_shared_memory_is_emptied_under_it(node):
+    before = train_for(node, 5)
+    shutil.rmtree(memory_of(node))
+    node.learn(*SIZE)
+
+    node.wait_round(before["round"] + 3)
+    assert node.events("mended") and len(node.events("started")) == 1
+    assert node.heads()[before["round"]]["head"] == before["head"]
+    node.cli("verify")
+
+
 def test_a_joiner_gets_a_tip_that_moves_on_while_it_fetches(cluster, node):
     node.learn(*SIZE)
     node.wait_round(6)

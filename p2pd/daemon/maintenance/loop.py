@@ -54,10 +54,8 @@ async def _make_checkpoints(
     while True:
         await wakeup.wait()
         is_last = bool((view := driver.view()) and view.run_is_over)
-        frees_room = disk.full or pruner.is_over_budget
+        needs = {"is_last": is_last, "frees_room": disk.full, "is_over_budget": pruner.is_over_budget}
         try:
-            await trio.to_thread.run_sync(
-                partial(checkpoints.maintain, is_last=is_last, frees_room=frees_room)
-            )
+            await trio.to_thread.run_sync(partial(checkpoints.maintain, **needs))
         except OSError as error:
             disk.failed(error)
