@@ -99,18 +99,16 @@ def harm():
         ("the same with trim = 0.3", flipped, {"trim": 0.3}),
         ("and one honest, ten times faster", [("--step-s", 0.004)], {}),
     ]
-    baseline = None
-    for title, harms, merge in cases:
+    for title, harms, settings in cases:
         with new_cluster() as cluster:
-            good, _, (_, loss) = ordeals.with_harm(cluster, harms, rounds=15, **merge)
+            good, _, (_, loss) = ordeals.with_harm(cluster, harms, rounds=15, **settings)
             reasons = sorted({event["reason"] for node in good for event in node.events("refused")})
             work = {}
             for candidate in (each for head in good[0].heads() for each in head["candidates"]):
                 work[candidate["peer_id"]] = work.get(candidate["peer_id"], 0) + candidate["work"]
-        baseline = baseline or loss
         spread = max(work.values()) / min(work.values())
         print(
-            f"  {title:<34}{loss:10.4g} {loss / baseline - 1:+9.2%}"
+            f"  {title:<34}{loss:10.4g}"
             f"  {len(work)} authors, most work {spread:.1f} times the least; refused: {reasons}"
         )
 

@@ -110,13 +110,13 @@ def end_and_verify(nodes):
     return last
 
 
-def with_harm(cluster, harms, *, sound=5, rounds=12, window="2s", trim=0.0, **merge):
+def with_harm(cluster, harms, *, sound=5, rounds=12, window="2s", trim=0.0, **more):
     """Train to the end beside one peer for each harm: "nan", or a scripted learner's options.
 
     Returns the sound nodes, the others, and the held-out loss at the start and at the end.
     """
-    settings = {"window": window, "count": rounds, "min_peers": sound}
-    good = [cluster.found(rounds=settings, merge={"codec": "fp32", "trim": trim} | merge).start()]
+    settings = {"window": window, "count": rounds, "min_peers": sound} | more
+    good = [cluster.found(rounds=settings, merge={"codec": "fp32", "trim": trim}).start()]
     good += cluster.grow(sound - 1)
     bad = [cluster.join() for _ in harms]
     for node, harm in zip(bad, harms, strict=True):
