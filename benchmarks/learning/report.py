@@ -126,7 +126,11 @@ class Report:
     def untuned(self, tasks: list[TaskName]) -> None:
         _comparison_header("Model")
         for task in tasks:
-            self._comparison(UNTUNED[task], [self.tuned(task, method) for method in _COMPARED])
+            alone, parallel, swarm = (self.tuned(task, method) for method in _COMPARED)
+            self._comparison(UNTUNED[task], [alone, parallel, swarm])
+            if task == "glyphs":
+                parallel = self._lab.tuned(parallel.replace(local_statistics=True))
+                self._comparison("The same, against BatchNorm for each node", [alone, parallel, swarm])
 
     def scenarios(self, task: TaskName) -> None:
         _comparison_header(TASKS[task])

@@ -47,6 +47,7 @@ class Trial(Record):
     paces: tuple[int, ...] = (1, 1, 1, 1)  # ticks that each node needs for a step
     # What a node reads: a sample of all rows, one stretch of them, or the very batches that all others do.
     reads: Literal["sample", "stretch", "same"] = "sample"
+    local_statistics: Literal[True] | None = None  # in data-parallel training, BatchNorm sees one node's rows
     late: Lateness | None = None
     partition: Partition | None = None
     train: TrainSettings = _DEFAULTS.train

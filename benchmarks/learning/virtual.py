@@ -44,7 +44,11 @@ def in_step(trial: Trial, task: Task, model: nn.Module, measured: Sequence[int] 
     learner, curve = Learner(model, trial), []
     for round_ in range(trial.count):
         for _ in range(trial.round_steps):
-            task.backpropagate([model], torch.cat([next(stream) for stream in streams])[None])
+            rows = [next(stream) for stream in streams]
+            if trial.local_statistics:
+                torch.autograd.backward(task.losses([model] * len(rows), torch.stack(rows)).mean())
+            else:
+                task.backpropagate([model], torch.cat(rows)[None])
             learner.update(round_, trial.count)
         if round_ + 1 in measured:
             curve.append((float(learner.steps), task.held_out_loss(model)))

@@ -103,6 +103,7 @@ class Context:
 class Weighing:
     contributions: tuple[Contribution, ...]
     left_out: dict[str, Refusal]  # by candidate id
+    needs_outlier: bool = False  # one was only capped, since the head would else have too few authors
 
     @property
     def authors(self) -> int:
@@ -154,10 +155,8 @@ class _Limits:
 
 def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> Weighing:
     """Weigh candidates that have no obstacle. Weighing just those that it kept gives the same result."""
-    groups, vouches = (
-        _group(candidates, rules.protocol.max_contributions),
-        rules.protocol.work_vouches_for_norm,
-    )
+    groups = _group(candidates, rules.protocol.max_contributions)
+    vouches = rules.protocol.work_vouches_for_norm
     left_out: dict[str, Refusal] = {}
     while groups:
         here = _median((group[0].author, _size(group)) for group in groups)
@@ -165,6 +164,7 @@ def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> We
         # Recent heads are a floor too: several short cuts must not make a normal one look huge.
         floor = Size(max(here.work, recent.work), max(here.norm, recent.norm))
         has_median = _authors(groups) >= MIN_AUTHORS_FOR_MEDIAN
+        far: dict[str, Refusal] = {}
         if has_median:
             limits = _Limits([here, recent] if vouches else [floor], rules)
             far = {c.id: refusal for group in groups for c in group if (refusal := limits.refusal(c))}
@@ -179,9 +179,8 @@ def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> We
             typical = [_grown(floor, recent)]
         else:
             typical = [context.recent] if context.recent else []
-        return Weighing(
-            _contributions(context, groups, _Limits(typical, rules) if typical else None), left_out
-        )
+        contributions = _contributions(context, groups, _Limits(typical, rules) if typical else None)
+        return Weighing(contributions, left_out, needs_outlier=bool(far))
     return Weighing((), left_out)
 
 

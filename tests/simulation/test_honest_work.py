@@ -83,6 +83,19 @@ def test_max_weight_bounds_a_member_that_inflates_both_work_and_norm():
     assert "was capped" in warnings(cheat)
 
 
+def test_a_sound_author_that_is_a_little_late_is_waited_for_in_place_of_an_outlier():
+    world = steady(5, min_peers=4)
+    cheat, late = world.hosts[3:]
+    cheat.norm_times = 1000
+    world.run(9)
+    late.freeze()
+    world.run(9)  # past the grace period
+    late.thaw()
+    world.until_round(6)
+
+    assert not any(cheat.peer_id in authors(signed) for signed in chain(world.hosts[0])[4:])
+
+
 # Slow steps and thin links
 
 

@@ -70,6 +70,8 @@ class World:
     def until_round(self, round_, hosts=None):
         hosts = hosts or [host for host in self.hosts if host.awake]
         within_s = self.patience_s() * (1 + round_ / 5)
+        if self.manifest.settings.rounds.window == "auto":  # a round is ten steps, however long they are
+            within_s += round_ * 12 * max(host.step_s for host in self.hosts)
         self.until(lambda: all(h.tip and h.tip.round >= round_ for h in hosts), f"round {round_}", within_s)
 
     def until_agreed(self, hosts=None, within_s=None):
