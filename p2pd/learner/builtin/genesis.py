@@ -11,21 +11,27 @@ from safetensors.torch import save_file
 from p2pd.core.config import NodeSettings
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import BaseFileName
-from p2pd.core.learning import AdapterSettings
 from p2pd.core.manifest import RunSettings
 from p2pd.learner.builtin.checkpoint import Checkpoint
-from p2pd.learner.builtin.models import CHANGE_SOURCE, base_model, files_in, with_adapter
+from p2pd.learner.builtin.configuration import CHANGE_SOURCE
+from p2pd.learner.builtin.models import base_model, empty_model, files_in
+from p2pd.learner.builtin.new_adapter import FOUND_AGAIN, with_new_adapter
 from p2pd.learner.builtin.source import ModelSource
+from p2pd.learner.builtin.text_path import TextPath
 from p2pd.learner.founding import found
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import named_tensors, untied
 from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
-
-_FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
+from p2pd.learner.quantized.renaming import under_live_names
 
 
 def make_genesis(
-    link: DaemonLink, settings: RunSettings, node: NodeSettings, folder: Path, device: torch.device
+    link: DaemonLink,
+    settings: RunSettings,
+    node: NodeSettings,
+    folder: Path,
+    device: torch.device,
+    protocol: int = 2,
 ) -> None:
     if node.model_source is None:
         raise UsageError(
@@ -34,7 +40,7 @@ def make_genesis(
     source = ModelSource(node.model_source)
     checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
     try:
-        model = founding_model(source, checkpoint, settings, folder, device)
+        model = founding_model(source, checkpoint, settings, folder, device, protocol)
         files = {name: folder / name for name in get_args(BaseFileName) if (folder / name).exists()}
         if settings.adapter is None:
             del files["model.safetensors"]  # round 0 holds the weights
@@ -49,10 +55,12 @@ def founding_model(
     settings: RunSettings,
     folder: Path,
     device: torch.device,
+    protocol: int = 2,
 ) -> Any:
     """Write the base to `folder` as a stock checkpoint, and build the model of round 0 from those files.
 
-    `device` quantises, one layer at a time. The model stays on the CPU.
+    `device` quantises, one layer at a time. The model stays on the CPU. In `protocol` 1 it is the model that
+    release 0.1.0 builds from the same files.
     """
     config = source.settings()
     scheme = read_scheme(config)
@@ -60,13 +68,13 @@ def founding_model(
     _require_trainable(settings, config, scheme.name if scheme else None, wanted)
     tokenizer = source.tokenizer()
     if scheme is None:
-        dense = source.dense_model()
+        dense = source.dense_model(text_only=protocol == 1)
         if checkpoint and not checkpoint.is_adapter:
             checkpoint.load_weights(dense)
         config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
         tensors = {path: value.detach().contiguous() for path, value in untied(named_tensors(dense)).items()}
         if wanted == "nf4":
-            config["quantization_config"] = quantize_nf4(dense, tensors, device)
+            config["quantization_config"] = quantize_nf4(dense, tensors, device, TextPath(dense).calls)
     elif checkpoint and not checkpoint.is_adapter:
         raise UsageError(
             "bad_checkpoint",
@@ -74,7 +82,7 @@ def founding_model(
             "Name an adapter as `checkpoint` in node.toml, or a dense model as `model_source`.",
         )
     else:
-        tensors = source.stored_tensors()
+        tensors = under_live_names(empty_model(config), source.stored_tensors(), scheme)
     folder.mkdir(parents=True)
     tokenizer.save_pretrained(folder)
     if generation := source.generation_config():
@@ -90,8 +98,11 @@ def founding_model(
             f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows}.",
             CHANGE_SOURCE,
         )
+    text_path = TextPath(model)
     if settings.adapter:
-        model = _with_new_adapter(model, settings.adapter)
+        model = with_new_adapter(model, settings.adapter, text_path)
+    elif protocol > 1:
+        text_path.freeze_the_rest()
     if checkpoint and checkpoint.is_adapter:
         checkpoint.load_adapter(model)
     return model
@@ -100,12 +111,13 @@ def founding_model(
 def _require_trainable(
     settings: RunSettings, config: dict[str, Any], stored: str | None, wanted: str
 ) -> None:
-    limit = config.get("max_position_embeddings") or config.get("n_positions")
+    text = config.get("text_config") or config
+    limit = text.get("max_position_embeddings") or text.get("n_positions")
     if isinstance(limit, int) and settings.train.sequence_length > limit:
         raise UsageError(
             "sequence_too_long",
             f"`sequence_length` is {settings.train.sequence_length}, past the model's {limit} positions.",
-            _FOUND_AGAIN,
+            FOUND_AGAIN,
         )
     if stored and wanted not in ("none", stored):
         raise UsageError(
@@ -123,47 +135,5 @@ def _require_trainable(
         )
     if settings.adapter.dora:
         raise UsageError(
-            "unsupported_adapter", f"DoRA needs a dense base, and this one is {kind.upper()}.", _FOUND_AGAIN
+            "unsupported_adapter", f"DoRA needs a dense base, and this one is {kind.upper()}.", FOUND_AGAIN
         )
-
-
-def _with_new_adapter(model: Any, adapter: AdapterSettings) -> Any:
-    modules = dict(model.named_modules())
-    targets = [adapter.targets] if isinstance(adapter.targets, str) else list(adapter.targets)
-    named = [] if adapter.targets == "all-linear" else [("targets", name) for name in targets]
-    # PEFT ignores a mistyped name as long as another one matches.
-    for setting, name in named + [("modules_to_save", name) for name in adapter.modules_to_save]:
-        matches = [module for path, module in modules.items() if f".{path}".endswith(f".{name}")]
-        if not matches:
-            leaves = {
-                path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")
-            }
-            raise UsageError(
-                "unknown_target",
-                f"`adapter.{setting}` names `{name}`, but the layers are: {', '.join(sorted(leaves))}.",
-                _FOUND_AGAIN,
-            )
-        tensors = [tensor for module in matches for tensor in module.parameters()]
-        if setting == "modules_to_save" and not all(tensor.is_floating_point() for tensor in tensors):
-            raise UsageError(
-                "quantized_base",
-                f"`adapter.modules_to_save` names `{name}`, which is quantised.",
-                _FOUND_AGAIN,
-            )
-    settings = {
-        "r": adapter.rank,
-        "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
-        "lora_dropout": adapter.dropout,
-        "target_modules": adapter.targets if adapter.targets == "all-linear" else targets,
-        "use_rslora": adapter.rslora,
-        "use_dora": adapter.dora,
-        "bias": adapter.bias,
-        "modules_to_save": list(adapter.modules_to_save) or None,
-    }
-    try:
-        return with_adapter(model, settings)
-    except ValueError as error:
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UsageError(
-            "unsupported_adapter", f"PEFT refuses the [adapter] table: {cause}.", _FOUND_AGAIN
-        ) from None

@@ -49,7 +49,9 @@ def run_learner(home: Home) -> None:
                     from p2pd.learner.builtin.genesis import make_genesis
 
                 device = (devices or choose_devices(node.devices))[0]
-                make_genesis(link, description.run_settings, node, scratch / "base", device)
+                make_genesis(
+                    link, description.run_settings, node, scratch / "base", device, description.protocol
+                )
         if len(devices) == 1:
             _train(home, devices[0])
         elif devices:

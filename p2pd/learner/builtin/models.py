@@ -10,25 +10,18 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
-from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    PreTrainedTokenizerFast,
-)
+from transformers import PreTrainedTokenizerFast
 
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Genesis
-from p2pd.core.text import printable
+from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, building, read_config
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import install_quantized, read_scheme
 
 BaseFiles = Mapping[str, Path]
 
-_CHOOSES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 # What [adapter] sets, and what PEFT derives from it for fused experts.
 _ADAPTER_SETTINGS = (
     "r",
@@ -43,7 +36,6 @@ _ADAPTER_SETTINGS = (
     "rank_pattern",
     "alpha_pattern",
 )
-CHANGE_SOURCE = "Name another `model_source` in node.toml."
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -53,7 +45,13 @@ def files_in(folder: Path) -> dict[str, Path]:
 def run_model(genesis: Genesis, base: BaseFiles) -> Any:
     """The run's model, on the CPU. Its trainable tensors hold nothing useful until a head is loaded."""
     model = base_model(base, whole=genesis.adapter is not None)
-    return with_adapter(model, json.loads(genesis.adapter.config)) if genesis.adapter else model
+    if genesis.adapter:
+        return with_adapter(model, json.loads(genesis.adapter.config))
+    frozen = {spec.path for spec in genesis.tensors if spec.role == "frozen"}
+    for path, parameter in model.named_parameters():
+        if path in frozen:
+            parameter.requires_grad_(False)
+    return model
 
 
 def base_model(base: BaseFiles, *, whole: bool = True) -> Any:
@@ -63,39 +61,20 @@ def base_model(base: BaseFiles, *, whole: bool = True) -> Any:
     tensors = load_file(base["model.safetensors"]) if "model.safetensors" in base else {}
     if scheme := read_scheme(settings):
         install_quantized(model, base["model.safetensors"], tensors, scheme)
+        # As transformers marks it. Some layers then call a weight's module instead of reading the weight.
+        for config in (model.config, model.config.get_text_config()):
+            config._is_quantized = True  # noqa: SLF001
     assign(model, tensors, whole=whole)
     return model
 
 
 def empty_model(settings: dict[str, Any]) -> Any:
     """The architecture in a `config.json`, with parameters that have no storage yet."""
-    kind = settings.get("model_type")
-    is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
-    if not is_known or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(
-            "unknown_architecture",
-            f"The model type `{printable(str(kind), 80)}` is no causal language model in transformers.",
-            "Upgrade transformers, or train it from your own script: p2pd never runs a model's own code.",
-        )
-    try:
-        config = CONFIG_MAPPING[kind].from_dict(_inert(settings))
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    except (StrictDataclassError, ArithmeticError, ImportError, LookupError, TypeError, ValueError) as error:
-        cause = printable(" ".join(str(error).split()), 300).rstrip(".")
-        raise UsageError(
-            "bad_model", f"transformers cannot build the model of this config.json: {cause}.", CHANGE_SOURCE
-        ) from None
+    config = read_config(settings)
+    with building(), init_empty_weights(include_buffers=False):
+        model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.tie_weights()
     return model
-
-
-def _inert(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _inert(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if not name.startswith("_") and name not in _CHOOSES_CODE
-    }
 
 
 def assign(model: nn.Module, tensors: Mapping[str, Tensor], *, whole: bool) -> None:

@@ -1,6 +1,7 @@
 """Reading `model_source`, which only the owner's node does, and only once."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,10 @@ from transformers.utils import cached_file
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
 from p2pd.learner.builtin import tiny
-from p2pd.learner.builtin.models import CHANGE_SOURCE, empty_model
+from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, loads_as_text, read_config
+from p2pd.learner.builtin.models import empty_model
+
+log = logging.getLogger("p2pd")
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,8 @@ class ModelSource:
         if self.name == tiny.NAME:
             return dict(json.loads(tiny.tiny_model().config.to_json_string()))
         if Path(self.name).is_absolute() and not (Path(self.name) / "config.json").is_file():
-            raise UsageError("unknown_model", f"{self.name} is no folder with a config.json.", CHANGE_SOURCE)
-        with self._reading("configuration"):
-            settings = dict(json.loads(self._file("config.json").read_bytes()))
+            raise _no_model_in(Path(self.name))
+        settings = self._settings()
         empty_model(settings)
         return settings
 
@@ -60,17 +63,27 @@ class ModelSource:
         except (OSError, ValueError):
             return None
 
-    def dense_model(self) -> Any:
+    def dense_model(self, *, text_only: bool = False) -> Any:
+        """The whole checkpoint, or with `text_only` the part that `AutoModelForCausalLM` can take."""
         if self.name == tiny.NAME:
             return tiny.tiny_model()
+        config = read_config(self._settings())
+        loader = auto_class(config)
+        can_split = loader is not AutoModelForCausalLM and loads_as_text(config)
+        if can_split and text_only:
+            loader = AutoModelForCausalLM
         with self._reading("weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = loader.from_pretrained(
                 self.name,
+                config=config,
                 dtype="auto",
                 trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
+        if report["missing_keys"] and can_split and not text_only:
+            del model  # many fine-tunes keep the configuration, and drop the vision tower
+            return self.dense_model(text_only=True)
         # transformers would fill these with random values, and only warn.
         if missing := sorted(report["missing_keys"]):
             raise UsageError("missing_tensor", f"{self.name} has no `{missing[0]}`.", CHANGE_SOURCE)
@@ -80,6 +93,8 @@ class ModelSource:
                 f"`{path}` of {self.name} has shape {list(stored)}, but the model needs {list(needed)}.",
                 CHANGE_SOURCE,
             )
+        if can_split and text_only:
+            log.warning("The run holds only the language model of %s, and no vision tower.", self.name)
         return model
 
     def stored_tensors(self) -> dict[str, Tensor]:
@@ -91,6 +106,10 @@ class ModelSource:
             shards = json.loads(Path(index).read_bytes())["weight_map"].values() if index else None
             names = sorted(set(shards or ["model.safetensors"]))
             return {path: value for name in names for path, value in load_file(self._file(name)).items()}
+
+    def _settings(self) -> dict[str, Any]:
+        with self._reading("configuration"):
+            return dict(json.loads(self._file("config.json").read_bytes()))
 
     def _file(self, name: str) -> Path:
         return Path(cached_file(self.name, name))
@@ -110,6 +129,15 @@ class ModelSource:
                 message,
                 f"{CHANGE_SOURCE} A private or gated model needs $HF_TOKEN.",
             ) from None
+
+
+def _no_model_in(folder: Path) -> UsageError:
+    remedy = CHANGE_SOURCE
+    if (folder / "adapter_config.json").is_file():
+        remedy = "It is an adapter: name it as `checkpoint` in node.toml, and its base as `model_source`."
+    elif folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
+        remedy = "GGUF files cannot be trained. Name the model that they were made from as `model_source`."
+    return UsageError("unknown_model", f"{folder} is no folder with a config.json.", remedy)
 
 
 def _hub_is_unreachable(error: BaseException | None) -> bool:

@@ -1,17 +1,19 @@
 """Stock AWQ and bitsandbytes checkpoints: recognising them, checking each weight, and making NF4 ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.text import printable
 from p2pd.learner.model_state import is_conv1d
 from p2pd.learner.quantized.awq import AwqLinear
+from p2pd.learner.quantized.linear import QuantizedLinear
 from p2pd.tensors.container import mapped
 from p2pd.tensors.quantized import AWQ_PARTS, NF4_STATE, quantized_weights
 from p2pd.tensors.safetensors_file import read_header
@@ -23,6 +25,7 @@ _COMPONENTS = {
     "nf4": [f".weight{NF4_STATE}", *(f".weight.{part}" for part in NF4_PARTS)],
 }
 _NF4_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+FETCH_AGAIN = "Fetch the checkpoint again, or name another `model_source` in node.toml."
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,21 @@ class Scheme:
     name: Literal["awq", "nf4"]
     group_size: int = -1  # AWQ's; -1 is one group of all inputs
 
+    @property
+    def ends(self) -> list[str]:
+        """What follows a layer's path in the names of its quantised weight's tensors."""
+        return [*_COMPONENTS[self.name], ".weight"]
+
+    def layers_in(self, names: Iterable[str]) -> list[str]:
+        ends = _COMPONENTS[self.name]
+        return sorted({name.removesuffix(end) for name in names for end in ends if name.endswith(end)})
+
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """How the checkpoint with this `config.json` is quantised. Any other way is refused by name."""
     settings = config.get("quantization_config")
+    if not settings and isinstance(text := config.get("text_config"), dict):
+        settings = text.get("quantization_config")
     if not settings:
         return None
     if not isinstance(settings, dict):
@@ -68,9 +82,7 @@ def _unsupported(what: str) -> UsageError:
 
 
 def _damaged(message: str) -> UsageError:
-    return UsageError(
-        "bad_component", message, "Fetch the checkpoint again, or name another `model_source` in node.toml."
-    )
+    return UsageError("bad_component", message, FETCH_AGAIN)
 
 
 def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
@@ -87,32 +99,51 @@ def linear_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
 
 def install_quantized(model: nn.Module, file: Path, tensors: Mapping[str, Tensor], scheme: Scheme) -> None:
     """Replace each layer that `file` holds quantised. The others, `modules_to_not_convert`, stay dense."""
-    try:
-        bindings = quantized_weights(read_header(mapped(file)))
-    except Refusal as refusal:
-        raise _damaged(refusal.message) from None
-    stored = {binding.names[0].removesuffix(".weight"): binding.shape for binding in bindings}
-    main, *others = _COMPONENTS[scheme.name]
-    layers = {path.removesuffix(end) for path in tensors for end in (main, *others) if path.endswith(end)}
+    stored = _stored_shapes(mapped(file))
+    layers = scheme.layers_in(tensors)
     if not layers:
         raise _damaged(f"The configuration says {scheme.name.upper()}, but no weight is stored that way.")
     shapes = linear_shapes(model)
-    for path in sorted(layers):
+    for path in layers:
         if path not in shapes:
             raise _damaged(
                 f"The checkpoint quantises `{path}`, which is no linear layer of this architecture."
             )
-        if path + main not in tensors:
-            raise _damaged(f"The checkpoint has no `{path}{main}`.")
+        _require_marked(path, tensors, scheme)
         if stored[path] != shapes[path]:
             raise _damaged(
                 f"`{path}` is stored as {list(stored[path])}, but the model needs {list(shapes[path])}."
             )
         bias = _bias(model, path, tensors, shapes[path][0])
-        if scheme.name == "awq":
-            model.set_submodule(path, _awq_layer(path, tensors, bias, scheme.group_size))
-        else:
-            model.set_submodule(path, _nf4_layer(path, tensors, bias))
+        model.set_submodule(path, _layer(path, tensors, bias, scheme))
+
+
+def dequantized(path: str, parts: Mapping[str, Tensor], scheme: Scheme) -> Tensor:
+    """The dense weight of one layer, from its tensors under their `Scheme.ends`."""
+    tensors = {path + end: value for end, value in parts.items()}
+    _stored_shapes(memoryview(save(tensors)))
+    _require_marked(path, tensors, scheme)
+    return _layer(path, tensors, None, scheme).dense().contiguous()
+
+
+def _stored_shapes(file: memoryview) -> dict[str, tuple[int, ...]]:
+    """Check the size of every component, since the kernels trust them."""
+    try:
+        bindings = quantized_weights(read_header(file))
+    except Refusal as refusal:
+        raise _damaged(refusal.message) from None
+    return {binding.names[0].removesuffix(".weight"): binding.shape for binding in bindings}
+
+
+def _require_marked(path: str, tensors: Mapping[str, Tensor], scheme: Scheme) -> None:
+    if (mark := path + _COMPONENTS[scheme.name][0]) not in tensors:
+        raise _damaged(f"The checkpoint has no `{mark}`.")
+
+
+def _layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None, scheme: Scheme) -> QuantizedLinear:
+    if scheme.name == "awq":
+        return _awq_layer(path, tensors, bias, scheme.group_size)
+    return _nf4_layer(path, tensors, bias)
 
 
 def _bias(model: nn.Module, path: str, tensors: Mapping[str, Tensor], outputs: int) -> Tensor | None:
@@ -124,7 +155,7 @@ def _bias(model: nn.Module, path: str, tensors: Mapping[str, Tensor], outputs: i
     return bias
 
 
-def _awq_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None, group_size: int) -> nn.Module:
+def _awq_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None, group_size: int) -> AwqLinear:
     qweight, qzeros, scales = (tensors[path + end] for end in _COMPONENTS["awq"])
     if scales.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise _damaged(f"`{path}.scales` is {scales.dtype}, not a 16-bit or 32-bit float.")
@@ -134,7 +165,7 @@ def _awq_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None, gr
     return AwqLinear(qweight, qzeros, scales, bias)
 
 
-def _nf4_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None) -> nn.Module:
+def _nf4_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None) -> QuantizedLinear:
     from bitsandbytes.functional import QuantState
 
     from p2pd.learner.quantized.nf4 import Nf4Linear
@@ -150,10 +181,13 @@ def _nf4_layer(path: str, tensors: Mapping[str, Tensor], bias: Tensor | None) ->
     raise _damaged(f"`{path}{_COMPONENTS['nf4'][0]}` is no NF4 state that bitsandbytes can use.")
 
 
-def quantize_nf4(model: Any, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+def quantize_nf4(
+    model: Any, tensors: dict[str, Tensor], device: torch.device, is_called: Callable[[str], bool]
+) -> dict[str, Any]:
     """Replace the linear weights of a transformers model in `tensors` with NF4, as bitsandbytes saves it.
 
-    The output head and tied weights stay dense. Returns the `quantization_config` that says so.
+    The output head, tied weights and layers that the model never calls stay dense. Returns the
+    `quantization_config` that says so.
     """
     from bitsandbytes.functional import quantize_4bit
 
@@ -164,7 +198,7 @@ def quantize_nf4(model: Any, tensors: dict[str, Tensor], device: torch.device) -
         layer = model.get_submodule(path)
         is_plain = type(layer) is nn.Linear or is_conv1d(layer)
         is_outer = layer is model.get_output_embeddings() or weights.count(id(layer.weight)) > 1
-        if is_outer or not is_plain or sensitive.intersection(path.split(".")):
+        if is_outer or not is_plain or not is_called(path) or sensitive.intersection(path.split(".")):
             skipped.append(path)
             continue
         weight = layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
@@ -172,6 +206,12 @@ def quantize_nf4(model: Any, tensors: dict[str, Tensor], device: torch.device) -
         tensors[f"{path}.weight"] = packed.cpu()
         for name, value in state.as_dict(packed=True).items():
             tensors[f"{path}.weight.{name}"] = value.to("cpu", copy=True)
+    if len(skipped) == len(linear_shapes(model)):
+        raise UsageError(
+            "unsupported_quantization",
+            f"{type(model).__name__} has no plain linear layer, and bitsandbytes quantises no other.",
+            "Remove `quantization` from run.toml, and found the run again in a new home.",
+        )
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,

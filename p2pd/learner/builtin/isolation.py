@@ -1,0 +1,148 @@
+"""Keeping the examples of a packed row from seeing each other.
+
+Attention does so when its positions start anew. A recurrent state, a convolution or an older attention
+mask runs on through the row. Which a model has is measured, and such a model gets each example in a row
+of its own.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from p2pd.core.errors import UsageError
+from p2pd.data.encoding import IGNORED
+from p2pd.learner.ranks import ranks_of
+
+# Past the blocks of 128 tokens that some attention layers compress, with the boundary inside a block.
+_PROBE_TOKENS = 161
+_ROUNDING = 1e-3
+
+log = logging.getLogger("p2pd")
+
+Logits = Callable[[Tensor, Tensor], Tensor]  # of tokens and their positions
+
+
+class Isolation:
+    """Knows whether a model keeps packed examples apart. Making it and `passes` are collective."""
+
+    def __init__(self, model: Any, logits: Logits, length: int, device: torch.device) -> None:
+        """`logits` calls `model` as training does. A model that sees the tokens it predicts is refused."""
+        self._ranks = ranks_of(model)
+        self._has_told = False
+        probe = _Probe(model, logits, min(max(length, 6), _PROBE_TOKENS), device)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            is_causal = self._ranks.all(not probe.sees_ahead())
+            self.packs = self._ranks.all(not probe.sees_the_example_before())
+        if not is_causal:
+            raise UsageError(
+                "unsupported_model",
+                f"This `{model.config.model_type}` model sees the tokens that it should predict, "
+                "so it is no causal language model, and its loss would mean nothing.",
+                "Found the run again in a new home, with a decoder-only model.",
+            )
+
+    def passes(self, batch: Tensor) -> list[Tensor]:
+        """`batch` as the model may be given it, in one pass or several. None holds more tokens than it."""
+        if self.packs:
+            return [batch]
+        parts = [batch] if batch.ndim == 2 else self._unpacked(batch)
+        # Sharded ranks must make equally many passes.
+        missing = max(self._ranks.gather(len(parts))) - len(parts)
+        nothing = torch.tensor([[[0, 0], [IGNORED, IGNORED], [0, 1]]])
+        return parts + [nothing] * missing
+
+    def _unpacked(self, batch: Tensor) -> list[Tensor]:
+        if not self._has_told:
+            log.warning(
+                "This model would let packed examples see each other, so they are not packed: "
+                "each gets a row of its own, and a step may take longer."
+            )
+            self._has_told = True
+        examples = sorted((each for row in batch for each in _examples(row)), key=lambda each: -each.shape[1])
+        room = batch.shape[0] * batch.shape[2]
+        parts = []
+        while examples:
+            rows = room // examples[0].shape[1]
+            parts.append(_padded(examples[:rows]))
+            del examples[:rows]
+        return parts
+
+
+def _examples(row: Tensor) -> list[Tensor]:
+    """Each example's planes, up to its last token that counts."""
+    starts = (row[2] == 0).nonzero().flatten().tolist()
+    examples = []
+    for example in row.tensor_split(starts[1:], dim=1):
+        if counted := (example[1] != IGNORED).nonzero().flatten().tolist():
+            examples.append(example[:, : counted[-1] + 1])
+    return examples
+
+
+def _padded(examples: Sequence[Tensor]) -> Tensor:
+    """Padding follows each example, where a causal model cannot see it. The longest comes first."""
+    planes, length = examples[0].shape
+    batch = examples[0].new_zeros((len(examples), planes, length))
+    batch[:, 1] = IGNORED
+    for row, example in zip(batch, examples, strict=True):
+        row[:, : example.shape[1]] = example
+    batch[:, 2] = torch.arange(length)
+    return batch
+
+
+class _Probe:
+    """Finds which tokens a model's logits depend on.
+
+    Logits that were compared would differ by rounding anyway. A gradient that has no path is exactly zero.
+    """
+
+    def __init__(self, model: Any, logits: Logits, length: int, device: torch.device) -> None:
+        self._model, self._logits = model, logits
+        self._cut = length // 3 + 1
+        self._whole = torch.arange(length, device=device)[None]
+        self._packed = torch.where(self._whole < self._cut, self._whole, self._whole - self._cut)
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._tokens = (10 + self._whole % 50) % vocabulary
+        self._others = torch.where(self._whole < self._cut, (self._tokens + 1) % vocabulary, self._tokens)
+
+    def sees_ahead(self) -> bool:
+        influence = self._influence(self._whole, slice(self._cut))
+        if influence is None:
+            return False
+        return bool(influence[self._cut :].max() > _ROUNDING * influence[: self._cut].max())
+
+    def sees_the_example_before(self) -> bool:
+        influence = self._influence(self._packed, slice(self._cut, None))
+        # Tables of n-grams are looked up by earlier tokens, to which no gradient leads.
+        pairs = zip(self._lookups(self._tokens), self._lookups(self._others), strict=False)
+        looks_back = any(not torch.equal(one[:, self._cut :], two[:, self._cut :]) for one, two in pairs)
+        return looks_back or influence is None or bool(influence[: self._cut].any())
+
+    def _influence(self, positions: Tensor, span: slice) -> Tensor | None:
+        """For each token, how much its embedding moves the logits in `span`. None if that is hidden."""
+        nudge = torch.zeros((*positions.shape, 1), device=positions.device, requires_grad=True)
+
+        def add_nudge(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            if output.shape[:-1] != positions.shape:
+                return output
+            # A slope, since a layer norm would undo a shift of the whole vector.
+            slope = torch.linspace(-1, 1, output.shape[-1], device=output.device)
+            return output + (nudge * slope).to(output.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(add_nudge):
+            torch.autograd.backward(self._logits(self._tokens, positions)[:, span].float().square().mean())
+        self._model.zero_grad()
+        return None if nudge.grad is None else nudge.grad.abs().flatten()
+
+    def _lookups(self, tokens: Tensor) -> list[Tensor]:
+        """What each embedding table is asked for, token by token."""
+        asked: list[Tensor] = []
+        with ExitStack() as hooks, torch.no_grad():
+            for table in self._model.modules():
+                if isinstance(table, nn.Embedding):
+                    hooks.enter_context(table.register_forward_pre_hook(lambda _, ids: asked.extend(ids[:1])))
+            self._logits(tokens, self._packed)
+        return [each for each in asked if isinstance(each, Tensor) and each.shape[:2] == tokens.shape]

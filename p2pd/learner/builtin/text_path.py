@@ -1,0 +1,98 @@
+"""The layers that text passes through, found by giving the model some."""
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from p2pd.core.errors import UsageError
+from p2pd.learner.builtin.configuration import CHANGE_SOURCE, OWN_SCRIPT, one_line
+from p2pd.learner.builtin.process import expected_failure
+from p2pd.learner.quantized.linear import QuantizedLinear
+
+_TOKENS = 8
+
+
+class TextPath:
+    """Which modules a model calls in a training step on text.
+
+    It calls no vision tower, and no layer whose weight it reads directly, like Mamba's `dt_proj`. An adapter
+    on those would learn nothing, and a packed weight would be misread.
+    """
+
+    def __init__(self, model: Any) -> None:
+        """Refuses a model that cannot learn from text alone."""
+        self._model = model
+        called: set[nn.Module] = set()
+        adaptable: set[nn.Module] = set()
+
+        def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            called.add(module)
+            if torch.is_grad_enabled() and not _is_odd_linear(module, inputs, output):
+                adaptable.add(module)
+
+        with ExitStack() as hooks:
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_hook(note))
+            _read_some_text(model)
+        modules = list(model.named_modules(remove_duplicate=False))
+        self._called = {_role(path) for path, module in modules if module in called}
+        self._adaptable = {_role(path) for path, module in modules if module in adaptable}
+
+    def calls(self, path: str) -> bool:
+        return _role(path) in self._called
+
+    def can_adapt(self, path: str) -> bool:
+        return _role(path) in self._adaptable
+
+    def freeze_the_rest(self) -> None:
+        """Freeze what lies beside the language model, which every round would otherwise exchange."""
+        config = self._model.config
+        if config.get_text_config() is config:
+            return
+        kept = set(self._model.get_decoder().parameters())
+        for path, module in self._model.named_modules():
+            if self.calls(path):
+                kept.update(module.parameters(recurse=False))
+        for parameter in self._model.parameters():
+            if parameter not in kept:
+                parameter.requires_grad_(False)
+
+
+def _role(path: str) -> str:
+    """A few tokens reach only some experts, so all members of a list count as one."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", path)
+
+
+def _is_odd_linear(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> bool:
+    """Some routers and grouped projections derive from `nn.Linear`, but LoRA's product does not fit them."""
+    if not isinstance(module, nn.Linear) or not inputs:
+        return False
+    return not isinstance(output, Tensor) or output.shape != (*inputs[0].shape[:-1], module.out_features)
+
+
+def _read_some_text(model: Any) -> None:
+    tokens = torch.arange(10, 10 + _TOKENS)[None] % model.get_input_embeddings().weight.shape[0]
+    is_narrow = any(each.dtype in (torch.float16, torch.bfloat16) for each in model.parameters())
+    try:
+        with (
+            torch.random.fork_rng(devices=[]),
+            # It lets stored dtypes meet. With no cache and nothing saved, no copy of a weight is kept.
+            torch.autocast("cpu", torch.bfloat16, enabled=is_narrow, cache_enabled=False),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
+            torch.enable_grad(),
+        ):
+            model.train()(input_ids=tokens, labels=tokens, use_cache=False)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise expected_failure(error) or _cannot_read_text(model, error) from None
+
+
+def _cannot_read_text(model: Any, error: Exception) -> UsageError:
+    if any(isinstance(module, QuantizedLinear) for module in model.modules()):
+        how, remedy = "in 4 bits", "Train the dense model, without `quantization`."
+    else:
+        how, remedy = "on text alone", f"{CHANGE_SOURCE} {OWN_SCRIPT}"
+    message = f"{type(model).__name__} cannot be trained {how}: {one_line(error)}."
+    return UsageError("unsupported_model", message, remedy)
