@@ -100,9 +100,10 @@ class NodeSettings(NetworkSettings, DataSettings):
 
     version: Literal[1] = 1
     name: Name | None = None
-    # The owner's node reads these two, once, to make the genesis. Peers never see them.
+    # The owner's node reads these three, once, to make the genesis. Peers never see them.
     model_source: Source | None = None
     checkpoint: Source | None = None
+    chat_template: Source | None = None
     data: Source | None = None
     eval_data: Source | None = None
     script: Annotated[tuple[Source, ...], BeforeValidator(_command)] = ()  # runs in place of the built-in one
@@ -126,6 +127,7 @@ class ModelTable(ModelSettings):
 
     source: Source
     checkpoint: Source | None = None
+    chat_template: Source | None = None
 
 
 class RunFile(RunSettings):

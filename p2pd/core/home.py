@@ -85,6 +85,8 @@ class Home:
     def settings(self) -> NodeSettings:
         settings = load_settings(self.settings_file, NodeSettings)
         paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
+        if settings.chat_template and (self.path / expanded(settings.chat_template)).exists():
+            paths["chat_template"] = settings.chat_template  # else it is a hub id, or a template's name
         return settings.replace(
             **{name: str(self.path / expanded(value)) for name, value in paths.items() if value}
         )

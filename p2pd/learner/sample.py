@@ -32,7 +32,7 @@ def head_model(files: HeadFiles) -> Any:
 def sample_text(home: Home, prompt: str, tokens: int) -> str:
     """`prompt` and up to `tokens` more tokens, drawn from the tip. One tip always gives one text."""
     tame_libraries()
-    from p2pd.learner.builtin.models import load_tokenizer
+    from p2pd.data.tokenizer import load_tokenizer
 
     with Store(home) as store:
         files = store.head_files()

@@ -12,8 +12,9 @@ from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import IGNORED, Encoder
 from p2pd.data.examples import Example
 from p2pd.data.packing import Packer, held_out_rows, work_in
+from p2pd.data.tokenizer import load_tokenizer
 from p2pd.learner.builtin.batches import Position
-from p2pd.learner.builtin.models import files_in, load_tokenizer
+from p2pd.learner.builtin.models import files_in
 from p2pd.learner.builtin.tiny import tiny_model, tiny_tokenizer
 from tests.learner.rank_scenarios import new_trainer
 from tests.learner.support import batches_of

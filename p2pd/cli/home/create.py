@@ -17,6 +17,7 @@ from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
+from p2pd.core.text import printable
 from p2pd.data.dataset import Dataset
 from p2pd.data.files import find
 from p2pd.store.store import Store
@@ -57,11 +58,27 @@ def source_path(source: str, run_file: Path, *, hub: bool) -> str:
     raise UsageError("unknown_model", f"{run_file} names `{source}`, which does not exist.", remedy)
 
 
+def template_path(name: str, folder: Path) -> str:
+    """A file or a folder, tried in `folder` and then in the working one. Else a hub id, or a name."""
+    for path in (folder / expanded(name), Path.cwd() / expanded(name)):
+        if len(name) < 256 and path.exists():
+            return str(path.resolve())
+    if _HUB_ID.fullmatch(name) and not name.lower().endswith((".jinja", ".j2", ".json", ".txt")):
+        return name
+    raise UsageError(
+        "bad_template",
+        f"The chat template `{printable(name, 80)}` does not exist.",
+        "Save it to a file and name that, or name a model that has it.",
+    )
+
+
 def model_paths(settings: RunFile, run_file: Path) -> dict[str, str]:
-    """The `model_source` and `checkpoint` of the founder's `node.toml`."""
+    """The `model_source`, `checkpoint` and `chat_template` of the founder's `node.toml`."""
     if (model := settings.model) is None:
         return {}
     paths = {"model_source": source_path(model.source, run_file, hub=True)}
+    if model.chat_template:
+        paths["chat_template"] = template_path(model.chat_template, run_file.parent)
     if model.checkpoint:
         paths["checkpoint"] = source_path(model.checkpoint, run_file, hub=False)
         # Once the run is founded, it is too late to add the table.
@@ -113,7 +130,7 @@ def create(
             path.unlink(missing_ok=True)
         raise
     data = (str(find(pattern)[0][0]) for pattern in (settings.data, settings.eval_data) if pattern)
-    named = (*data, *settings.script, settings.model_source, settings.checkpoint)
+    named = (*data, *settings.script, settings.model_source, settings.checkpoint, settings.chat_template)
     for warning in unreadable_warnings(home, [path for path in named if path and path.startswith("/")]):
         warn(warning)
     return key.public

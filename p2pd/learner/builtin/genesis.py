@@ -13,6 +13,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.genesis import BaseFileName
 from p2pd.core.learning import AdapterSettings
 from p2pd.core.manifest import RunSettings
+from p2pd.data.tokenizer import save_tokenizer
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.models import CHANGE_SOURCE, base_model, files_in, with_adapter
 from p2pd.learner.builtin.source import ModelSource
@@ -31,7 +32,7 @@ def make_genesis(
         raise UsageError(
             "no_source", "The run has no genesis yet, and no model to make it from.", CHANGE_SOURCE
         )
-    source = ModelSource(node.model_source)
+    source = ModelSource(node.model_source, node.chat_template)
     checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
     try:
         model = founding_model(source, checkpoint, settings, folder, device)
@@ -76,7 +77,7 @@ def founding_model(
     else:
         tensors = source.stored_tensors()
     folder.mkdir(parents=True)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
     if generation := source.generation_config():
         generation.to_json_file(folder / "generation_config.json")
     config.pop("_name_or_path", None)

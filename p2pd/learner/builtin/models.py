@@ -17,7 +17,6 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
-    PreTrainedTokenizerFast,
 )
 
 from p2pd.core.errors import UsageError
@@ -135,15 +134,3 @@ def with_adapter(model: Any, settings: dict[str, Any]) -> Any:
     chosen = {name: settings[name] for name in _ADAPTER_SETTINGS if name in settings}
     config = LoraConfig(task_type="CAUSAL_LM", **chosen)
     return get_peft_model(model, config)
-
-
-def load_tokenizer(base: BaseFiles) -> Any:
-    """`tokenizer.json` says all about encoding. A class named in the other files is never loaded."""
-    settings = json.loads(base["tokenizer_config.json"].read_text("utf-8"))
-    special = {name: settings.get(name) for name in ("bos_token", "eos_token", "chat_template")}
-    if "chat_template.jinja" in base:
-        special["chat_template"] = base["chat_template.jinja"].read_text("utf-8")
-    return PreTrainedTokenizerFast(
-        tokenizer_file=str(base["tokenizer.json"]),
-        **{name: token for name, token in special.items() if isinstance(token, str)},
-    )

@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
+from p2pd.data.tokenizer import choose_template
 from p2pd.learner.builtin import tiny
 from p2pd.learner.builtin.models import CHANGE_SOURCE, empty_model
 
@@ -25,6 +26,7 @@ class ModelSource:
     """A hub id, a folder, or `tiny`."""
 
     name: str
+    chat_template: str | None = None  # the run's own
 
     @property
     def base_id(self) -> str:
@@ -44,9 +46,12 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         if self.name == tiny.NAME:
-            return tiny.tiny_tokenizer()
+            tokenizer = tiny.tiny_tokenizer()
+            choose_template(tokenizer, None, self.chat_template)
+            return tokenizer
         with self._reading("tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            choose_template(tokenizer, self.name, self.chat_template)
         # With no files to read, some tokenizer classes come up holding their special tokens only.
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError("bad_model", f"{self.name} has no tokenizer.json.", CHANGE_SOURCE)

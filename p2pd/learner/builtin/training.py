@@ -10,9 +10,10 @@ from p2pd.core.home import Home
 from p2pd.data.dataset import Dataset
 from p2pd.data.packing import held_out_rows, work_in
 from p2pd.data.spool import Spool
+from p2pd.data.tokenizer import load_tokenizer
 from p2pd.learner.attach import attach
 from p2pd.learner.builtin.batches import Batches, spool_file
-from p2pd.learner.builtin.models import files_in, load_tokenizer, run_model
+from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
