@@ -17,10 +17,15 @@ BaseFileName = Literal[
     "config.json",
     "generation_config.json",
     "model.safetensors",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
 ]
+# A vision-language model's. Release 0.1.0 does not know them, so no run of protocol 1 has them.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class TensorSpec(Record):

@@ -15,6 +15,7 @@ from p2pd.learner.adapters.names import saved_name
 from p2pd.learner.adapters.pinning import adapter_config, first_difference
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.ranks import local
+from p2pd.learner.stored_names import StoredNames
 from p2pd.learner.torch_state import to_state_dict
 from p2pd.tensors.formats import Reader
 
@@ -51,8 +52,15 @@ class Checkpoint:
     def is_adapter(self) -> bool:
         return any(".lora_" in path for path in self.tensors)
 
+    @property
+    def is_of_a_wrapper(self) -> bool:
+        """Whether its language model lies inside another model, as in a vision-language one."""
+        return any("language_model." in path or "text_model." in path for path in self.tensors)
+
     def load_weights(self, model: nn.Module) -> None:
-        self._copy_into(model, lambda path: path, every=True)
+        names = StoredNames(model)
+        wanted = {name: value for name, value in self.tensors.items() if not names.is_ignored(name)}
+        self._copy_into(model, names.to_live(wanted, _CHANGE), lambda path: path, every=True)
 
     def load_adapter(self, model: nn.Module) -> None:
         own = adapter_config(model)
@@ -69,15 +77,34 @@ class Checkpoint:
                 f"The adapter in {self.path} has `{name}` = {theirs}, but the run's [adapter] gives {ours}.",
                 f"{_CHANGE} Or found the run again with the same setting.",
             )
-        self._copy_into(model, saved_name, every=False)
+        self._copy_into(model, self._without_idle_layers(model), saved_name, every=False)
 
-    def _copy_into(self, model: nn.Module, stored_name: Callable[[str], str], *, every: bool) -> None:
+    def _without_idle_layers(self, model: nn.Module) -> dict[str, Tensor]:
+        """PEFT's `all-linear` also adapts layers that text never reaches. Their B is still zero."""
+        known = {saved_name(path) for path in named_tensors(model)}
+        idle = {
+            name.partition(".lora_")[0]
+            for name, value in self.tensors.items()
+            if name.endswith(".lora_B.weight") and name not in known and not value.any()
+        }
+        return {
+            name: value for name, value in self.tensors.items() if name.partition(".lora_")[0] not in idle
+        }
+
+    def _copy_into(
+        self,
+        model: nn.Module,
+        tensors: Mapping[str, Tensor],
+        stored_name: Callable[[str], str],
+        *,
+        every: bool,
+    ) -> None:
         """Fill `every` tensor, or else the trainable ones."""
         live = named_tensors(model)
         tied = ties(live)
         targets = {stored_name(path): tied.get(path, path) for path in live}
         values = {}
-        for name, value in self.tensors.items():
+        for name, value in tensors.items():
             if name not in targets:
                 raise UsageError(
                     "bad_checkpoint", f"{self.path} holds `{name}`, which the model lacks.", _CHANGE

@@ -12,6 +12,7 @@ from p2pd.core.config import NodeSettings
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import BaseFileName
 from p2pd.core.manifest import RunSettings
+from p2pd.data.tokenizer import save_tokenizer
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE
 from p2pd.learner.builtin.models import base_model, empty_model, files_in
@@ -37,7 +38,7 @@ def make_genesis(
         raise UsageError(
             "no_source", "The run has no genesis yet, and no model to make it from.", CHANGE_SOURCE
         )
-    source = ModelSource(node.model_source)
+    source = ModelSource(node.model_source, node.chat_template)
     checkpoint = Checkpoint.read(node.checkpoint) if node.checkpoint else None
     try:
         model = founding_model(source, checkpoint, settings, folder, device, protocol)
@@ -68,7 +69,8 @@ def founding_model(
     _require_trainable(settings, config, scheme.name if scheme else None, wanted)
     tokenizer = source.tokenizer()
     if scheme is None:
-        dense = source.dense_model(text_only=protocol == 1)
+        starts_from_text = checkpoint is not None and not checkpoint.is_of_a_wrapper
+        dense = source.dense_model(text_only=protocol == 1 or starts_from_text)
         if checkpoint and not checkpoint.is_adapter:
             checkpoint.load_weights(dense)
         config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
@@ -84,9 +86,12 @@ def founding_model(
     else:
         tensors = under_live_names(empty_model(config), source.stored_tensors(), scheme)
     folder.mkdir(parents=True)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
     if generation := source.generation_config():
         generation.to_json_file(folder / "generation_config.json")
+    if protocol > 1:  # release 0.1.0 refuses a genesis with these
+        for name, file in source.processor_files().items():
+            shutil.copyfile(file, folder / name)
     config.pop("_name_or_path", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True), "utf-8")
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -67,9 +67,7 @@ def _narrow_named(config: Any, model: Any, text_path: TextPath) -> None:
         if not chosen:
             idle.append(f"`{name}`")
     if idle:
-        problem = (
-            f"`adapter.targets` names {', '.join(idle)}, where this model cannot train an adapter on text"
-        )
+        problem = f"`adapter.targets` names {', '.join(idle)}, where text cannot train an adapter"
         if not targets and not config.target_parameters:
             raise UsageError("unknown_target", f"{problem}, so nothing would be learnt.", FOUND_AGAIN)
         log.warning("%s, so none is put there.", problem)

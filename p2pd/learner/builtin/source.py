@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.genesis import PROCESSOR_FILES
 from p2pd.core.text import printable
+from p2pd.data.tokenizer import choose_template
 from p2pd.learner.builtin import tiny
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, loads_as_text, read_config
 from p2pd.learner.builtin.models import empty_model
@@ -29,6 +31,7 @@ class ModelSource:
     """A hub id, a folder, or `tiny`."""
 
     name: str
+    chat_template: str | None = None  # the run's own
 
     @property
     def base_id(self) -> str:
@@ -47,9 +50,13 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         if self.name == tiny.NAME:
-            return tiny.tiny_tokenizer()
+            tokenizer = tiny.tiny_tokenizer()
+            choose_template(tokenizer, None, self.chat_template)
+            return tokenizer
+        config = read_config(self._settings())
         with self._reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, config=config, trust_remote_code=False)
+            choose_template(tokenizer, self.name, self.chat_template)
         # With no files to read, some tokenizer classes come up holding their special tokens only.
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError("bad_model", f"{self.name} has no tokenizer.json.", CHANGE_SOURCE)
@@ -62,6 +69,17 @@ class ModelSource:
             return GenerationConfig.from_pretrained(self.name)
         except (OSError, ValueError):
             return None
+
+    def processor_files(self) -> dict[str, Path]:
+        """How images are prepared for it. Training needs none of this, but whoever serves an export does."""
+        if self.name == tiny.NAME or "vision_config" not in self._settings():
+            return {}
+        with self._reading("processor"):
+            found = {
+                name: cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+                for name in PROCESSOR_FILES
+            }
+        return {name: Path(file) for name, file in found.items() if file}
 
     def dense_model(self, *, text_only: bool = False) -> Any:
         """The whole checkpoint, or with `text_only` the part that `AutoModelForCausalLM` can take."""
