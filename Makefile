@@ -5,7 +5,7 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools test-js simulate soak
+.PHONY: install demo lint check test test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
 
 install: $(INSTALLED)
@@ -35,6 +35,9 @@ test-tools:
 
 test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
+
+test-architectures: install
+	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \

@@ -61,6 +61,10 @@ class Adapter(Record):
     layers: dict[Literal["dense", "lora", "awq", "awq+lora", "nf4", "nf4+lora"], Count]
     only_adapters: bool  # False when other tensors are trained too
 
+    @property
+    def quantizations(self) -> list[str]:
+        return sorted({kind[:3].upper() for kind in self.layers} & {"AWQ", "NF4"})
+
 
 class Genesis(Addressed):
     domain = "genesis"

@@ -1,4 +1,4 @@
-"""A head as a folder that stock transformers, PEFT or `load_state_dict` reads. It needs no torch."""
+"""A head as a folder that stock transformers, PEFT or `load_state_dict` reads."""
 
 import json
 import secrets
@@ -31,6 +31,7 @@ class Export:
     files: HeadFiles
     format: Format = "safetensors"
     precision: Precision = "full"
+    stock_names: bool = False  # those of `save_pretrained`, where they differ from the live model's
 
     def adapter(self, folder: Path) -> None:
         """What PEFT's `save_pretrained` would write, and the tokenizer."""
@@ -42,7 +43,9 @@ class Export:
         stored = {saved_name(path): weights[name] for path, name in names.items() if name in weights}
         self._write(folder, "adapter_model", Tensors(stored))
         (folder / "adapter_config.json").write_text(adapter.config + "\n", "utf-8")
-        self._copy_base(folder, lambda name: "token" in name or "template" in name)
+        self._copy_base(
+            folder, lambda name: name not in ("config.json", "generation_config.json", "model.safetensors")
+        )
 
     def whole(self, folder: Path) -> None:
         """The complete state dict of a run without an adapter."""
@@ -59,12 +62,20 @@ class Export:
 
     def transformers_model(self, folder: Path, tensors: Tensors, changes: Mapping[str, Any]) -> None:
         """Dense tensors, with the base's configuration and tokenizer."""
+        config = json.loads(self.files.base["config.json"].read_bytes())
+        # transformers rounds the weights to this dtype as it loads them.
+        dtype = "float16" if self.precision == "half" else "float32"
+        for part in config.values():
+            if isinstance(part, dict) and "dtype" in part and "model_type" in part:
+                part["dtype"] = dtype
+        for part in filter(None, (config, config.get("text_config"))):
+            part.pop("quantization_config", None)
+            part.pop("torch_dtype", None)
+            part |= {"dtype": dtype, **changes}
+        if self.stock_names and self.format in ("safetensors", "torch"):
+            tensors = _as_stock_saves(tensors, config)
         self._write(folder, "model", tensors)
         self._copy_base(folder, lambda name: name not in ("config.json", "model.safetensors"))
-        config = json.loads(self.files.base["config.json"].read_bytes())
-        config.pop("quantization_config", None)
-        # transformers rounds the weights to this dtype as it loads them.
-        config |= {"dtype": "float16" if self.precision == "half" else "float32", **changes}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
     def base(self, folder: Path) -> None:
@@ -75,12 +86,24 @@ class Export:
     def _copy_base(self, folder: Path, wanted: Callable[[str], bool]) -> None:
         for name in filter(wanted, self.files.base):
             shutil.copyfile(self.files.base[name], folder / name)
+        settings = folder / "tokenizer_config.json"
+        if settings.exists() and isinstance(json.loads(settings.read_bytes()).get("chat_template"), list):
+            # transformers would take this copy of the default template, and overlook the named ones.
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
 
     def _write(self, folder: Path, stem: str, tensors: Tensors) -> None:
         head = self.files.signed.head
         noted = Tensors(tensors.stored, tensors.ties, {"head": head.id, "round": str(head.round)})
         with (folder / _file_name(stem, self.format)).open("wb") as file:
             formats.write(file, noted, self.format, self.precision, torch_backend)
+
+
+def _as_stock_saves(tensors: Tensors, config: dict[str, Any]) -> Tensors:
+    from p2pd.learner.builtin.models import empty_model
+    from p2pd.learner.stored_names import StoredNames
+    from p2pd.learner.torch_state import to_state_dict, to_tensors
+
+    return to_tensors(StoredNames(empty_model(config)).to_stored(to_state_dict(tensors)))
 
 
 def _file_name(stem: str, format: Format) -> str:

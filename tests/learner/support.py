@@ -13,12 +13,14 @@ from safetensors.torch import load_file, save_file
 from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.manifest import RunSettings
 from p2pd.data.dataset import Dataset
+from p2pd.data.encoding import IGNORED
 from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.genesis import founding_model
 from p2pd.learner.builtin.source import ModelSource
 from p2pd.learner.builtin.tiny import tiny_tokenizer
+from p2pd.learner.export import output_folder
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.learner.quantized.nf4 import Nf4Linear
 from p2pd.learner.ranks import topology
@@ -54,11 +56,11 @@ def awq_folder(folder: Path, **quantization) -> str:
     return str(folder)
 
 
-def first_model(source: str, folder: Path, checkpoint=None, **run):
+def first_model(source: str, folder: Path, checkpoint=None, protocol=2, **run):
     """The model of round 0, as the owner's node builds it. Its base is left in `folder`."""
     settings = check_settings({"name": "test", "model": {}, "train": TRAIN, **run}, RunSettings, "run.toml")
     start = checkpoint and Checkpoint.read(str(checkpoint))
-    return founding_model(ModelSource(source), start, settings, folder, torch.device("cpu"))
+    return founding_model(ModelSource(source), start, settings, folder, torch.device("cpu"), protocol)
 
 
 def randomize_adapters(model, seed: int = 0):
@@ -74,6 +76,31 @@ def tokens(rows: int = 2, length: int = 16, seed: int = 0):
     return torch.randint(1, 256, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
+def packed_row(examples, length: int):
+    """A batch of one row, in which all tokens but each example's first count."""
+    planes = [torch.stack([each, each, torch.arange(len(each))]) for each in examples]
+    row = torch.zeros((3, length), dtype=torch.long)
+    used = sum(map(len, examples))
+    row[:, :used] = torch.cat(planes, dim=1)
+    row[2, used:] = len(examples[-1]) + torch.arange(length - used)
+    row[1, used:] = row[1, row[2] == 0] = IGNORED
+    return row[None]
+
+
+def logits(model):
+    """In training mode, since bitsandbytes otherwise takes a bfloat16 path on some CPUs."""
+    torch.manual_seed(0)  # some routers draw lots
+    with torch.no_grad():
+        return model.train()(input_ids=tokens(), use_cache=False).logits.float()
+
+
+def written(out, *writers):
+    with output_folder(out) as folder:
+        for write in writers:
+            write(folder)
+    return out
+
+
 def bits(model) -> dict[str, bytes]:
     return {
         path: value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
@@ -87,6 +114,11 @@ def edit(folder, change):
     change(tensors)
     save_file(tensors, file)
     return str(folder)
+
+
+def configure(folder, **changes):
+    file = Path(folder) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def random_awq(outputs: int, inputs: int, group_size: int):

@@ -1,6 +1,5 @@
 """The built-in learner's parts, in one process."""
 
-import json
 import subprocess
 import sys
 from contextlib import closing
@@ -22,6 +21,7 @@ from tests.learner.support import (
     TRAIN,
     batches_of,
     bits,
+    configure,
     edit,
     first_model,
     mixed_model,
@@ -134,11 +134,6 @@ def test_devices(monkeypatch):
             choose_devices(names)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert choose_devices([]) == [CPU]
-
-
-def configure(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def cut_short(file):

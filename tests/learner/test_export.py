@@ -14,13 +14,22 @@ from p2pd.learner.adapters.records import record_of, restore
 from p2pd.learner.builtin.genesis import make_genesis
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.tiny import tiny_model
-from p2pd.learner.export import Export, output_folder, require_free
+from p2pd.learner.export import Export, require_free
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.merged import export_merged
 from p2pd.learner.sample import head_model
 from p2pd.tensors.recognise import EXTENSIONS
 from tests.learner import architectures
-from tests.learner.support import TRAIN, awq_folder, bits, first_model, randomize_adapters, saved, tokens
+from tests.learner.support import (
+    TRAIN,
+    awq_folder,
+    bits,
+    first_model,
+    randomize_adapters,
+    saved,
+    tokens,
+    written,
+)
 from tests.learner.test_attach import Mixed
 
 CPU = torch.device("cpu")
@@ -47,13 +56,6 @@ def trained(new_daemon, tmp_path):
 def logits(model):
     with torch.no_grad():
         return model.eval()(input_ids=tokens()).logits.float()
-
-
-def written(out, *writers):
-    with output_folder(out) as folder:
-        for write in writers:
-            write(folder)
-    return out
 
 
 def stock(folder, **options):

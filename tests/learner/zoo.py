@@ -1,11 +1,14 @@
 """Tiny random checkpoints of the families that people fine-tune, as stock transformers saves them."""
 
 import copy
+import os
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from tests.learner.support import saved
+
+TAKE_ALL = bool(os.environ.get("P2PD_ALL_ARCHITECTURES"))  # by `make test-architectures`
 
 # Weights this large make a wrong tensor show in the logits. Tokens from 256 on stand for images.
 TOKENS = {
@@ -69,9 +72,9 @@ ATTENTION = {
     "granite": DENSE,
     "smollm3": DENSE,
     "cohere2": WINDOW,
-    "gpt2": PLAIN,
+    "gpt2": PLAIN | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "gpt_neox": PLAIN | {"intermediate_size": 64},
-    "opt": PLAIN | {"ffn_dim": 64, "word_embed_proj_dim": 64},
+    "opt": PLAIN | {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.0},
     "falcon": PLAIN,
     "bloom": PLAIN,
 }

@@ -29,15 +29,22 @@ def export(
     home: HomeOption = None,
 ) -> None:
     """Write a head as PEFT or transformers loads it. The daemon may be up or down."""
-    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
     from p2pd.learner.libraries import tame_libraries
+
+    tame_libraries()
+    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
+    from p2pd.learner.model_card import ModelCard, card_name
     from p2pd.tensors.recognise import format_named
 
     kind = format_named(format)
     require_free(out, force)
     with Store(Home.locate(home)) as store:
         files = store.head_files(head)
-    job, adapter = Export(files, kind, precision), files.genesis.adapter
+        manifest = store.ledger.run.manifest
+        entry = store.ledger.at_round(files.signed.head.round)
+    eval_loss = entry.eval_loss if entry and entry.signed.head == files.signed.head else None
+    # A run of protocol 1 keeps the names that release 0.1.0 exported it under.
+    job, adapter = Export(files, kind, precision, stock_names=manifest.version > 1), files.genesis.adapter
     if adapter and (merged or with_base) and "config.json" not in files.base:
         raise UsageError(
             "no_base",
@@ -48,17 +55,20 @@ def export(
         if adapter is None:
             job.whole(folder)
         elif merged:
-            tame_libraries()
             from p2pd.learner.merged import export_merged
 
-            if quantized := sorted({name[:3].upper() for name in adapter.layers} & {"AWQ", "NF4"}):
+            if quantized := adapter.quantizations:
                 warn(f"Merging dequantises the {' and '.join(quantized)} base into a larger, dense model.")
             export_merged(job, folder)
         else:
             job.adapter(folder)
         if adapter and with_base:
             job.base(folder)
+        card = ModelCard(files, manifest, merged, with_base, eval_loss)
+        card.write(folder / card_name(out))
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
     if adapter and with_base:
         what += f", with its base in {out / BASE_FOLDER}"
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
+    if card.caveat:
+        say(card.caveat)

@@ -15,7 +15,7 @@ from p2pd.core.manifest import RunSettings
 from p2pd.data.tokenizer import save_tokenizer
 from p2pd.learner.builtin.checkpoint import Checkpoint
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE
-from p2pd.learner.builtin.models import base_model, empty_model, files_in
+from p2pd.learner.builtin.models import base_model, empty_model, files_in, mark_quantized
 from p2pd.learner.builtin.new_adapter import FOUND_AGAIN, with_new_adapter
 from p2pd.learner.builtin.source import ModelSource
 from p2pd.learner.builtin.text_path import TextPath
@@ -76,6 +76,7 @@ def founding_model(
         config = json.loads(dense.config.to_json_string()) | {"architectures": [type(dense).__name__]}
         tensors = {path: value.detach().contiguous() for path, value in untied(named_tensors(dense)).items()}
         if wanted == "nf4":
+            mark_quantized(dense)
             config["quantization_config"] = quantize_nf4(dense, tensors, device, TextPath(dense).calls)
     elif checkpoint and not checkpoint.is_adapter:
         raise UsageError(

@@ -60,9 +60,7 @@ def base_model(base: BaseFiles, *, whole: bool = True) -> Any:
     tensors = load_file(base["model.safetensors"]) if "model.safetensors" in base else {}
     if scheme := read_scheme(settings):
         install_quantized(model, base["model.safetensors"], tensors, scheme)
-        # As transformers marks it. Some layers then call a weight's module instead of reading the weight.
-        for config in (model.config, model.config.get_text_config()):
-            config._is_quantized = True  # noqa: SLF001
+        mark_quantized(model)
     assign(model, tensors, whole=whole)
     return model
 
@@ -74,6 +72,12 @@ def empty_model(settings: dict[str, Any]) -> Any:
         model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.tie_weights()
     return model
+
+
+def mark_quantized(model: Any) -> None:
+    """As transformers does. Some layers then call a weight's module, where they would read the weight."""
+    for config in (model.config, model.config.get_text_config()):
+        config._is_quantized = True  # noqa: SLF001
 
 
 def assign(model: nn.Module, tensors: Mapping[str, Tensor], *, whole: bool) -> None:
