@@ -16,6 +16,7 @@ from p2pd.learner.builtin.models import base_model, empty_model, files_in
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.quantized.awq import AwqLinear
 from tests.learner import zoo
+from tests.learner.rank_scenarios import new_trainer
 from tests.learner.support import (
     configure,
     edit,
@@ -24,6 +25,7 @@ from tests.learner.support import (
     random_awq,
     randomize_adapters,
     saved,
+    tokens,
 )
 
 pytestmark = pytest.mark.slow
@@ -50,6 +52,15 @@ def test_infinity_in_a_configuration(tmp_path, infinity):
     source = zoo.checkpoint("mamba2", tmp_path / "source")
     configure(source, time_step_limit=[0.0, infinity])
     assert list(first_model(source, tmp_path / "base").config.time_step_limit) == [0.0, math.inf]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_checkpoint_with_layer_norms_trains_in_bfloat16(tmp_path, dtype):
+    source = saved(zoo.build("gpt_neox").to(dtype), tmp_path / "source")
+    model = first_model(source, tmp_path / "base", adapter={})
+    expected = zoo.load("gpt_neox", source, dtype=torch.float32)(tokens(), labels=tokens()).loss.item()
+    loss = new_trainer(model, torch.device("cpu"), precision="bf16").step([tokens()])
+    assert loss == pytest.approx(expected, abs=0.02)
 
 
 def test_a_configuration_chooses_no_code_and_no_other_file():

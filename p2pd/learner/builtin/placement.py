@@ -36,9 +36,13 @@ def place(model: nn.Module, device: torch.device, *, bf16: bool = False) -> None
 
 
 def _widen(module: nn.Module, bf16: bool) -> None:
-    for parameter in module.parameters():
-        if parameter.dtype in (torch.float16, torch.bfloat16) and (parameter.requires_grad or not bf16):
-            parameter.data = parameter.data.float()
+    for owner in module.modules():
+        for parameter in owner.parameters(recurse=False):
+            # On the CPU, a float16 layer norm takes no bfloat16 input.
+            clashes = isinstance(owner, nn.LayerNorm) and parameter.dtype == torch.float16
+            may_stay = bf16 and not parameter.requires_grad and not clashes
+            if parameter.dtype in (torch.float16, torch.bfloat16) and not may_stay:
+                parameter.data = parameter.data.float()
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

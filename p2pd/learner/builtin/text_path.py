@@ -75,12 +75,13 @@ def _is_odd_linear(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> b
 
 def _read_some_text(model: Any) -> None:
     tokens = torch.arange(10, 10 + _TOKENS)[None] % model.get_input_embeddings().weight.shape[0]
-    is_narrow = any(each.dtype in (torch.float16, torch.bfloat16) for each in model.parameters())
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    narrow = torch.float16 if torch.float16 in dtypes else torch.bfloat16
     try:
         with (
             torch.random.fork_rng(devices=[]),
             # It lets stored dtypes meet. With no cache and nothing saved, no copy of a weight is kept.
-            torch.autocast("cpu", torch.bfloat16, enabled=is_narrow, cache_enabled=False),
+            torch.autocast("cpu", narrow, enabled=narrow in dtypes, cache_enabled=False),
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
             torch.enable_grad(),
         ):
