@@ -100,6 +100,13 @@ def test_a_folder_of_another_kind_is_named(tmp_path, file, remedy):
         first_model(str(tmp_path), tmp_path / "base")
 
 
+def test_a_model_that_would_learn_to_copy_its_input_is_refused(tmp_path):
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    model = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=256, **sizes))
+    with pytest.raises(UsageError, match="scores each token against itself"):
+        first_model(saved(model, tmp_path / "source"), tmp_path / "base")
+
+
 def test_four_bits_that_cannot_work_are_refused_before_the_genesis(tmp_path, founded):
     with pytest.raises(UsageError, match=r"no plain linear layer.*Remove `quantization`"):
         founded("falcon", adapter={}, model={"quantization": "nf4"})

@@ -8,6 +8,7 @@ of its own.
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,33 +28,39 @@ Logits = Callable[[Tensor, Tensor], Tensor]  # of tokens and their positions
 
 
 class Isolation:
-    """Knows whether a model keeps packed examples apart. Making it and `passes` are collective."""
+    """Knows whether a model keeps packed examples apart. Every method is collective."""
 
     def __init__(self, model: Any, logits: Logits, length: int, device: torch.device) -> None:
-        """`logits` calls `model` as training does. A model that sees the tokens it predicts is refused."""
+        """`logits` calls `model` as training does."""
+        self._model, self._device = model, device
+        self._probe = _Probe(model, logits, min(max(length, 6), _PROBE_TOKENS), device)
         self._ranks = ranks_of(model)
         self._has_told = False
-        probe = _Probe(model, logits, min(max(length, 6), _PROBE_TOKENS), device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            is_causal = self._ranks.all(not probe.sees_ahead())
-            self.packs = self._ranks.all(not probe.sees_the_example_before())
-        if not is_causal:
-            raise UsageError(
-                "unsupported_model",
-                f"This `{model.config.model_type}` model sees the tokens that it should predict, "
-                "so it is no causal language model, and its loss would mean nothing.",
-                "Found the run again in a new home, with a decoder-only model.",
-            )
 
-    def passes(self, batch: Tensor) -> list[Tensor]:
-        """`batch` as the model may be given it, in one pass or several. None holds more tokens than it."""
+    @cached_property
+    def packs(self) -> bool:
+        """Measured at its first use, since a model has no weights until it has attached."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), torch.enable_grad():
+            if not self._ranks.all(not self._probe.sees_ahead()):
+                raise UsageError(
+                    "unsupported_model",
+                    f"This `{self._model.config.model_type}` model sees the tokens that it should predict, "
+                    "so it is no causal language model, and its loss would mean nothing.",
+                    "Found the run again in a new home, with a decoder-only model.",
+                )
+            return self._ranks.all(not self._probe.sees_the_example_before())
+
+    def apart(self, batches: Sequence[Tensor]) -> tuple[list[Tensor], int]:
+        """The batches as the model may be given them, and how many more than that another rank has.
+
+        None holds more tokens than the batch that it came from.
+        """
         if self.packs:
-            return [batch]
-        parts = [batch] if batch.ndim == 2 else self._unpacked(batch)
-        # Sharded ranks must make equally many passes.
-        missing = max(self._ranks.gather(len(parts))) - len(parts)
-        nothing = torch.tensor([[[0, 0], [IGNORED, IGNORED], [0, 1]]])
-        return parts + [nothing] * missing
+            return list(batches), 0
+        parts = []
+        for batch in batches:
+            parts += self._unpacked(batch) if batch.ndim == 3 else [batch]
+        return parts, max(self._ranks.gather(len(parts))) - len(parts)
 
     def _unpacked(self, batch: Tensor) -> list[Tensor]:
         if not self._has_told:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from p2pd.core.errors import UsageError
+from p2pd.data.encoding import IGNORED
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE, OWN_SCRIPT, one_line
 from p2pd.learner.builtin.process import expected_failure
 from p2pd.learner.quantized.linear import QuantizedLinear
@@ -75,6 +76,8 @@ def _is_odd_linear(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> b
 
 def _read_some_text(model: Any) -> None:
     tokens = torch.arange(10, 10 + _TOKENS)[None] % model.get_input_embeddings().weight.shape[0]
+    labels = torch.full_like(tokens, IGNORED)
+    labels[0, 0] = tokens[0, 0]
     dtypes = {parameter.dtype for parameter in model.parameters()}
     narrow = torch.float16 if torch.float16 in dtypes else torch.bfloat16
     try:
@@ -85,9 +88,16 @@ def _read_some_text(model: Any) -> None:
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
             torch.enable_grad(),
         ):
-            model.train()(input_ids=tokens, labels=tokens, use_cache=False)
+            output = model.train()(input_ids=tokens, labels=labels, use_cache=False)
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise expected_failure(error) or _cannot_read_text(model, error) from None
+    # Nothing predicts the first token, so it counts only where the labels are not shifted.
+    if torch.isclose(output.loss.float(), -output.logits[0, 0].float().log_softmax(0)[tokens[0, 0]], atol=0.05):
+        raise UsageError(
+            "unsupported_model",
+            f"The loss of {type(model).__name__} scores each token against itself, and not the next one.",
+            f"{CHANGE_SOURCE} {OWN_SCRIPT}",
+        )
 
 
 def _cannot_read_text(model: Any, error: Exception) -> UsageError:
