@@ -7,6 +7,7 @@ JS_LIBP2P ?= build/js-libp2p
 
 .PHONY: install demo lint check test test-tools test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
+.PHONY: bench-chats bench-tool-use
 
 install: $(INSTALLED)
 
@@ -71,6 +72,12 @@ bench-finetune: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data
+
+bench-chats: install
+	$(BIN)/python -m benchmarks.chats
+
+bench-tool-use: install
+	$(BIN)/python -m benchmarks.tool_use
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

@@ -1,20 +1,27 @@
 """`p2pd data`, and the options that say how data is read."""
 
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from blake3 import blake3
 
-from p2pd.cli.common import JsonOption, print_json, print_rows, say
-from p2pd.core.canonical import pack
+from p2pd.cli.common import JsonOption, print_json, warn
+from p2pd.cli.data_report import print_survey
 from p2pd.core.config import DataSettings, check_settings
-from p2pd.core.errors import UsageError
+from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.files import expanded
-from p2pd.core.text import printable, size_text
+from p2pd.core.learning import TrainSettings
+from p2pd.core.startup import importing
+from p2pd.core.text import printable
 from p2pd.data.dataset import Dataset
-from p2pd.data.examples import Example
+from p2pd.data.survey import survey
+from p2pd.learner.libraries import tame_libraries
+
+if TYPE_CHECKING:
+    from p2pd.data.token_survey import TokenSurvey
 
 FieldOption = Annotated[
     list[str] | None,
@@ -25,8 +32,10 @@ EncodingOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="For files that are not Unicode, as in cp1252.")
 ]
 
-_SHOWN_CHARACTERS = 200
-_IGNORED_SHOWN = 5
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_NAME_A_MODEL = (
+    "Give --model a hub id, or a folder with a tokenizer. A private or gated model needs $HF_TOKEN."
+)
 
 
 def reading_table(field: list[str] | None, skip_bad: bool, encoding: str | None) -> dict[str, Any]:
@@ -42,41 +51,57 @@ def reading_table(field: list[str] | None, skip_bad: bool, encoding: str | None)
     return {name: value for name, value in table.items() if value}
 
 
-def survey(dataset: Dataset, samples: int) -> dict[str, Any]:
-    hasher, characters, first = blake3(), 0, list[Example]()
-    for example in dataset:
-        if example.kind in ("passage", "ending"):
-            example = Example("text", example.value.strip("\n"))
-        hasher.update(pack(example))
-        characters += example.characters
-        if len(first) < samples:
-            first.append(example)
-    found = dataset.summary
-    return {
-        "format": "+".join(found.formats),
-        "encodings": list(found.encodings),
-        "fields": found.fields,
-        "files": [str(file) for file in dataset.files],
-        "ignored_files": [str(file) for file in dataset.ignored],
-        "size_bytes": dataset.size_bytes,
-        "examples": found.examples,
-        "characters": characters,
-        "empty": found.empty,
-        "skipped": found.skipped,
-        "problems": found.problems,
-        "samples": [example.record for example in first],
-        "digest": hasher.hexdigest(),
-    }
+def template_path(name: str, folder: Path) -> str:
+    """A file or a folder, tried in `folder` and then in the working one. Else a hub id, or a name."""
+    for path in (folder / expanded(name), Path.cwd() / expanded(name)):
+        if len(name) < 256 and path.exists():
+            return str(path.resolve())
+    if HUB_ID.fullmatch(name) and not name.lower().endswith((".jinja", ".j2", ".json", ".txt")):
+        return name
+    raise UsageError(
+        "bad_template",
+        f"The chat template `{printable(name, 80)}` does not exist.",
+        "Save it to a file and name that, or name a model that has it.",
+    )
 
 
-def _sample_rows(sample: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    turns = [
-        (turn["role"], turn["content"] or json.dumps(turn.get("tool_calls", "")))
-        for turn in sample.get("messages", ())
-    ]
-    for role, text in turns or sample.items():
-        learnt = role in ("text", "completion", "assistant")
-        yield f"{'*' if learnt else ' '} {role}", printable(text, _SHOWN_CHARACTERS)
+def _template_arguments(given: list[str]) -> dict[str, Any]:
+    arguments = {}
+    for each in given:
+        name, equals, text = each.partition("=")
+        if not equals:
+            shown = printable(each, 80)
+            raise UsageError("bad_setting", f"--template-arg `{shown}` has no value.", "Write NAME=VALUE.")
+        arguments[name.strip()] = text
+        with suppress(ValueError, RecursionError):
+            arguments[name.strip()] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    return arguments
+
+
+def _token_survey(model: str, template: str | None, train: TrainSettings, skip_bad: bool) -> "TokenSurvey":
+    if model != "tiny" and (folder := expanded(model)).is_dir():
+        model = str(folder.resolve())
+    elif not HUB_ID.fullmatch(model):
+        raise UsageError(
+            "unknown_model", f"There is no model folder `{printable(model, 200)}`.", _NAME_A_MODEL
+        )
+    template = template and template_path(template, Path.cwd())
+    tame_libraries()
+    with importing():
+        from p2pd.data.encoding import Encoder
+        from p2pd.data.token_survey import TokenSurvey
+        from p2pd.learner.builtin.data_check import tokenizer_of
+        from p2pd.learner.builtin.source import ModelSource
+
+    try:
+        tokenizer, stops = tokenizer_of(ModelSource(model, template))
+    except P2pdError as error:
+        if error.reason == "bad_template":
+            raise
+        raise type(error)(error.reason, error.message, _NAME_A_MODEL) from None  # there is no node.toml here
+    return TokenSurvey(
+        tokenizer, Encoder(tokenizer, train.sequence_length, skip_bad, stops, train.template_arguments)
+    )
 
 
 def data(
@@ -86,29 +111,47 @@ def data(
     encoding: EncodingOption = None,
     samples: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="Examples to show.")] = 3,
     json: JsonOption = False,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", metavar="MODEL", help="Show this model's tokens, and which count. Needs no weights."
+        ),
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="With --model: a template in place of its own.")
+    ] = None,
+    template_arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="With --model: as in enable_thinking=false. Repeatable."),
+    ] = None,
+    sequence_length: Annotated[
+        int | None, typer.Option(metavar="N", help="With --model: the run's. Default: 512.")
+    ] = None,
 ) -> None:
     """Read data as training would, check every record, and show what it holds. Needs no home."""
     settings = check_settings(reading_table(field, skip_bad, encoding), DataSettings, "The options")
-    report = survey(Dataset(str(expanded(path)), settings), samples)
+    dataset = Dataset(str(expanded(path)), settings)
+    given = {
+        "sequence_length": sequence_length,
+        "template_arguments": _template_arguments(template_arg or []) or None,
+    }
+    train = {name: value for name, value in given.items() if value is not None}
+    tokens = None
+    if model is not None:
+        dataset.check()  # before the slow imports
+        tokens = _token_survey(
+            model, chat_template, check_settings(train, TrainSettings, "The options"), skip_bad
+        )
+    elif train or chat_template:
+        raise UsageError(
+            "bad_setting",
+            "--chat-template, --template-arg and --sequence-length need a model.",
+            _NAME_A_MODEL,
+        )
+    report = survey(dataset, samples, tokens)
     if json:
         print_json(report)
-        return
-    ignored, encodings = report["ignored_files"], ", ".join(report["encodings"])
-    unshown = f" and {len(ignored) - _IGNORED_SHOWN} more" if len(ignored) > _IGNORED_SHOWN else ""
-    print_rows(
-        [
-            ("format", report["format"] + (f" ({encodings})" if encodings else "")),
-            *(("fields", ", ".join(map("=".join, layout.items()))) for layout in report["fields"]),
-            ("files", f"{len(report['files']):,}, {size_text(report['size_bytes'])}"),
-            ("not read", (", ".join(ignored[:_IGNORED_SHOWN]) + unshown) if ignored else None),
-            ("examples", f"{report['examples']:,}, with {report['characters']:,} characters"),
-            ("empty", f"{report['empty']:,} with nothing to learn from" if report["empty"] else None),
-            ("skipped", f"{report['skipped']:,} broken" if report["skipped"] else None),
-            *(("problem", problem) for problem in report["problems"]),
-            ("digest", report["digest"]),
-        ]
-    )
-    for number, sample in enumerate(report["samples"], 1):
-        say()
-        say(f"Example {number}" + (" (* counts in the loss)" if number == 1 else ""))
-        print_rows(_sample_rows(sample))
+    else:
+        print_survey(report)
+    for warning in report.get("warnings", ()):
+        warn(warning)

@@ -53,6 +53,7 @@ def _report(entry: ChainEntry, held: bool, joined: tuple[JoinReport, ...]) -> He
         candidates=candidates,
         joined=joined,
         eval_loss=entry.eval_loss,
+        eval_wins=entry.eval_wins,
         adopted_at=entry.adopted_at,
         held=held,
         pinned=entry.pinned,

@@ -19,6 +19,8 @@ from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
 HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 
+MAX_DATA_WARNINGS = 16
+
 
 class Describe(Record):
     op: Literal["describe"] = "describe"
@@ -135,6 +137,7 @@ class Evaluated(Record):
     head: Id
     loss: float
     sample: Id | None = None  # names the held-out data; losses on another sample are forgotten
+    wins: Annotated[float, Field(ge=0, le=1)] | None = added()  # the chosen answers', among held-out pairs
 
 
 class Reading(Record):
@@ -146,6 +149,7 @@ class Reading(Record):
     skipped: Count = 0
     truncated: Count = 0
     empty: Count = 0
+    warnings: Annotated[tuple[str, ...], Field(max_length=MAX_DATA_WARNINGS)] | None = added()
 
 
 Report = Annotated[Cut | Progress | Reset | Farewell | Evaluated | Reading, Field(discriminator="op")]

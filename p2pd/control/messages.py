@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from p2pd.core.budget import Budget
-from p2pd.core.canonical import Count, Record
+from p2pd.core.canonical import Count, Record, added
 from p2pd.core.events import Event
 from p2pd.core.records import SignedAmendment, SignedHead
 
@@ -113,6 +113,7 @@ class StatusReport(Record):
     eta_s: float | None = None
     min_peers: int | None
     eval_loss: float | None
+    eval_wins: float | None = added()
     best_round: int | None = None
     best_eval_loss: float | None = None
     absent: tuple[str, ...] = ()
@@ -192,6 +193,7 @@ class HeadReport(Record):
     candidates: tuple[CandidateReport, ...]
     joined: tuple[JoinReport, ...] = ()
     eval_loss: float | None
+    eval_wins: float | None = added()
     adopted_at: float | None
     held: bool
     pinned: bool

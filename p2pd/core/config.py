@@ -12,13 +12,15 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
     StringConstraints,
+    Tag,
     ValidationError,
     model_validator,
 )
 
-from p2pd.core.canonical import Name, Record, first_problem
+from p2pd.core.canonical import Name, Record, added, first_problem
 from p2pd.core.errors import UsageError, newer_format
 from p2pd.core.learning import ModelSettings
 from p2pd.core.manifest import Manifest, RunSettings, Version
@@ -35,11 +37,15 @@ _PASTED = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _WRONG_TYPE = ("int_type", "float_type", "bool_type", "literal_error")
+_CHAT_ROLES = ("system", "tools", "documents", "arguments")
 _FIELD_ROLES: tuple[tuple[set[str], set[str]], ...] = (
     ({"text"}, set()),
-    ({"prompt", "completion"}, set()),
-    ({"messages"}, {"system", "tools"}),
-    ({"instruction", "output"}, {"input", "system"}),
+    ({"prompt", "completion"}, {"label", *_CHAT_ROLES}),
+    ({"messages"}, {"label", *_CHAT_ROLES}),
+    ({"instruction", "output"}, {"input", "history", "label", *_CHAT_ROLES}),
+    ({"chosen", "rejected"}, {"prompt", *_CHAT_ROLES}),
+    ({"chosen", "rejected", "instruction"}, {"input", "history", *_CHAT_ROLES}),
+    ({"label"}, set()),
 )
 
 
@@ -65,7 +71,8 @@ def _fields(fields: dict[str, str]) -> dict[str, str]:
     if fields and not any(needed <= fields.keys() <= needed | more for needed, more in _FIELD_ROLES):
         raise ValueError(
             "the roles are `text`; or `prompt` and `completion`; or `messages`;"
-            " or `instruction` and `output`, perhaps with `input` and `system`"
+            " or `instruction` and `output`, perhaps with `input` and `system`;"
+            " or `chosen` and `rejected`, perhaps with `prompt`. docs/data.md has the rest"
         )
     return fields
 
@@ -78,21 +85,72 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _fraction(value: Any) -> Any:
+    """Also as in "5%"."""
+    if isinstance(value, str):
+        text = value.strip()
+        with contextlib.suppress(ValueError):
+            value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if value is not None and (type(value) not in (int, float) or not 0 < value < 1):
+        raise ValueError('write a share between 0 and 1, such as 0.05 or "5%"')
+    return value
+
+
+def _as_tables(value: Any) -> Any:
+    """Also a list of paths, or one `[data]` table."""
+    tables = (value,) if isinstance(value, dict) else value
+    if isinstance(tables, tuple):
+        return tuple({"path": each} if isinstance(each, str) else each for each in tables)
+    return value
+
+
 def _command(value: Any) -> Any:
     return tuple(shlex.split(value)) if isinstance(value, str) else value
 
 
 Device = Annotated[str, AfterValidator(_device)]
 Source = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+FieldNames = Annotated[dict[str, Name], AfterValidator(_fields)]
+EncodingName = Annotated[str, AfterValidator(_encoding)]
+Fraction = Annotated[float | None, BeforeValidator(_fraction)]
 SettingsT = TypeVar("SettingsT", bound=Record)
 
 
 class DataSettings(Record):
     """How a node reads its `data` and `eval_data`."""
 
-    data_fields: Annotated[dict[str, Name], AfterValidator(_fields)] | None = None
-    data_encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    data_fields: FieldNames | None = None
+    data_encoding: EncodingName | None = None
     skip_bad_records: bool = False
+    eval_split: Fraction = added()
+
+
+class DatasetSettings(Record):
+    """One of several `[[data]]` tables."""
+
+    path: Source
+    share: Annotated[float, Field(gt=0)] | None = added()  # of the work, against the other tables
+    fields: FieldNames | None = added()
+    encoding: EncodingName | None = added()
+    eval_split: Fraction = added()
+
+    def reading(self, node: DataSettings) -> DataSettings:
+        """What it leaves out is the node's."""
+        return DataSettings(
+            data_fields=node.data_fields if self.fields is None else self.fields,
+            data_encoding=self.encoding or node.data_encoding,
+            skip_bad_records=node.skip_bad_records,
+            eval_split=self.eval_split or node.eval_split,
+        )
+
+
+# With the tags, a fault in a table is not reported as that the table is no string.
+Datasets = Annotated[
+    Annotated[Source, Tag("[path]")]
+    | Annotated[tuple[DatasetSettings, ...], Field(max_length=64), Tag("[tables]")],
+    Discriminator(lambda value: "[tables]" if isinstance(value, tuple) else "[path]"),
+    BeforeValidator(_as_tables),
+]
 
 
 class NodeSettings(NetworkSettings, DataSettings):
@@ -104,7 +162,7 @@ class NodeSettings(NetworkSettings, DataSettings):
     model_source: Source | None = None
     checkpoint: Source | None = None
     chat_template: Source | None = None
-    data: Source | None = None
+    data: Datasets | None = None
     eval_data: Source | None = None
     script: Annotated[tuple[Source, ...], BeforeValidator(_command)] = ()  # runs in place of the built-in one
     devices: tuple[Device, ...] = ()  # empty: every GPU, else the CPU
@@ -120,6 +178,21 @@ class NodeSettings(NetworkSettings, DataSettings):
         if self.script and self.data:
             raise ValueError("a node has one learner, so give it `data` or `script`, not both")
         return self
+
+    @model_validator(mode="after")
+    def _datasets_agree(self) -> Self:
+        if len({each.share is None for each in self.datasets}) > 1:
+            raise ValueError("give every dataset a `share`, or none")
+        if len({(each.path, str(each.fields)) for each in self.datasets}) < len(self.datasets):
+            raise ValueError("`data` names one dataset twice; give it a greater `share` instead")
+        if self.eval_data and (self.eval_split or any(each.eval_split for each in self.datasets)):
+            raise ValueError("a node has one held-out set, so give it `eval_data` or `eval_split`, not both")
+        return self
+
+    @property
+    def datasets(self) -> tuple[DatasetSettings, ...]:
+        """`data`, however it is written."""
+        return (DatasetSettings(path=self.data),) if isinstance(self.data, str) else self.data or ()
 
 
 class ModelTable(ModelSettings):
@@ -172,7 +245,9 @@ def check_settings(table: dict[str, Any], kind: type[SettingsT], origin: str) ->
         # A mistyped name also makes the intended one missing, so the typo is the better message.
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
-                name = ".".join(str(part) for part in problem["loc"])
+                name = ".".join(
+                    part for part in problem["loc"] if isinstance(part, str) and part != "[tables]"
+                )
                 message = f"{origin} has an unknown setting `{printable(name, 80)}`."
                 raise UsageError("unknown_setting", message, _hint(name, kind)) from None
         raise UsageError(
@@ -214,10 +289,15 @@ def setting_names(kind: type[Record], prefix: str = "") -> list[str]:
     names = []
     for name, field in kind.model_fields.items():
         names.append(prefix + name)
-        for option in (field.annotation, *get_args(field.annotation)):
-            if isinstance(option, type) and issubclass(option, Record):
-                names += setting_names(option, f"{prefix}{name}.")
+        for table in _tables_in(field.annotation):
+            names += setting_names(table, f"{prefix}{name}.")
     return names
+
+
+def _tables_in(annotation: Any) -> list[type[Record]]:
+    if isinstance(annotation, type) and issubclass(annotation, Record):
+        return [annotation]
+    return [table for inner in get_args(annotation) for table in _tables_in(inner)]
 
 
 def _hint(name: str, kind: type[Record]) -> str:

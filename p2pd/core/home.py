@@ -84,11 +84,18 @@ class Home:
 
     def settings(self) -> NodeSettings:
         settings = load_settings(self.settings_file, NodeSettings)
+        if isinstance(settings.data, tuple):
+            tables = (each.replace(path=str(self.path / expanded(each.path))) for each in settings.data)
+            settings = settings.replace(data=tuple(tables))
         paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
         if settings.chat_template and (self.path / expanded(settings.chat_template)).exists():
             paths["chat_template"] = settings.chat_template  # else it is a hub id, or a template's name
         return settings.replace(
-            **{name: str(self.path / expanded(value)) for name, value in paths.items() if value}
+            **{
+                name: str(self.path / expanded(value))
+                for name, value in paths.items()
+                if isinstance(value, str)
+            }
         )
 
     def node_key(self) -> Key:

@@ -4,7 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from p2pd.core.canonical import Name, Record
+from p2pd.core.canonical import Name, Record, added
+from p2pd.core.errors import UsageError
+
+DPO_BETA = 0.1
+TemplateArgument = bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | float | str
 
 
 class ModelSettings(Record):
@@ -38,7 +42,21 @@ class TrainSettings(Record):
     gradient_checkpointing: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_batches: Annotated[int, Field(ge=1, le=1 << 12)] = 4
+    dpo_beta: Annotated[float, Field(gt=0)] | None = added()  # None is DPO_BETA
+    template_arguments: Annotated[dict[Name, TemplateArgument], Field(max_length=64)] | None = added()
 
     @property
     def betas(self) -> tuple[float, float]:
         return self.beta1, 0.999
+
+
+def require_reference(adapter: AdapterSettings | None, place: str) -> None:
+    """DPO's reference is the base, so the run must leave that as it is."""
+    if adapter is None or adapter.bias != "none":
+        change = "an [adapter] table" if adapter is None else '`adapter.bias = "none"`'
+        raise UsageError(
+            "no_reference",
+            f"{place} holds `chosen` and `rejected` answers. DPO compares them with the frozen base,"
+            " and this run changes the base's weights.",
+            f"Found a run with {change}, or learn only the chosen answers by naming them with `--field`.",
+        )

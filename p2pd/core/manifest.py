@@ -73,6 +73,9 @@ class RunSettings(Record):
         found = [f"rounds.{name}" for name in rounds_beyond_protocol_1(self.rounds, self.rounds.window)]
         if self.rounds.max_weight:
             found.append("rounds.max_weight")
+        for name in ("dpo_beta", "template_arguments"):
+            if getattr(self.train, name) is not None:
+                found.append(f"train.{name}")
         if self.merge.whitens:
             found.append('merge.rule = "whitened"')
         if self.merge.codec == "int2":

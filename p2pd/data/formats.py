@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any, TextIO
 
 from p2pd.core.text import MARK_UNDECODED, UNDECODED
-from p2pd.data.examples import Broken, Example, layout_of, layouts
+from p2pd.data.examples import MAX_VALUES, Broken, Example
+from p2pd.data.layouts import layout_of, layouts
 
 MAX_RECORD_CHARACTERS = 16 << 20
 PASSAGE_CHARACTERS = 2048
@@ -19,6 +20,7 @@ _PARAGRAPH_END = re.compile(r"\n(?:[ \t]*\n)+")
 ASIDES = ("```", "//", "#")
 _BETWEEN_VALUES = re.compile(f"(?:[{_BLANK},]+|(?:{'|'.join(ASIDES)}).*\n)*+")
 _TRAILING_COMMA = re.compile(r",\s*[]}]")
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[]}])')
 _TOO_DEEP = "is nested too deeply, or has an endless number"
 _JSON = json.JSONDecoder(strict=False)
 
@@ -90,9 +92,9 @@ def _parsed_line(line: str) -> Any:
     try:
         return _JSON.decode(line)
     except json.JSONDecodeError as error:
-        if mended := _without_trailing_comma(error):
-            return _parsed_line(mended)
-        raise
+        if not _without_trailing_comma(error):
+            raise
+    return _JSON.decode(_STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", line))
 
 
 def _without_trailing_comma(error: json.JSONDecodeError) -> str | None:
@@ -202,14 +204,38 @@ def parquet_rows(stream: IO[bytes], chosen: Mapping[str, str]) -> NumberedRecord
     try:
         # With a buffer, a row group is read a page at a time.
         file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        columns = list(dict.fromkeys(layout_of(file.schema_arrow.names, chosen).values()))
-        batches = file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
-        for row, record in enumerate((each for batch in batches for each in batch.to_pylist()), 1):
-            yield row, {name: _decoded(value) for name, value in record.items()}
+        names = file.schema_arrow.names
+        # Records of several layouts share one file by leaving each other's columns null.
+        ways = layouts(names, chosen) if len(set(names)) == len(names) else []
+        ways = ways or [layout_of(names, chosen)]
+        columns = list(dict.fromkeys(name for way in ways for name in way.values()))
+        batches = file.iter_batches(_rows_at_once(file.metadata, columns), columns=columns, use_threads=False)
+        records = (each for batch in batches for each in batch.to_pylist(maps_as_pydicts="lossy"))
+        unread = dict.fromkeys(names)
+        for row, record in enumerate(records, 1):
+            yield row, unread | {name: _decoded(value) for name, value in record.items()}
     except Broken as cause:
         raise Unreadable(1, cause) from None
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise OSError(str(error)) from None  # as gzip reports a damaged file
+
+
+def _rows_at_once(metadata: Any, columns: list[str]) -> int:
+    """Fewer if they are large. Parquet can pack gigabytes into a few bytes, so this asks first."""
+    rows, first = _PARQUET_ROWS, 1
+    prefixes = tuple(f"{name}." for name in columns)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        used = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+        size_bytes = sum(chunk.total_uncompressed_size for chunk in used)
+        values = sum(chunk.num_values for chunk in used)
+        records = max(size_bytes / (4 * MAX_RECORD_CHARACTERS), values / MAX_VALUES)  # of the greatest size
+        if records > max(group.num_rows, 1):
+            raise Unreadable(first, Broken("starts rows that are longer than 16 MiB"))
+        if records:
+            rows = min(rows, max(1, int(group.num_rows / records)))
+        first += group.num_rows
+    return rows
 
 
 def _decoded(value: Any) -> Any:

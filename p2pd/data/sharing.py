@@ -68,11 +68,16 @@ class ShareReader:
             self._passes, self._taken, self._order = coverage.passes, 0, []
         self._taken |= int(coverage.taken, 16)
 
-    def hear(self, claims: Mapping[str, Claim]) -> None:
-        """`claims` has the latest of each node that has trained lately, this one too."""
+    def hear(self, claims: Mapping[str, Claim], *, in_turns: bool = False) -> None:
+        """`claims` has the latest of each node that has trained lately, this one too.
+
+        Nodes with several datasets claim them `in_turns`, so one that now names another still holds this.
+        """
         for claim in claims.values():
             self.add(claim.coverage)
         paces = {peer: each.work for peer, each in claims.items() if each.coverage.dataset == self._dataset}
+        if in_turns:
+            paces |= {peer: claims[peer].work for peer in self._paces if peer in claims}
         if paces != self._paces:
             self._paces, self._order = paces, []
 

@@ -28,7 +28,7 @@ from p2pd.data.examples import Example
 
 _BLOCKS_A_COMMIT = 512
 _POLL_S = 0.02
-_VERSION = 1  # a spool of another version is written anew
+_VERSION = 2  # a spool of another version is written anew
 _SCHEMA = """
 PRAGMA page_size = 32768; PRAGMA journal_mode = WAL;
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, examples BLOB NOT NULL);
@@ -167,10 +167,9 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
         for count, block in enumerate(dataset.blocks(state.block_characters), 1):
             if count <= state.blocks:
                 continue
-            data = json.dumps(block, ensure_ascii=False, separators=(",", ":")).encode()
-            db.execute("INSERT INTO blocks VALUES (?, ?)", (count - 1, zlib.compress(data, 1)))
+            db.execute("INSERT INTO blocks VALUES (?, ?)", (count - 1, zlib.compress(_as_json(block), 1)))
             if limit:
-                hasher.update(data)
+                hasher.update(_as_json([example.identity for example in block]))
                 if count == limit:
                     # The rest is not read yet, so its size has to stand for it.
                     return _save(db, progress(identity=f"{hasher.hexdigest()}+{dataset.size_bytes}"))
@@ -184,6 +183,10 @@ def _write(db: sqlite3.Connection, dataset: Dataset, limit: int | None = None) -
             return _save(db, _state(db).replace(failure=printable(error.message).rstrip(".")))
         return _save(db, _state(db).replace(refusal=(printable(error.message), error.remedy)))
     return _save(db, progress(complete=True, identity=state.identity or hasher.hexdigest()))
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _state(db: sqlite3.Connection) -> SpoolState:

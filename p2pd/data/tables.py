@@ -3,15 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
 from p2pd.core.text import UNDECODED
-from p2pd.data.examples import Broken, folded, layout_of, layouts
+from p2pd.data.examples import Broken, folded
 from p2pd.data.files import OPENING_CHARACTERS
 from p2pd.data.formats import MAX_RECORD_CHARACTERS, NumberedRecords, Undecodable, Unreadable, lines
+from p2pd.data.layouts import layout_of, layouts
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
@@ -87,15 +88,28 @@ def rows(text: TextIO, header: TableHeader, chosen: Mapping[str, str]) -> Number
     padding = " " if all(name.endswith(" ") for name in header.names[:-1] or header.names) else ""
     needed = max(index for index, name in enumerate(names) if name) + 1
     again = [folded(name) for name in names]
+    unread = dict.fromkeys(filter(None, names))
+    line = row_characters = 0
+
+    def lines_of_bounded_rows() -> Iterator[str]:
+        """Line ends in quotes let a row go on for ever, however short its lines and cells are."""
+        nonlocal row_characters
+        for each in islice(lines(text), header.line, None):
+            if (row_characters := row_characters + len(each)) > MAX_RECORD_CHARACTERS:
+                raise Unreadable(
+                    line, Broken("starts a row longer than 16 MiB, or a quote that never closes")
+                )
+            yield each
+
     reader = csv.reader(
-        islice(lines(text), header.line, None),
+        lines_of_bounded_rows(),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
         skipinitialspace=spaced,
         strict=True,
     )
     while True:
-        line = header.line + reader.line_num + 1
+        line, row_characters = header.line + reader.line_num + 1, 0
         try:
             cells = next(reader)
         except StopIteration:
@@ -116,4 +130,4 @@ def rows(text: TextIO, header: TableHeader, chosen: Mapping[str, str]) -> Number
         elif any(UNDECODED in cells[index] for index in used.values()):
             yield line, Undecodable()
         else:
-            yield line, {name: cells[index].strip(padding) for name, index in used.items()}
+            yield line, unread | {name: cells[index].strip(padding) for name, index in used.items()}

@@ -7,6 +7,7 @@ too, takes `load_tokenizer` of the base's files.
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ Templates = str | dict[str, str]  # one, or several by name
 
 _MAX_TEMPLATE_CHARACTERS = 1 << 20
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+_STOP_FILES = ("generation_config.json", "config.json")
 _NAME_A_TEMPLATE = "Name a Jinja file, a model that has a template, or one of this model's named templates."
 
 
@@ -78,6 +80,26 @@ def load_tokenizer(base: Mapping[str, Path]) -> Any:
     )
 
 
+def stop_ids(base: Mapping[str, Path]) -> list[int]:
+    """The tokens at which the model ends an answer, by its own settings."""
+    named = []
+    for file in (base[name] for name in _STOP_FILES if name in base):
+        with suppress(ValueError, AttributeError):  # transformers does without such a file too
+            settings = json.loads(file.read_bytes())
+            named += [settings.get("eos_token_id"), (settings.get("text_config") or {}).get("eos_token_id")]
+    ids = [id_ for value in named for id_ in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(id_ for id_ in ids if type(id_) is int))
+
+
+def source_stop_ids(source: str) -> list[int]:
+    return stop_ids({name: file for name in _STOP_FILES if (file := _file_of(source, name))})
+
+
+def _file_of(source: str, name: str) -> Path | None:
+    file = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return Path(file) if file else None
+
+
 def _of_model(name: str) -> Templates:
     try:
         templates = AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
@@ -92,8 +114,8 @@ def _of_model(name: str) -> Templates:
 
 def _of_processor(source: str) -> Templates | None:
     for name in _PROCESSOR_FILES:
-        file = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        if file and (templates := _in_settings(json.loads(Path(file).read_bytes()))):
+        file = _file_of(source, name)
+        if file and (templates := _in_settings(json.loads(file.read_bytes()))):
             return templates
     return None
 

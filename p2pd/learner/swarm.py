@@ -4,7 +4,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self, SupportsFloat, SupportsIndex
@@ -14,12 +14,22 @@ from pydantic import ValidationError
 from torch import Tensor
 from torch.optim import Optimizer
 
-from p2pd.control.learner_messages import Cut, Evaluated, Farewell, Orders, Progress, Reading, Reset
+from p2pd.control.learner_messages import (
+    MAX_DATA_WARNINGS,
+    Cut,
+    Evaluated,
+    Farewell,
+    Orders,
+    Progress,
+    Reading,
+    Reset,
+)
 from p2pd.core.budget import Budget
 from p2pd.core.canonical import Record, digest
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.extras import DatasetSize
 from p2pd.core.records import LOTS, MAX_WORK, Coverage
+from p2pd.core.text import printable
 from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
 from p2pd.learner.progress import ProgressMeter
@@ -263,11 +273,14 @@ class Swarm:
         with self._replica.visiting(self._weights):
             yield
 
-    def record_eval_loss(self, loss: float, sample: str | None = None) -> None:
-        """Record a loss that was measured `at_head`."""
+    def record_eval_loss(self, loss: float, sample: str | None = None, *, wins: float | None = None) -> None:
+        """Record a loss that was measured `at_head`, and in what share of any pairs the chosen answer won."""
         if math.isfinite(loss):
             name = None if sample is None else digest("sample", sample)
-            self._report(Evaluated(head=self.head, loss=float(loss), sample=name))
+            with _checking_data("`wins` from 0 to 1"):
+                share = None if wins is None else float(wins)
+                evaluated = Evaluated(head=self.head, loss=float(loss), sample=name, wins=share)
+            self._report(evaluated)
 
     def claim_data(self, dataset: str, *, passes: int, taken: int) -> None:
         """Tell the peers, with every later cut, which parts of a dataset are taken after `passes` passes.
@@ -291,7 +304,14 @@ class Swarm:
             self._data = DatasetSize(dataset=dataset, work=operator.index(work))
 
     def record_data(
-        self, *, passes: int = 0, shared_with: int = 0, skipped: int = 0, truncated: int = 0, empty: int = 0
+        self,
+        *,
+        passes: int = 0,
+        shared_with: int = 0,
+        skipped: int = 0,
+        truncated: int = 0,
+        empty: int = 0,
+        warnings: Sequence[str] = (),
     ) -> None:
         """Set the totals that `p2pd status` shows of this node's data. They stay on the node."""
         self._require_open()
@@ -302,6 +322,7 @@ class Swarm:
                 skipped=operator.index(skipped),
                 truncated=operator.index(truncated),
                 empty=operator.index(empty),
+                warnings=tuple(printable(each, 500) for each in warnings[:MAX_DATA_WARNINGS]) or None,
             )
 
     # Talking to the daemon

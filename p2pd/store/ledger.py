@@ -21,7 +21,11 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 _PAGE = 256
 _UNSETTLED_ROUNDS = 16  # a reorg is seldom deeper
-_CHAIN = "SELECT record, adopted_at, eval_loss, pinned FROM chain JOIN heads ON heads.id = chain.head"
+# A fact for each head, since a new column would lock release 0.1.0 out of the ledger.
+_WINS = "(SELECT facts.record FROM facts WHERE name = 'wins/' || heads.id) AS eval_wins"
+_CHAIN = (
+    f"SELECT record, adopted_at, eval_loss, pinned, {_WINS} FROM chain JOIN heads ON heads.id = chain.head"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class ChainEntry:
     adopted_at: float | None  # Unix time, for people only; None if the node never held it
     eval_loss: float | None
     pinned: bool
+    eval_wins: float | None = None
 
 
 class _Displaced(Record):
@@ -176,14 +181,19 @@ class Ledger:
                 lowest = parent
             return None if lowest is child else self._link_ancestors(db, child)
 
-    def set_eval_loss(self, head_id: str, loss: float, sample: str | None = None) -> None:
+    def set_eval_loss(
+        self, head_id: str, loss: float, sample: str | None = None, wins: float | None = None
+    ) -> None:
         """Losses on another sample cannot be compared with this one, and are forgotten."""
         name = (sample or "").encode()
         with self._db.transaction() as db:
             if db.execute("SELECT record FROM facts WHERE name = 'held_out'").fetchone() != (name,):
                 db.execute("UPDATE heads SET eval_loss = NULL WHERE eval_loss IS NOT NULL")
+                db.execute("DELETE FROM facts WHERE name GLOB 'wins/*'")
                 db.execute("INSERT OR REPLACE INTO facts VALUES ('held_out', ?)", (name,))
             db.execute("UPDATE heads SET eval_loss = ? WHERE id = ?", (loss, head_id))
+            if wins is not None:
+                db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (f"wins/{head_id}", wins))
 
     def best(self) -> ChainEntry | None:
         """The head on the chain with the lowest held-out loss; of equals, the first."""
@@ -197,8 +207,14 @@ class Ledger:
 
     def latest_eval_loss(self) -> float | None:
         """Of the newest head that has one, among the last few."""
-        query = f"SELECT eval_loss FROM ({_CHAIN} ORDER BY chain.round DESC LIMIT 8)"
-        return next((loss for (loss,) in self._db.rows(query) if loss is not None), None)
+        return self._latest("eval_loss")
+
+    def latest_eval_wins(self) -> float | None:
+        return self._latest("eval_wins")
+
+    def _latest(self, figure: str) -> float | None:
+        query = f"SELECT {figure} FROM ({_CHAIN} ORDER BY chain.round DESC LIMIT 8)"
+        return next((value for (value,) in self._db.rows(query) if value is not None), None)
 
     def set_pinned(self, head_id: str, pinned: bool) -> None:
         self._db.write("UPDATE heads SET pinned = ? WHERE id = ?", pinned, head_id)
@@ -282,8 +298,8 @@ class Ledger:
         return lowest, work
 
     def _entries(self, clause: str, *values: int) -> Iterator[ChainEntry]:
-        for record, adopted_at, eval_loss, pinned in self._db.rows(f"{_CHAIN} {clause}", *values):
-            yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned))
+        for record, adopted_at, eval_loss, pinned, wins in self._db.rows(f"{_CHAIN} {clause}", *values):
+            yield ChainEntry(SignedHead.decode(record), adopted_at, eval_loss, bool(pinned), wins)
 
     def _insert_head(self, db: Connection, signed: SignedHead) -> None:
         row = (signed.head.id, signed.head.round, signed.head.weights.id, signed.encode())

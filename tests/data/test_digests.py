@@ -11,10 +11,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from p2pd.cli.data import survey
 from p2pd.core.config import DataSettings
 from p2pd.data import formats
 from p2pd.data.dataset import Dataset
+from p2pd.data.survey import survey
 
 # Recorded with 0.1.0's own code. A new file's digest comes from there too, never from this tree.
 DIGESTS = json.loads(Path(__file__).with_name("digests_0.1.0.json").read_text())

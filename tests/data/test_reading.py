@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from p2pd.cli.data import survey
 from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.data import formats
 from p2pd.data.dataset import Dataset
+from p2pd.data.survey import survey
 from tests.harness import environment, p2pd
 
 # U+0A0D and U+010A hold the bytes of line ends in UTF-16, and U+2028 is no line end in a file.

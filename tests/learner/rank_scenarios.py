@@ -60,6 +60,7 @@ MODELS = {
     ),
 }
 TRAININGS = {name: (name, {}) for name in MODELS} | {
+    "uneven": ("experts", {}),
     "muon": ("lora", {"optimizer": "muon"}),
     "checkpointed": ("mixed", {"gradient_checkpointing": True}),
     "bf16": ("mixed", {"precision": "bf16"}),
@@ -82,12 +83,25 @@ def own_batches(step):
     return [tokens(6, seed=2 * step + part)[rank::size] for part in range(2)]
 
 
+def uneven_batches(step):
+    """Answers of very different lengths, and pairs that only some of the ranks get."""
+    rank, size = topology()
+    rows = tokens(6, seed=step)
+    batches = [
+        torch.stack([row, row.where(torch.arange(16) > 14 - 2 * n, -100), torch.arange(16)])[None]
+        for n, row in enumerate(rows)
+    ]
+    for index in (0, 4):
+        batches[index] = torch.cat([batches[index], batches[index + 1]])[None, :, :2]
+    return batches[rank::size]
+
+
 def training(name, folder, device):
     kind, settings = TRAININGS[name]
     trainer = new_trainer(MODELS[kind](folder), device, **settings)
     before = gathered(trainer.model)
     for step in range(3):
-        trainer.step(own_batches(step))
+        trainer.step(uneven_batches(step) if name == "uneven" else own_batches(step))
         loss = trainer.mean_loss([tokens(seed=99)])
     tensors = named_tensors(trainer.model)
     return {

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.manifest import RunSettings
 from p2pd.data.dataset import Dataset
+from p2pd.data.encoding import Encoder
 from p2pd.data.spool import Spool, block_characters, spooling
 from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.checkpoint import Checkpoint
@@ -34,7 +35,7 @@ def batches_of(text: str, length: int = 16) -> Batches:
     """This rank's stream over a small text, whose spool is whole at once."""
     file = Path(f"{text}.{topology()[0]}.sqlite")
     with spooling(Dataset(text, DataSettings()), file, block_characters(length)):
-        return Batches(Spool(file), tiny_tokenizer(), length, "run", "peer")
+        return Batches([Spool(file)], [None], Encoder(tiny_tokenizer(), length), "run", "peer")
 
 
 def saved(model, folder: Path) -> str:

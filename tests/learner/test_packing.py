@@ -11,7 +11,8 @@ from p2pd.core.errors import UsageError
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import IGNORED, Encoder
 from p2pd.data.examples import Example
-from p2pd.data.packing import Packer, held_out_rows, work_in
+from p2pd.data.held_out import held_out_rows
+from p2pd.data.packing import Packer, work_in
 from p2pd.data.tokenizer import load_tokenizer
 from p2pd.learner.builtin.batches import Position
 from p2pd.learner.builtin.models import files_in
@@ -66,7 +67,7 @@ def test_what_does_not_fit_or_the_template_refuses_is_counted():
     pieces = list(encoder.pieces([pair("ab", "c"), pair("ab", "c" * 9), pair("a" * 8, "c"), CHAT]))
     assert [len(piece.tokens) for piece in pieces] == [4, 8]
     assert (encoder.truncated, encoder.empty, encoder.skipped) == (1, 1, 1)
-    with pytest.raises(UsageError, match='starts "be": No system turns'):
+    with pytest.raises(UsageError, match="refused by the chat template: No system turns"):
         list(Encoder(tokenizer, 8).pieces([CHAT]))
     with pytest.raises(UsageError, match=r"first 8 tokens.*`sequence_length`"):
         Packer(iter(lambda: [pair("a" * 8, "c")], None), encoder, 8).take(1)
@@ -110,7 +111,9 @@ def test_held_out_rows_are_the_same_however_saved_and_never_repeat(tmp_path):
     (tmp_path / "a.csv").write_text("text\n" + "".join(f"line {n}\n" for n in range(10)), "utf-16")
     (tmp_path / "a.json").write_text(json.dumps([f"line {n}" for n in range(10)]))
     one, other = (
-        held_out_rows(Dataset(str(tmp_path / name), DataSettings()), tiny_tokenizer(), 16, 32)
+        held_out_rows(
+            [(Dataset(str(tmp_path / name), DataSettings()), None)], Encoder(tiny_tokenizer(), 32), 16
+        )[0]
         for name in ("a.csv", "a.json")
     )
     assert (len(one), np.array_equal(one, other)) == (3, True)

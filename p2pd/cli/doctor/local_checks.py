@@ -103,9 +103,10 @@ def data(home: Home, settings: NodeSettings) -> Iterator[Check]:
             yield Check("data", "ok", f"The script `{shlex.join(settings.script)}` reads its own.")
     elif not settings.data:
         yield Check("data", "ok", "None is set, so this node starts no learner. It stores and serves.")
-    for path in filter(None, (settings.data, settings.eval_data)):
+    named = [(each.path, each.reading(settings)) for each in settings.datasets]
+    for path, reading in [*named, (settings.eval_data, settings)] if settings.eval_data else named:
         try:
-            dataset = Dataset(path, settings)
+            dataset = Dataset(path, reading)
             kinds = " and ".join(dataset.check().formats)
         except P2pdError as error:
             yield Check.of("data", error)

@@ -9,7 +9,7 @@ import typer
 
 from p2pd.cli.common import HomeOption, address_option, path_option, read_token, say
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
-from p2pd.cli.home.create import create, data_path, model_paths, script_words
+from p2pd.cli.home.create import create, data_path, data_setting, model_paths, script_words
 from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
 from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
@@ -19,13 +19,21 @@ from p2pd.core.keys import Key
 from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
+from p2pd.data.mixing import every_dataset
 
 
 def _node_table(
     data: Annotated[
-        Path | None, path_option(help="A file, folder or pattern to train on; `p2pd data` previews it.")
+        list[Path] | None,
+        path_option(help="A file, folder or pattern to train on; `p2pd data` previews it. Repeatable."),
+    ] = None,
+    share: Annotated[
+        list[float] | None, typer.Option(metavar="N", help="For each --data in turn, its share of the mix.")
     ] = None,
     eval_data: Annotated[Path | None, path_option(help="Held-out data, for each head's loss.")] = None,
+    eval_split: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="Hold this much of the data out instead, as in 5%.")
+    ] = None,
     field: FieldOption = None,
     skip_bad: SkipBadOption = False,
     encoding: EncodingOption = None,
@@ -48,13 +56,13 @@ def _node_table(
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")] = None,
 ) -> dict[str, Any]:
     """The options that `init` and `join` share, as node.toml has them."""
-    reading = reading_table(field, skip_bad, encoding)
+    reading = reading_table(field, skip_bad, encoding) | ({"eval_split": eval_split} if eval_split else {})
     settings = check_settings(reading, DataSettings, "The options")
     table = reading | {"listen": listen, "announce": announce, "bootstrap": bootstrap, "name": name}
     table |= {
         "script": script and script_words(script),
-        "data": data and data_path(data, settings),
-        "eval_data": eval_data and data_path(eval_data, settings),
+        "data": data_setting(data or [], share or [], settings),
+        "eval_data": eval_data and data_path(eval_data, settings.replace(eval_split=None)),
         "devices": devices and [device.strip().lower() for device in devices.split(",")],
     }
     return {setting: value for setting, value in table.items() if value}
@@ -142,8 +150,8 @@ def config_check(
         if file is None:
             place.identity()
         settings = place.settings()
-        for path in filter(None, (settings.data, settings.eval_data)):
-            data_path(Path(path), settings)
+        for dataset in every_dataset(settings):
+            dataset.check()
         if settings.script:
             script_command(settings.script, place.path)
         file = place.settings_file

@@ -1,13 +1,13 @@
 """Writing a new home. Everything is checked first, and a used home is never touched."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from p2pd.cli.common import warn
+from p2pd.cli.data import HUB_ID, template_path
 from p2pd.cli.home.ownership import hand_to_owner, make_folder, unreadable_warnings
 from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError
@@ -15,17 +15,17 @@ from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home, Identity
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
+from p2pd.core.learning import require_reference
 from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
-from p2pd.core.text import printable
 from p2pd.data.dataset import Dataset
 from p2pd.data.files import find
+from p2pd.data.mixing import every_dataset
 from p2pd.store.store import Store
 
 _HEADER = (
     "# This node's own settings, listed in docs/configuration.md. SIGHUP makes the daemon reload them.\n"
 )
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def data_path(path: Path, settings: DataSettings) -> str:
@@ -33,6 +33,22 @@ def data_path(path: Path, settings: DataSettings) -> str:
     pattern = str(expanded(path).absolute())
     Dataset(pattern, settings).check()
     return pattern
+
+
+def data_setting(
+    paths: list[Path], shares: list[float], settings: DataSettings
+) -> str | list[dict[str, Any]]:
+    """One path, or a table for each of several."""
+    if shares and len(shares) != len(paths):
+        raise UsageError(
+            "bad_setting",
+            f"--share is given {len(shares)} time(s), and --data {len(paths)}.",
+            "Give each dataset a share, in the same order, or none.",
+        )
+    tables: list[dict[str, Any]] = [{"path": data_path(path, settings)} for path in paths]
+    for table, share in zip(tables, shares, strict=False):
+        table["share"] = share
+    return tables[0]["path"] if len(tables) == 1 else tables
 
 
 def script_words(script: str) -> list[str]:
@@ -52,24 +68,10 @@ def source_path(source: str, run_file: Path, *, hub: bool) -> str:
     for folder in (run_file.parent, Path.cwd()):
         if (path := folder / expanded(source)).exists():
             return str(path.resolve())
-    if hub and _HUB_ID.fullmatch(source):
+    if hub and HUB_ID.fullmatch(source):
         return source
     remedy = 'Set `source` to a hub id, a folder or "tiny".' if hub else "Correct `checkpoint`."
     raise UsageError("unknown_model", f"{run_file} names `{source}`, which does not exist.", remedy)
-
-
-def template_path(name: str, folder: Path) -> str:
-    """A file or a folder, tried in `folder` and then in the working one. Else a hub id, or a name."""
-    for path in (folder / expanded(name), Path.cwd() / expanded(name)):
-        if len(name) < 256 and path.exists():
-            return str(path.resolve())
-    if _HUB_ID.fullmatch(name) and not name.lower().endswith((".jinja", ".j2", ".json", ".txt")):
-        return name
-    raise UsageError(
-        "bad_template",
-        f"The chat template `{printable(name, 80)}` does not exist.",
-        "Save it to a file and name that, or name a model that has it.",
-    )
 
 
 def model_paths(settings: RunFile, run_file: Path) -> dict[str, str]:
@@ -108,6 +110,11 @@ def create(
             f"{home.path} is already in use: it holds {used.name}.",
             "Name another folder with --home. Nothing was changed.",
         )
+    notices = []
+    for dataset in every_dataset(settings):
+        if dataset.check().pairs and founding:
+            require_reference(founding[1].settings.adapter, dataset.pattern)
+        notices += dataset.notices(lambda _: True)  # only the template can tell which of a message's it uses
     key = Key.generate()
     identity = Identity(owner=token.owner, founder=founding is not None, credential=token.enrol(key.public))
     shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
@@ -129,8 +136,10 @@ def create(
         for path in files:
             path.unlink(missing_ok=True)
         raise
-    data = (str(find(pattern)[0][0]) for pattern in (settings.data, settings.eval_data) if pattern)
+    patterns = [*(each.path for each in settings.datasets), settings.eval_data]
+    data = (str(find(pattern)[0][0]) for pattern in patterns if pattern)
     named = (*data, *settings.script, settings.model_source, settings.checkpoint, settings.chat_template)
-    for warning in unreadable_warnings(home, [path for path in named if path and path.startswith("/")]):
+    notices += unreadable_warnings(home, [path for path in named if path and path.startswith("/")])
+    for warning in dict.fromkeys(notices):
         warn(warning)
     return key.public

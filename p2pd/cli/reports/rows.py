@@ -109,6 +109,10 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ("head", status.head),
         ("artifact", status.artifact),
         ("held-out loss", held_out_text(status)),
+        (
+            "chosen wins",
+            None if status.eval_wins is None else f"{status.eval_wins:.0%} of the held-out pairs",
+        ),
         ("peers", status.peers),
         ("learner", learner_text(status.learner)),
         ("data", data_text(status.learner)),
@@ -194,7 +198,9 @@ def head_row(head: HeadReport) -> Row:
         short(head.artifact),
         head.work,
         loss_text(mean_loss(head)),
-        loss_text(head.eval_loss),
+        loss_text(head.eval_loss)
+        if head.eval_wins is None
+        else f"{loss_text(head.eval_loss)}/{head.eval_wins:.0%}",
         "pinned" if head.pinned else held,
         authors + joined or None,
     )

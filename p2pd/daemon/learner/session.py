@@ -117,8 +117,10 @@ class Session:
                         await self._drop_work(why, self._cuts_told)
                     case Farewell():
                         await self._driver.events.send(LearnerDone(self._store.ledger.next_offset()))
-                    case Evaluated(head=head, loss=loss, sample=sample):
-                        await self._disk.retry_write(self._store.ledger.set_eval_loss, head, loss, sample)
+                    case Evaluated(head=head, loss=loss, sample=sample, wins=wins):
+                        await self._disk.retry_write(
+                            self._store.ledger.set_eval_loss, head, loss, sample, wins
+                        )
                     case Reading() as reading:
                         self.reading = reading
                 self.heard_at = trio.current_time()

@@ -77,6 +77,7 @@ class StatusReporter:
             eta_s=view.eta_s if view else None,
             min_peers=view.rules.min_peers if view else None,
             eval_loss=ledger.latest_eval_loss(),
+            eval_wins=ledger.latest_eval_wins(),
             best_round=best.signed.head.round if best else None,
             best_eval_loss=best.eval_loss if best else None,
             absent=tuple(each.author for each in absent),
@@ -136,7 +137,7 @@ class StatusReporter:
             busy=busy,
             restarts=supervisor.restarts,
             last_error=self._seat.last_error,
-            data=messages.DataReport(**reading.model_dump(exclude={"op"})) if reading else None,
+            data=messages.DataReport(**reading.model_dump(exclude={"op", "warnings"})) if reading else None,
         )
 
     def _work(self, view: View | None) -> messages.WorkReport:

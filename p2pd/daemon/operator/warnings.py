@@ -3,7 +3,7 @@
 from p2pd.control.learner_messages import Reading
 from p2pd.core.budget import UNITS
 from p2pd.core.home import Home
-from p2pd.core.text import short, size_text
+from p2pd.core.text import printable, short, size_text
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.maintenance.repair import Repairer
@@ -38,6 +38,8 @@ def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
             f"{reading.empty:,} example(s) were left out: they have no answer, or it starts"
             " past `sequence_length`."
         )
+    if reading and reading.warnings:
+        warnings += map(printable, reading.warnings)
     return warnings
 
 

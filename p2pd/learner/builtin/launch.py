@@ -18,8 +18,8 @@ from p2pd.control.wire import read_result
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.startup import importing
-from p2pd.learner.builtin.batches import preparing
 from p2pd.learner.builtin.process import LOST_RANK
+from p2pd.learner.builtin.spools import preparing
 from p2pd.learner.link import DaemonLink
 
 _VERDICT_S = 5.0
@@ -46,8 +46,10 @@ def run_learner(home: Home) -> None:
                 stack.enter_context(preparing(home, node, description.run_settings.train.sequence_length))
             if description.genesis is None:
                 with importing():
+                    from p2pd.learner.builtin.data_check import check_before_founding
                     from p2pd.learner.builtin.genesis import make_genesis
 
+                check_before_founding(node, description.run_settings)
                 device = (devices or choose_devices(node.devices))[0]
                 make_genesis(link, description.run_settings, node, scratch / "base", device)
         if len(devices) == 1:

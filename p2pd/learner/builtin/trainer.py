@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from p2pd.core.errors import P2pdError
-from p2pd.core.learning import TrainSettings
-from p2pd.data.packing import work_in
+from p2pd.core.learning import DPO_BETA, TrainSettings
+from p2pd.data.packing import holds_pairs
 from p2pd.learner.alternation import Alternation
 from p2pd.learner.builtin.placement import place, uses_bf16
-from p2pd.learner.ranks import is_sharded
+from p2pd.learner.builtin.preference import (
+    answer_log_probs,
+    as_its_base,
+    dpo_loss,
+    margins,
+    switch_off_dropout,
+)
+from p2pd.learner.builtin.weighting import weights_of
+from p2pd.learner.ranks import is_sharded, ranks_of
 from p2pd.learner.schedule import Schedule
 from p2pd.learner.swarm import Swarm
 
@@ -44,17 +52,21 @@ class Trainer:
             log.warning("This architecture has no `gradient_checkpointing`, so it trains without.")
         place(model, device, bf16=self._bf16)
         model.train()
+        self._ranks = ranks_of(model)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._alternation = Alternation(model) if settings.alternate else None
         self.optimizer = self._new_optimizer()
 
     def step(self, batches: Sequence[Tensor]) -> float | None:
-        """One update from the mean gradient of `batches`. Returns the loss, or None if it was skipped."""
+        """One update, as from a single batch of all ranks' `batches`.
+
+        Returns this rank's loss, or None if the update was skipped.
+        """
+        weights = weights_of(batches, self._ranks)
         total = torch.zeros((), device=self.device)
-        for batch in batches:
-            loss = self._loss(batch) / len(batches)
-            loss.backward()  # type: ignore[no-untyped-call]
-            total += loss.detach()
+        for (loss, _), weight in zip(self._losses(batches), weights, strict=True):
+            (loss * weight).backward()  # type: ignore[no-untyped-call]
+            total += loss.detach() * weight / sum(weights)
         if self._alternation and self.swarm:
             self._alternation.hold(self.swarm.round, self.swarm.cuts)
         norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
@@ -72,11 +84,18 @@ class Trainer:
         return float(total) if finite else None
 
     def mean_loss(self, batches: Sequence[Tensor]) -> float:
+        return self.held_out_figures(batches)[0]
+
+    def held_out_figures(self, batches: Sequence[Tensor]) -> tuple[float, float | None]:
+        """The loss, and in what share of any pairs the chosen answer wins."""
         self.model.eval()
         with torch.no_grad():
-            total = sum(float(self._loss(batch)) * work_in(batch) for batch in batches)
+            losses, found = zip(*self._losses(batches), strict=True)
         self.model.train()
-        return total / sum(work_in(batch) for batch in batches)
+        weights = weights_of(batches)
+        loss = sum(float(loss) * weight for loss, weight in zip(losses, weights, strict=True))
+        pairs = [margin for margin in found if margin is not None]
+        return loss, float((torch.cat(pairs) > 0).float().mean()) if pairs else None
 
     def _update(self) -> None:
         if not self.optimizer.state:
@@ -89,6 +108,33 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
+
+    def _losses(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each batch's mean loss, and its margins if it holds pairs."""
+        references = iter(self._references([batch for batch in batches if holds_pairs(batch)]))
+        for batch in batches:
+            if holds_pairs(batch):
+                margin = margins(answer_log_probs(self._logits, batch.to(self.device)), next(references))
+                yield dpo_loss(margin, self._settings.dpo_beta or DPO_BETA), margin
+            else:
+                yield self._loss(batch), None
+
+    def _references(self, pairs: list[Tensor]) -> list[Tensor]:
+        """The base's log-probabilities of the answers in each batch."""
+        most = max(self._ranks.gather(len(pairs)))
+        if not most:
+            return []
+        switch_off_dropout(self.model)
+        with as_its_base(self.model):
+            found = [answer_log_probs(self._logits, batch.to(self.device)) for batch in pairs]
+            for _ in range(most - len(pairs)):  # sharded ranks must make equally many passes
+                self._logits(torch.zeros((1, 2), dtype=torch.int64, device=self.device))
+        return found
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
+            logits: Tensor = self.model(input_ids=tokens, use_cache=False).logits
+        return logits
 
     def _loss(self, batch: Tensor) -> Tensor:
         batch = batch.to(self.device)

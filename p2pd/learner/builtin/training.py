@@ -1,20 +1,26 @@
 """The built-in learner's loop. Once attached, it uses only what a user's script may use."""
 
+import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from p2pd.core.canonical import digest
 from p2pd.core.home import Home
-from p2pd.data.dataset import Dataset
-from p2pd.data.packing import held_out_rows, work_in
+from p2pd.core.learning import require_reference
+from p2pd.data.held_out import held_out_rows
+from p2pd.data.mixing import held_out_sets
+from p2pd.data.packing import holds_pairs, work_in
 from p2pd.data.spool import Spool
-from p2pd.data.tokenizer import load_tokenizer
+from p2pd.data.tokenizer import load_tokenizer, stop_ids
 from p2pd.learner.attach import attach
-from p2pd.learner.builtin.batches import Batches, spool_file
+from p2pd.learner.builtin.batches import Batches
+from p2pd.learner.builtin.data_check import check_data, encoder_for
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.resume import Bookmark
+from p2pd.learner.builtin.spools import spool_files
 from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.link import DaemonLink
@@ -22,6 +28,8 @@ from p2pd.learner.ranks import Ranks, topology
 
 # One bad gradient may be the batch's fault. More in a row mean that the weights are spoilt, even if finite.
 _SKIPS_BEFORE_RESET = 3
+
+log = logging.getLogger("p2pd")
 
 
 def train(home: Home, device: torch.device) -> None:
@@ -32,18 +40,22 @@ def train(home: Home, device: torch.device) -> None:
     genesis, settings = description.genesis, description.run_settings.train
     assert genesis is not None and description.base_folder is not None and node.data is not None
     rank, _ = topology()
-    rows, length = node.batch_size or settings.batch_size, settings.sequence_length
+    rows, run = node.batch_size or settings.batch_size, description.run_settings
     base = files_in(Path(description.base_folder))
-    tokenizer = load_tokenizer(base)
-    batches = Batches(
-        Spool(spool_file(home)), tokenizer, length, genesis.run, description.peer_id, node.skip_bad_records
-    )
-    held_out: tuple[torch.Tensor, ...] = ()
-    if node.eval_data:
+    new_encoder = partial(encoder_for, node, run, load_tokenizer(base), stop_ids(base))
+    for notice in check_data(node, run, new_encoder()):
+        if rank == 0:
+            log.warning("%s", notice)
+    spools, shares = list(map(Spool, spool_files(home, node))), [each.share for each in node.datasets]
+    batches = Batches(spools, shares, new_encoder(), genesis.run, description.peer_id)
+    held_out: list[torch.Tensor] = []
+    if sets := held_out_sets(node):
         # Neither the node nor its batch size picks them, so equal files give comparable losses.
-        wanted = settings.eval_batches * settings.batch_size
-        sample = held_out_rows(Dataset(node.eval_data, node), tokenizer, wanted, length)
-        held_out, sample_id = torch.split(torch.from_numpy(sample), rows), digest("rows", sample.tobytes())
+        sample = held_out_rows(sets, new_encoder(), settings.eval_batches * settings.batch_size)
+        held_out = [batch for part in sample for batch in torch.split(torch.from_numpy(part), rows)]
+        sample_id = digest("rows", b"".join(part.tobytes() for part in sample))
+    if any(map(holds_pairs, held_out)):
+        require_reference(run.adapter, "The held-out data")
     trainer = Trainer(run_model(genesis, base), settings, device)
     torch.manual_seed(int(digest("seed", [description.peer_id, rank])[:15], 16))
 
@@ -58,7 +70,9 @@ def train(home: Home, device: torch.device) -> None:
             batches.share(swarm, ranks)
 
         def evaluate() -> None:
-            swarm.evaluate(lambda: trainer.mean_loss(held_out), sample_id)
+            with swarm.at_head():
+                loss, wins = trainer.held_out_figures(held_out)
+            swarm.record_eval_loss(loss, sample_id, wins=wins)
 
         head, evaluating = None, TimeShare(ranks)
         has_short_rounds = description.run_settings.rounds.window == "auto"
@@ -74,6 +88,8 @@ def train(home: Home, device: torch.device) -> None:
             if swarm.finished:
                 return
             step = [batches.take(rows) for _ in range(settings.gradient_accumulation)]
+            if any(map(holds_pairs, step)):
+                require_reference(run.adapter, "The data")
             if (loss := trainer.step(step)) is not None:
                 batches.share(swarm, ranks)
                 swarm.step(work=sum(map(work_in, step)), loss=loss)

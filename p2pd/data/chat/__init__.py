@@ -1,0 +1,1 @@
+"""A conversation as the text that its chat template writes, and the spans of that text that are answers."""

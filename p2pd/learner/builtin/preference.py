@@ -1,0 +1,48 @@
+"""Direct preference optimisation: the loss of pairs of a chosen and a rejected answer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from p2pd.data.encoding import IGNORED
+from p2pd.learner.ranks import reshard
+
+
+def answer_log_probs(logits_of: Callable[[Tensor], Tensor], pairs: Tensor) -> Tensor:
+    """Of each whole answer, as `[pairs, 2]`. Each has its own row, padded where it cannot look."""
+    tokens, labels = pairs.flatten(0, 1).unbind(1)
+    counted = labels[:, 1:] != IGNORED
+    # Only the answers' logits are widened, which a long prompt would make the most of the memory.
+    logits = logits_of(tokens)[:, :-1][counted].float()
+    each = torch.zeros(counted.shape, device=logits.device)
+    each[counted] = -nn.functional.cross_entropy(logits, labels[:, 1:][counted], reduction="none")
+    return each.sum(1).view(-1, 2)
+
+
+def margins(policy: Tensor, reference: Tensor) -> Tensor:
+    """How much more training has raised the chosen answer than the rejected one. Above 0, the chosen wins."""
+    chosen, rejected = (policy - reference).unbind(1)
+    return chosen - rejected
+
+
+def dpo_loss(margin: Tensor, beta: float) -> Tensor:
+    return -nn.functional.logsigmoid(beta * margin).mean()
+
+
+@contextmanager
+def as_its_base(model: Any) -> Iterator[None]:
+    # PEFT freezes and thaws the parameters that it finds, which must be the shards both times.
+    reshard(model)
+    with torch.no_grad(), model.disable_adapter():
+        yield
+        reshard(model)
+
+
+def switch_off_dropout(model: nn.Module) -> None:
+    """It would make the model differ from its reference by noise."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
