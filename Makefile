@@ -7,6 +7,7 @@ JS_LIBP2P ?= build/js-libp2p
 
 .PHONY: install demo lint check test test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
+.PHONY: bench-chats bench-tool-use
 
 install: $(INSTALLED)
 
@@ -45,7 +46,7 @@ test-js: install
 	P2PD_JS_LIBP2P=$(JS_LIBP2P) $(BIN)/pytest -q tests/net/test_js_libp2p.py
 
 simulate: install
-	$(BIN)/python -m tests.simulation 0 10000
+	$(BIN)/python -m tests.simulation 0 10000 $(ARGS)
 
 soak: install test-tools
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -74,6 +75,12 @@ bench-finetune: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data
+
+bench-chats: install
+	$(BIN)/python -m benchmarks.chats
+
+bench-tool-use: install
+	$(BIN)/python -m benchmarks.tool_use
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

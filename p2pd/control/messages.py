@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from p2pd.core.budget import Budget
-from p2pd.core.canonical import Count, Record
+from p2pd.core.canonical import Count, Record, added
 from p2pd.core.events import Event
 from p2pd.core.records import SignedAmendment, SignedHead
 
@@ -63,8 +63,6 @@ class WorkReport(Record):
     merged: int
     open: int
     lost: int
-    capped: int = 0  # of what is merged; this and the next are since the daemon started
-    late: int = 0
 
 
 class DiskReport(Record):
@@ -113,9 +111,12 @@ class StatusReport(Record):
     eta_s: float | None = None
     min_peers: int | None
     eval_loss: float | None
+    eval_wins: float | None = added()
     best_round: int | None = None
     best_eval_loss: float | None = None
     absent: tuple[str, ...] = ()
+    capped_work: int = 0  # of its own merged work; this and the next are since the daemon started
+    late_work: int = 0
     waiting_for: tuple[str, ...]
     timing: TimingReport | None
     learner: LearnerReport
@@ -192,6 +193,7 @@ class HeadReport(Record):
     candidates: tuple[CandidateReport, ...]
     joined: tuple[JoinReport, ...] = ()
     eval_loss: float | None
+    eval_wins: float | None = added()
     adopted_at: float | None
     held: bool
     pinned: bool

@@ -77,6 +77,7 @@ class StatusReporter:
             eta_s=view.eta_s if view else None,
             min_peers=view.rules.min_peers if view else None,
             eval_loss=ledger.latest_eval_loss(),
+            eval_wins=ledger.latest_eval_wins(),
             best_round=best.signed.head.round if best else None,
             best_eval_loss=best.eval_loss if best else None,
             absent=tuple(each.author for each in absent),
@@ -84,6 +85,8 @@ class StatusReporter:
             timing=_timing(view) if view else None,
             learner=self._learner(),
             work=work,
+            capped_work=view.setbacks.capped_work if view else 0,
+            late_work=view.setbacks.late_work if view else 0,
             transfers=tuple(
                 messages.TransferReport(
                     artifact=each.ref.id,
@@ -136,20 +139,13 @@ class StatusReporter:
             busy=busy,
             restarts=supervisor.restarts,
             last_error=self._seat.last_error,
-            data=messages.DataReport(**reading.model_dump(exclude={"op"})) if reading else None,
+            data=messages.DataReport(**reading.model_dump(exclude={"op", "warnings"})) if reading else None,
         )
 
     def _work(self, view: View | None) -> messages.WorkReport:
         cut, merged = self._ledger.own_work()
         open_ = view.open_work if view and view.state != "finished" else 0
-        return messages.WorkReport(
-            cut=cut,
-            merged=merged,
-            open=open_,
-            lost=max(0, cut - merged - open_),
-            capped=view.setbacks.capped_work if view else 0,
-            late=view.setbacks.late_work if view else 0,
-        )
+        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
 
     def _name_of(self, absent: AuthorTally) -> str:
         """With the name that it gave in the last head that holds a candidate of its own."""
