@@ -38,7 +38,7 @@ test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
 
 test-architectures: install
-	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py
+	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py tests/learner/test_isolation.py
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \

@@ -23,7 +23,9 @@ class StopTokens:
     def of(cls, base: Mapping[str, Path], settings: TrainSettings) -> Self:
         tokenizer = load_tokenizer(base)
         own = stop_ids(base)
-        encoder = Encoder(tokenizer, settings.sequence_length, stops=own, arguments=settings.template_arguments)
+        encoder = Encoder(
+            tokenizer, settings.sequence_length, stops=own, arguments=settings.template_arguments
+        )
         ids, phrases = [*own, tokenizer.eos_token_id], []
         for closer in sorted(encoder.chats.closers()):
             tokens = tokenizer.encode(closer, add_special_tokens=False)

@@ -29,13 +29,14 @@ from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.model_state import describe, fingerprint, named_tensors
 from p2pd.learner.ranks import Ranks, local, topology, whole
 from p2pd.learner.replica import Replica
-from tests.learner import architectures
+from tests.learner import architectures, zoo
 from tests.learner.scripted import ScriptedDaemon
 from tests.learner.support import (
     awq_folder,
     batches_of,
     first_model,
     mixed_model,
+    packed_row,
     randomize_adapters,
     tokens,
 )
@@ -112,6 +113,18 @@ def training(name, folder, device):
         "held": {path: local(tensor).untyped_storage().nbytes() for path, tensor in tensors.items()},
         "fingerprint": fingerprint(trainer.model),
     }
+
+
+def unpacking(folder, device):
+    """A recurrent vision-language model, of whose rows the first needs more passes than the others."""
+    rank, size = topology()
+    rows = [[20, 4, 4, 4], [30], [31], [32], [29], [28]]
+    examples = [[tokens(1, length, seed=length)[0] for length in row] for row in rows]
+    trainer = new_trainer(zoo.build("qwen3_5"), device)
+    trainer.step([packed_row(row, 32) for row in examples[rank::size]])
+    weight = trainer.model.get_input_embeddings().weight
+    moment = trainer.optimizer.state[weight]["exp_avg"]
+    return whole(local(moment), weight).cpu()
 
 
 def loading(folder, device):
@@ -235,7 +248,7 @@ SCENARIOS = (
     {name: partial(training, name) for name in TRAININGS}
     | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
     | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
-    | {"records": records, "loading": loading, "whitened": whitened_cut}
+    | {"records": records, "loading": loading, "unpacking": unpacking, "whitened": whitened_cut}
 )
 
 

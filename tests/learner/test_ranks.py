@@ -9,7 +9,7 @@ import torch
 
 from p2pd.learner.adapters.records import capture, reshard
 from tests.harness import ROOT, environment
-from tests.learner.rank_scenarios import TRAININGS, training, whitened_cut
+from tests.learner.rank_scenarios import TRAININGS, training, unpacking, whitened_cut
 from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters
 
 pytestmark = pytest.mark.slow
@@ -130,3 +130,10 @@ def test_a_users_ranks_attach_as_one_learner(group, wrapper):
         assert rank["reset"][0] == 1
         assert torch.equal(rank["reset"][1]["0.weight"], head)
         assert (rank["refused"], rank["down"]) == ("tensor_mismatch", True)
+
+
+def test_ranks_that_unpack_into_unequal_passes_get_the_gradient_of_one(group, tmp_path):
+    alone = unpacking(tmp_path, group.device)
+    assert alone.abs().max() > 1e-4
+    for moment in group["unpacking"]:
+        assert torch.allclose(moment, alone, atol=1e-6)

@@ -8,8 +8,9 @@ import typer
 from p2pd.cli.common import ForceOption, HomeOption, say, warn
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
+from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
-from p2pd.store.store import Store
+from p2pd.store.store import HeadFiles, Store
 
 
 def export(
@@ -64,7 +65,8 @@ def export(
             job.adapter(folder)
         if adapter and with_base:
             job.base(folder)
-        card = ModelCard(files, manifest, merged, with_base, eval_loss)
+        stops = _write_stop_tokens(files, manifest, [folder, folder / BASE_FOLDER])
+        card = ModelCard(files, manifest, merged, with_base, eval_loss, stops)
         card.write(folder / card_name(out))
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
     if adapter and with_base:
@@ -72,3 +74,16 @@ def export(
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
     if card.caveat:
         say(card.caveat)
+
+
+def _write_stop_tokens(files: HeadFiles, manifest: Manifest, folders: list[Path]) -> tuple[str, ...]:
+    if "tokenizer.json" not in files.base:
+        return ()
+    from p2pd.learner.stop_tokens import StopTokens
+
+    stops = StopTokens.of(files.base, manifest.settings.train)
+    for folder in filter(Path.is_dir, folders):
+        stops.write(folder)
+    for phrase in stops.phrases:
+        warn(f"An answer ends with `{phrase}`, which is several tokens: stop at that text yourself.")
+    return (*stops.ids, *stops.phrases)

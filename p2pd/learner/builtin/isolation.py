@@ -32,7 +32,7 @@ class Isolation:
 
     def __init__(self, model: Any, logits: Logits, length: int, device: torch.device) -> None:
         """`logits` calls `model` as training does."""
-        self._model, self._device = model, device
+        self._model, self._logits, self._device = model, logits, device
         self._probe = _Probe(model, logits, min(max(length, 6), _PROBE_TOKENS), device)
         self._ranks = ranks_of(model)
         self._has_told = False
@@ -40,7 +40,10 @@ class Isolation:
     @cached_property
     def packs(self) -> bool:
         """Measured at its first use, since a model has no weights until it has attached."""
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), torch.enable_grad():
+        with (
+            torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
+            torch.enable_grad(),
+        ):
             if not self._ranks.all(not self._probe.sees_ahead()):
                 raise UsageError(
                     "unsupported_model",
@@ -61,6 +64,11 @@ class Isolation:
         for batch in batches:
             parts += self._unpacked(batch) if batch.ndim == 3 else [batch]
         return parts, max(self._ranks.gather(len(parts))) - len(parts)
+
+    def keep_pace(self) -> None:
+        """A pass that adds nothing to the gradient. Sharded ranks must make equally many."""
+        tokens = torch.arange(2, device=self._device)[None]
+        torch.autograd.backward(0 * self._logits(tokens, tokens).mean())
 
     def _unpacked(self, batch: Tensor) -> list[Tensor]:
         if not self._has_told:

@@ -53,9 +53,8 @@ class ModelSource:
             tokenizer = tiny.tiny_tokenizer()
             choose_template(tokenizer, None, self.chat_template)
             return tokenizer
-        config = read_config(self._settings())
         with self._reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, config=config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
             choose_template(tokenizer, self.name, self.chat_template)
         # With no files to read, some tokenizer classes come up holding their special tokens only.
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):

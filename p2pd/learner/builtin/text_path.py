@@ -92,7 +92,9 @@ def _read_some_text(model: Any) -> None:
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise expected_failure(error) or _cannot_read_text(model, error) from None
     # Nothing predicts the first token, so it counts only where the labels are not shifted.
-    if torch.isclose(output.loss.float(), -output.logits[0, 0].float().log_softmax(0)[tokens[0, 0]], atol=0.05):
+    if torch.isclose(
+        output.loss.float(), -output.logits[0, 0].float().log_softmax(0)[tokens[0, 0]], atol=0.05
+    ):
         raise UsageError(
             "unsupported_model",
             f"The loss of {type(model).__name__} scores each token against itself, and not the next one.",

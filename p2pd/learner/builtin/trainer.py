@@ -14,6 +14,7 @@ from p2pd.core.errors import P2pdError
 from p2pd.core.learning import DPO_BETA, TrainSettings
 from p2pd.data.packing import holds_pairs
 from p2pd.learner.alternation import Alternation
+from p2pd.learner.builtin.isolation import Isolation
 from p2pd.learner.builtin.placement import place, uses_bf16
 from p2pd.learner.builtin.preference import (
     answer_log_probs,
@@ -53,6 +54,7 @@ class Trainer:
         place(model, device, bf16=self._bf16)
         model.train()
         self._ranks = ranks_of(model)
+        self.isolation = Isolation(model, self._logits, settings.sequence_length, device)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._alternation = Alternation(model) if settings.alternate else None
         self.optimizer = self._new_optimizer()
@@ -62,11 +64,14 @@ class Trainer:
 
         Returns this rank's loss, or None if the update was skipped.
         """
+        batches, idle_passes = self.isolation.apart(batches)
         weights = weights_of(batches, self._ranks)
         total = torch.zeros((), device=self.device)
         for (loss, _), weight in zip(self._losses(batches), weights, strict=True):
             (loss * weight).backward()  # type: ignore[no-untyped-call]
             total += loss.detach() * weight / sum(weights)
+        for _ in range(idle_passes):
+            self.isolation.keep_pace()
         if self._alternation and self.swarm:
             self._alternation.hold(self.swarm.round, self.swarm.cuts)
         norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
@@ -88,6 +93,7 @@ class Trainer:
 
     def held_out_figures(self, batches: Sequence[Tensor]) -> tuple[float, float | None]:
         """The loss, and in what share of any pairs the chosen answer wins."""
+        batches, _ = self.isolation.apart(batches)  # every rank has the same
         self.model.eval()
         with torch.no_grad():
             losses, found = zip(*self._losses(batches), strict=True)
@@ -131,19 +137,23 @@ class Trainer:
                 self._logits(torch.zeros((1, 2), dtype=torch.int64, device=self.device))
         return found
 
-    def _logits(self, tokens: Tensor) -> Tensor:
+    def _logits(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            logits: Tensor = self.model(input_ids=tokens, use_cache=False).logits
+            logits: Tensor = self.model(input_ids=tokens, use_cache=False, **self._packed(positions)).logits
         return logits
 
     def _loss(self, batch: Tensor) -> Tensor:
         batch = batch.to(self.device)
         tokens, labels, positions = batch.unbind(1) if batch.ndim == 3 else (batch, batch, None)
-        # From positions that start anew, transformers keeps the examples in a row from seeing each other.
-        packed = {"position_ids": positions} if positions is not None and self._takes_positions else {}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            loss: Tensor = self.model(input_ids=tokens, labels=labels, use_cache=False, **packed).loss
+            loss: Tensor = self.model(
+                input_ids=tokens, labels=labels, use_cache=False, **self._packed(positions)
+            ).loss
         return loss
+
+    def _packed(self, positions: Tensor | None) -> dict[str, Tensor]:
+        """From positions that start anew, attention keeps the examples in a row from seeing each other."""
+        return {"position_ids": positions} if positions is not None and self._takes_positions else {}
 
     def _new_optimizer(self) -> Optimizer:
         rate, decay = self._settings.learning_rate, self._settings.weight_decay
