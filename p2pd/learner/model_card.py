@@ -121,7 +121,7 @@ class ModelCard:
         if self._is_adapter:
             base = json.dumps(BASE_FOLDER if self.with_base else self._base_id)
             lines.insert(0, "from peft import PeftModel")
-            lines.append(f"base = {loader}.from_pretrained({base})")
+            lines.append(f"base = {loader}.from_pretrained({base})  # or the path of your copy")
             lines.append('base.generation_config = GenerationConfig.from_pretrained(".")')
             lines.append('model = PeftModel.from_pretrained(base, ".")')
         else:

@@ -107,6 +107,13 @@ def test_a_model_that_would_learn_to_copy_its_input_is_refused(tmp_path):
         first_model(saved(model, tmp_path / "source"), tmp_path / "base")
 
 
+def test_a_checkpoint_that_transformers_cannot_run_is_refused_before_the_genesis(tmp_path):
+    source = zoo.checkpoint("qwen2_5_vl", tmp_path / "source")
+    configure(source, text_config=zoo.DENSE | zoo.sections(16, 24, 24))  # too wide for its heads
+    with pytest.raises(UsageError, match=r"vision-language checkpoint is not supported.*config\.json"):
+        first_model(source, tmp_path / "base")
+
+
 def test_four_bits_that_cannot_work_are_refused_before_the_genesis(tmp_path, founded):
     with pytest.raises(UsageError, match=r"no plain linear layer.*Remove `quantization`"):
         founded("falcon", adapter={}, model={"quantization": "nf4"})

@@ -103,9 +103,13 @@ def _read_some_text(model: Any) -> None:
 
 
 def _cannot_read_text(model: Any, error: Exception) -> UsageError:
+    name, cause = type(model).__name__, one_line(error)
     if any(isinstance(module, QuantizedLinear) for module in model.modules()):
-        how, remedy = "in 4 bits", "Train the dense model, without `quantization`."
-    else:
-        how, remedy = "on text alone", f"{CHANGE_SOURCE} {OWN_SCRIPT}"
-    message = f"{type(model).__name__} cannot be trained {how}: {one_line(error)}."
-    return UsageError("unsupported_model", message, remedy)
+        message = f"{name} cannot be trained in 4 bits: {cause}."
+        return UsageError("unsupported_model", message, "Train the dense model, without `quantization`.")
+    kind = "vision-language checkpoint" if hasattr(model.config, "vision_config") else "checkpoint"
+    return UsageError(
+        "unsupported_model",
+        f"This {kind} is not supported, since transformers' {name} fails on text alone: {cause}.",
+        f"Check its config.json, or name another `model_source` in node.toml. {OWN_SCRIPT}",
+    )
