@@ -146,6 +146,7 @@ def test_a_vision_language_base_learns_a_template_and_its_card_loads_it(cluster,
         tmp_path / "chats.jsonl",
         model={"source": source, "chat_template": str(tmp_path / "turns.jinja")},
         train=TRAIN | {"learning_rate": 0.01, "decay": "none", "warmup_rounds": 0},
+        merge={"rule": "mean", "root_ema": 1.0, "momentum": 0.0},  # so that any number of rounds will do
         rounds={"window": "1s", "work": 1200, "min_peers": 1},
     )
     node.start()

@@ -188,6 +188,10 @@ def test_protocol_1_gets_the_model_that_the_first_release_builds(tmp_path, caplo
     assert "holds only the language model" in caplog.text
     assert all(parameter.requires_grad for parameter in whole.parameters())
     assert not (tmp_path / "gemma3-base/preprocessor_config.json").exists()
+    scripts = get_peft_model(zoo.build("gemma3"), LoraConfig(target_modules="all-linear"))
+    assert adapted(first_model(sources["gemma3"], tmp_path / "lora", protocol=1, adapter={})) == adapted(
+        scripts
+    )
 
 
 def test_a_checkpoint_that_has_lost_its_vision_tower_trains_as_text(tmp_path, caplog):

@@ -14,7 +14,7 @@ from p2pd.core.genesis import BaseFileName
 from p2pd.core.manifest import RunSettings
 from p2pd.data.tokenizer import save_tokenizer
 from p2pd.learner.builtin.checkpoint import Checkpoint
-from p2pd.learner.builtin.configuration import CHANGE_SOURCE
+from p2pd.learner.builtin.configuration import CHANGE_SOURCE, loads_as_text
 from p2pd.learner.builtin.models import base_model, empty_model, files_in, mark_quantized
 from p2pd.learner.builtin.new_adapter import FOUND_AGAIN, with_new_adapter
 from p2pd.learner.builtin.source import ModelSource
@@ -106,7 +106,10 @@ def founding_model(
         )
     text_path = TextPath(model)
     if settings.adapter:
-        model = with_new_adapter(model, settings.adapter, text_path)
+        # A script that was written for release 0.1.0 joins with PEFT's own choice, idle layers included.
+        keeps_idle = protocol == 1 and loads_as_text(model.config)
+        is_wanted = text_path.survives_adapter if keeps_idle else text_path.can_adapt
+        model = with_new_adapter(model, settings.adapter, is_wanted)
     elif protocol > 1:
         text_path.freeze_the_rest()
     if checkpoint and checkpoint.is_adapter:

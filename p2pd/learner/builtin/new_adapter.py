@@ -1,7 +1,7 @@
 """From a run's [adapter] table to a new PEFT adapter, on the layers where one can learn."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
@@ -11,15 +11,17 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from p2pd.core.errors import UsageError
 from p2pd.core.learning import AdapterSettings
 from p2pd.learner.builtin.configuration import one_line
-from p2pd.learner.builtin.text_path import TextPath
 from p2pd.learner.quantized.checkpoint import linear_shapes
 
 FOUND_AGAIN = "Change run.toml, and found the run again in a new home."
 
 log = logging.getLogger("p2pd")
 
+PathTest = Callable[[str], bool]
 
-def with_new_adapter(model: Any, adapter: AdapterSettings, text_path: TextPath) -> Any:
+
+def with_new_adapter(model: Any, adapter: AdapterSettings, is_wanted: PathTest) -> Any:
+    """Of the modules that `adapter` targets, only those whose path `is_wanted` get one."""
     for name in adapter.modules_to_save:
         _require_dense(model, name)
     named = [adapter.targets] if isinstance(adapter.targets, str) else list(adapter.targets)
@@ -38,9 +40,9 @@ def with_new_adapter(model: Any, adapter: AdapterSettings, text_path: TextPath) 
         # This turns the names of experts that transformers has fused into `target_parameters`.
         convert_peft_config_for_transformers(config, model, None)
         if adapter.targets == "all-linear":
-            _narrow_all_linear(config, model, text_path)
+            _narrow_all_linear(config, model, is_wanted)
         else:
-            _narrow_named(config, model, text_path)
+            _narrow_named(config, model, is_wanted)
         _require_experts_adaptable(config)
         return get_peft_model(model, config)
     except ValueError as error:
@@ -49,20 +51,20 @@ def with_new_adapter(model: Any, adapter: AdapterSettings, text_path: TextPath) 
         ) from None
 
 
-def _narrow_all_linear(config: Any, model: Any, text_path: TextPath) -> None:
+def _narrow_all_linear(config: Any, model: Any, is_wanted: PathTest) -> None:
     head = model.get_output_embeddings()
     linear = [path for path in linear_shapes(model) if model.get_submodule(path) is not head]
-    chosen = [path for path in linear if text_path.can_adapt(path) and _peft_allows(config, model, path)]
+    chosen = [path for path in linear if is_wanted(path) and _peft_allows(config, model, path)]
     if len(chosen) < len(linear):
         config.target_modules = _shortest_names(model, chosen)
 
 
-def _narrow_named(config: Any, model: Any, text_path: TextPath) -> None:
+def _narrow_named(config: Any, model: Any, is_wanted: PathTest) -> None:
     targets: set[str] = set()
     idle = []
     for name in sorted(config.target_modules):
         matches = _matches(model, "targets", name)
-        chosen = [path for path in matches if text_path.can_adapt(path)]
+        chosen = [path for path in matches if is_wanted(path)]
         targets |= {name} if chosen == matches else _shortest_names(model, chosen)
         if not chosen:
             idle.append(f"`{name}`")

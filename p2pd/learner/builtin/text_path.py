@@ -48,6 +48,9 @@ class TextPath:
     def can_adapt(self, path: str) -> bool:
         return _role(path) in self._adaptable
 
+    def survives_adapter(self, path: str) -> bool:
+        return self.can_adapt(path) or not self.calls(path)
+
     def freeze_the_rest(self) -> None:
         """Freeze what lies beside the language model, which every round would otherwise exchange."""
         config = self._model.config
