@@ -2,7 +2,7 @@
 
     python -m benchmarks.chats
 
-It takes every template that TRL ships, and SmolLM2's tokenizer. Times are CPU time, the best of three.
+It takes every template that TRL ships, and SmolLM2's tokenizer. Times are CPU time, the best of several.
 """
 
 import time
@@ -29,14 +29,11 @@ def conversation(kind, exchanges, first):
     return {"messages": messages} | ({"tools": TOOLS} if kind == "tool" else {})
 
 
-def cpu_s(action, batches):
-    times = []
-    for batch in batches:
-        began = time.process_time()
-        for each in batch:
-            action(each)
-        times.append((time.process_time() - began) / len(batch))
-    return min(times)
+def cpu_s(action, batch):
+    began = time.process_time()
+    for each in batch:
+        action(each)
+    return (time.process_time() - began) / len(batch)
 
 
 def measure(tokenizer, kind):
@@ -63,11 +60,12 @@ def measure(tokenizer, kind):
     if "list of parts" in str(encoder.warnings):
         return None  # transformers writes none of the text
     found = {}
-    for exchanges, repeats in ((1, 8), (5, 2), (50, 1)):
-        batches = [
-            [conversation(kind, exchanges, 100 * (8 * i + j)) for j in range(repeats)] for i in range(3)
-        ]
-        found[exchanges] = cpu_s(ours, batches), cpu_s(theirs, batches)
+    for exchanges, repeats, trials in ((1, 2, 9), (5, 1, 7), (50, 1, 3)):
+        times = []
+        for trial in range(trials):  # in turns, so that other work on the machine slows both alike
+            batch = [conversation(kind, exchanges, 100 * (repeats * trial + n)) for n in range(repeats)]
+            times.append((cpu_s(ours, batch), cpu_s(theirs, batch)))
+        found[exchanges] = [min(each) for each in zip(*times, strict=True)]
     return found
 
 

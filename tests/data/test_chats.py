@@ -271,7 +271,10 @@ def test_a_template_that_is_no_jinja_is_never_skipped(train_on):
         train_on("\n{% for %}", {"messages": SUM}, skip_bad_records=True)
 
 
-def test_a_conversation_is_rendered_twice_however_many_turns_it_has(train_on, monkeypatch):
+@pytest.mark.parametrize(("outcome", "renderings"), [("5", 3.5), ({"m": 5}, 4.5), ("", 4.5)])
+def test_a_conversation_is_rendered_a_few_times_however_long_it_is(
+    train_on, monkeypatch, outcome, renderings
+):
     render, rendered = ChatTemplate.render, []
 
     def counting(self, messages, *others, **options):
@@ -279,19 +282,16 @@ def test_a_conversation_is_rendered_twice_however_many_turns_it_has(train_on, mo
         return render(self, messages, *others, **options)
 
     monkeypatch.setattr(ChatTemplate, "render", counting)
-    turns = [
-        turn
-        for n in range(100)
-        for turn in (
-            user(f"{n}?"),
-            assistant("", tool_calls=[call(f"{n}", n)]),
-            result("5", n),
-            assistant(f"{n}."),
-        )
-    ]
-    found = train_on(THINKS_LAST, {"messages": turns}, length=1 << 20)
-    assert shown(found["rendered"][0]).count("«") == 200
-    assert 2 * len(turns) < sum(rendered) < 3.5 * len(turns)  # the last answer has a header of its own
+    turns = []
+    for n in range(100):
+        turns += [user(f"{n}?"), assistant("", tool_calls=[call(f"{n}", n)]), result(outcome, n)]
+        turns.append(assistant(f"<think>{n} and so on, at some length</think>{n}."))
+    source = THINKS_LAST.replace(
+        "m.content", "m.content.split('</think>')[-1] if m.content is string else m.content"
+    )
+    text = shown(train_on(source, {"messages": turns}, length=1 << 20)["rendered"][0])
+    assert text.count("<assistant>«") == text.count("$»") == 200
+    assert 2 * len(turns) < sum(rendered) < renderings * len(turns)
 
 
 @pytest.mark.slow

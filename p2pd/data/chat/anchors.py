@@ -8,6 +8,7 @@ They are digits because those come through `tojson`, `upper` and `trim` unchange
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from os.path import commonprefix
 from typing import Literal, NamedTuple
 
 from p2pd.data.chat.template import Unwritable
@@ -26,17 +27,11 @@ class Slot(NamedTuple):
 
 
 class Anchor(NamedTuple):
+    """A slot's words in the text. If the template changes them, it spans only their unchanged end."""
+
+    start: int
     end: int
     slot: Slot
-
-    @property
-    def start(self) -> int:
-        """True only if the template writes the words as they are."""
-        return self.end - len(self.slot.words)
-
-    def known_start(self, text: str) -> int:
-        """No place after it lies before the words."""
-        return self.start if text.endswith(self.slot.words, 0, self.end) else self.end
 
 
 class Anchors:
@@ -51,7 +46,7 @@ class Anchors:
         self._indexes = {slot: index for index, slot in enumerate(self._slots)}
         numbered = self._harmless(range(len(self._slots)))
         self.numbered = self._numbered(numbered)
-        self.placed = [Anchor(end, self._slots[index]) for index, end in self._ends.items()]
+        self.placed = [_anchor(text, end, self._slots[index]) for index, end in self._ends.items()]
         self.unwritten = [self._slots[index] for index in numbered if index not in self._ends]
 
     def after(self, anchor: Anchor | None, rendered: str) -> str | None:
@@ -109,6 +104,13 @@ class Anchors:
 
     def _number(self, index: int) -> str:
         return f"{self._key}{index:0{_INDEX_DIGITS}}"
+
+
+def _anchor(text: str, end: int, slot: Slot) -> Anchor:
+    kept = slot.words
+    if not text.endswith(kept, 0, end):
+        kept = commonprefix([kept[::-1], text[max(0, end - len(kept)) : end][::-1]])  # noqa: RUF071
+    return Anchor(end - len(kept), end, slot)
 
 
 def _slots(messages: list[Turn]) -> Iterator[Slot]:

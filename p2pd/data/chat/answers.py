@@ -8,7 +8,7 @@ of the turns before an answer serves for all that follow the same text.
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Rendering:
     messages: list[Turn]
     text: str
     anchors: Anchors
-    render_start: Callable[[int, bool], str]  # so many numbered messages, perhaps with the prompt to answer
+    render: Callable[[list[Turn], bool], str]  # other messages, perhaps with the prompt to answer
     variant: str  # differs whenever the template's arguments do
 
 
@@ -61,13 +61,18 @@ class AnswerFinder:
             return max(at, own[0].start)
         between = text[at : max(at, own[0].start) if own else limit]
         key = (rendering.variant, between)
+        written = text[at : own[0].end if own else limit]
         recurs = before and before.slot.turn == turn - 1 and own and 0 < len(between) <= _LONGEST_KEPT
-        if not recurs or (opening := self._openings.get(key)) is None:
-            opening = self._opening(rendering, stretch, text[at : own[0].end if own else limit])
+        if not recurs:
+            opening = _nearby_opening(rendering, stretch, written) or self._opening(
+                rendering, stretch, written
+            )
+        elif key in self._openings:
+            opening = self._openings[key]
+        else:
             if len(self._openings) >= _OPENINGS_KEPT:
                 self._openings.clear()
-            if recurs:
-                self._openings[key] = opening
+            opening = self._openings[key] = self._opening(rendering, stretch, written)
         skipped, header = opening
         # A prompt may go on into the answer, as with `<think>`, which this one may then lack.
         start = at + skipped + shared_units(header, text, at + skipped)
@@ -79,19 +84,19 @@ class AnswerFinder:
 
     def _opening(self, rendering: Rendering, stretch: _Stretch, written: str) -> tuple[int, str]:
         """How far into `written` the prompt to answer stands, and that prompt."""
-        prompt = _after(rendering, stretch.before, stretch.turn, prompt=True)
+        prompt = _after(rendering, stretch.before, range(stretch.turn), prompt=True)
         if prompt is not None and written.startswith(prompt):
             return 0, prompt
         header = self._template.header
         if prompt is not None:
-            closing = shared_units(prompt, _after(rendering, stretch.before, stretch.turn) or "")
+            closing = shared_units(prompt, _after(rendering, stretch.before, range(stretch.turn)) or "")
             header = prompt[closing:] or header
             if written.startswith(prompt[:closing] + first_unit(header)):
                 return closing, header
         # The turn before it is written differently once it is not the last, or there is none.
         header = header.lstrip()
         if stretch.own:
-            written = written.removesuffix(stretch.own[0].slot.words)
+            written = written[: len(written) - (stretch.own[0].end - stretch.own[0].start)]
         places = [found.start() for found in re.finditer(re.escape(first_unit(header)), written)]
         if header and places:
             places = places[::-1] if stretch.own else places  # of equal ones, the nearest to its words
@@ -121,7 +126,7 @@ class AnswerFinder:
             return self._through_a_stop(text, min(ends), limit)
         if ending and last and not calls:
             return at
-        as_last = _after(rendering, last or stretch.before, turn + 1) or ""
+        as_last = _after(rendering, last or stretch.before, range(turn + 1)) or ""
         origin = last or stretch.before
         at = origin.end if origin else 0
         return at + len(as_last[: shared_units(as_last, text, at)].rstrip())
@@ -151,14 +156,32 @@ def _stretches(rendering: Rendering) -> Iterator[_Stretch]:
             continue
         before = groups[index - 1][1][-1] if index else None
         following = index + 1 if own else index
-        limit = groups[following][1][0].known_start(text) if following < len(groups) else len(text)
+        limit = groups[following][1][0].start if following < len(groups) else len(text)
         yield _Stretch(turn, before, own, limit)
 
 
-def _after(rendering: Rendering, anchor: Anchor | None, count: int, *, prompt: bool = False) -> str | None:
-    """What the template writes after an anchor, if the conversation ends with so many messages."""
+def _nearby_opening(rendering: Rendering, stretch: _Stretch, written: str) -> tuple[int, str] | None:
+    """From the last question and the turns since the anchor alone, if the text bears that out.
+
+    So a long conversation is not rendered anew for each answer that follows a turn with no anchor.
+    """
+    if stretch.before is None:
+        return None
+    messages, first = rendering.anchors.numbered, stretch.before.slot.turn
+    asked = next((turn for turn in range(first, -1, -1) if messages[turn]["role"] == "user"), first)
+    system = [0] if messages[0]["role"] == "system" else []
+    turns = sorted({*system, asked, *range(first, stretch.turn)})
+    prompt = _after(rendering, stretch.before, turns, prompt=True)
+    return (0, prompt) if prompt and written.startswith(prompt) else None
+
+
+def _after(
+    rendering: Rendering, anchor: Anchor | None, turns: Sequence[int], *, prompt: bool = False
+) -> str | None:
+    """What the template writes after an anchor, if the conversation has only those turns."""
+    messages = [rendering.anchors.numbered[turn] for turn in turns]
     try:
-        return rendering.anchors.after(anchor, rendering.render_start(count, prompt)) if count else None
+        return rendering.anchors.after(anchor, rendering.render(messages, prompt)) if messages else None
     except Unwritable:
         return None
 

@@ -76,14 +76,7 @@ class ChatWriter:
         if marks:
             spans = list(_owned(marks, turns, anchors))
         else:
-            rendering = Rendering(
-                messages,
-                text,
-                anchors,
-                lambda count, prompt: render(anchors.numbered[:count], prompt),
-                variant,
-            )
-            spans = list(finder.spans(rendering))
+            spans = list(finder.spans(Rendering(messages, text, anchors, render, variant)))
         answers = [span for turn, span in spans if is_learnt(turns[turn])]
         if answers and spans[-1][1] == answers[-1]:
             return self._stopped(template, WrittenChat(text, answers, notes), turns[spans[-1][0]])
@@ -153,7 +146,7 @@ def _losses(turns: list[Turn], text: str, anchors: Anchors) -> Iterator[str]:
                 f"has a `{role}` turn as message {number}, which the chat template does not write"
             )
     at = 0
-    for end, slot in anchors.placed:
+    for _, end, slot in anchors.placed:
         # Reasoning that stands in the content has no anchor. All that this decides is a note.
         thought, closed, _ = turns[slot.turn]["content"].partition("</think>")
         is_answer = slot.part == "content" and is_learnt(turns[slot.turn])
