@@ -27,6 +27,9 @@ class Schedule:
         `progress` is the share that is spent of a budget in any other unit than `count`.
         """
         place = self._advance(round_)
+        if count is None and progress == 0 and self._settings.warmup_rounds is None:
+            # Exactly zero: a round of one tiny step would set the norm by which the next ones are capped.
+            return 0.0
         length: float | None = count
         if count is None and progress is not None:
             length = place / max(progress, 1e-9)  # in rounds, if the run goes on as it has

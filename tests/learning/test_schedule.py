@@ -82,3 +82,11 @@ def test_a_budget_in_another_unit_gives_the_rates_of_one_in_rounds(warmup_rounds
     for round_ in range(20):
         found = [schedule.next_rate(round_, None, 1, (round_ + (step + 0.5) / 5) / 20) for step in range(5)]
         assert round_ < 2 or found == pytest.approx(by_count[round_])
+
+
+def test_the_first_step_of_a_budget_in_work_moves_nothing_at_all():
+    """Beside a norm of zero any other counts whole. Beside one of 1e-9, ten rounds were capped to nothing."""
+    schedule = Schedule(TrainSettings(learning_rate=1.0, warmup_steps=0))
+    assert schedule.next_rate(0, None, 1, 0.0) == 0.0
+    assert schedule.next_rate(0, None, 2, 0.02) == pytest.approx(0.2)
+    assert Schedule(TrainSettings(warmup_rounds=0)).next_rate(0, None, 1, 0.0) > 0
