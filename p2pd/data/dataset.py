@@ -110,7 +110,7 @@ class Dataset:
             )
         if found.labelled_false and not found.examples:
             raise bad_data(
-                f"Every answer in {self.pattern} is labelled false.", "Only those labelled true are learnt."
+                f"Every record in {self.pattern} is labelled false.", "Only those labelled true are learnt."
             )
         if found.skipped and not found.examples:
             remedy = "Correct the file, or name its fields."
@@ -150,7 +150,7 @@ class Dataset:
         if unused := self.summary.unused(is_in_template):
             notices.append(f"These fields of {self.pattern} are not used: {', '.join(unused)}.")
         if self.summary.labelled_false:
-            notices.append(f"The answers in {self.pattern} that are labelled false are left out.")
+            notices.append(f"The records in {self.pattern} that are labelled false are left out.")
         return notices
 
     def _examples(self, file: Path, stream: IO[bytes]) -> Iterator[Example]:
@@ -233,7 +233,7 @@ class Dataset:
             raise Broken('is not a JSON object such as {"text": "..."}')
         layout = self._layout(record)
         reader = RecordReader(record, layout, columnar=columnar)
-        verdict = self._verdict(record[layout["label"]], file) if "label" in layout else None
+        verdict = self._verdict(record, layout, file) if "label" in layout else None
         if verdict is False:
             return None
         example = reader.example()
@@ -262,17 +262,24 @@ class Dataset:
             layout = layout_of(names, self._chosen)
             if len(self._layouts) < _LAYOUTS_KEPT and len(names) < _LAYOUTS_KEPT:
                 self._layouts[names] = layout
-                if layout not in self.summary.fields:
-                    self.summary.fields.append(layout)
+                # A label that nobody named may turn out to be an unused field.
+                shown = {
+                    role: name for role, name in layout.items() if role != "label" or role in self._chosen
+                }
+                if shown not in self.summary.fields:
+                    self.summary.fields.append(shown)
         return layout
 
-    def _verdict(self, label: object, file: Path) -> bool | None:
+    def _verdict(self, record: dict[str, Any], layout: FieldLayout, file: Path) -> bool | None:
         """None if the label is no verdict on the answer, but something like its topic."""
+        label = record[layout["label"]]
         verdict = truth_of(label)
         if "label" in self._chosen and verdict is None:
             raise misfit(label, self._chosen["label"], "true or false")
         if verdict is None or "label" in self._chosen or truth_of(label, digits=False) is not None:
             return verdict
+        if "text" in layout:
+            return None  # its 0 and 1 are classes, as in a file of reviews
         # 0 and 1 may as well be the first two of several classes.
         if file not in self._has_binary_labels:
             self._has_binary_labels[file] = not self._chosen and self._labels_are_binary(file)

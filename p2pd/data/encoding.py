@@ -123,9 +123,7 @@ class Encoder:
             return self._labelled(prompt + completion, [(len(prompt), len(prompt + completion))], True)
         if example.kind == "chat":
             written = self.written(example)
-            return written and self._labelled(
-                written.text, written.answers, not self._tokenizer.chat_template
-            )
+            return written and self._labelled(written.text, written.answers, False)
         encoding = self._encode(example.value, example.kind == "text")
         ids = encoding.ids[self._once(encoding)]
         return Piece(np.array(ids if example.kind == "passage" or ids[-1:] == self._end else ids + self._end))

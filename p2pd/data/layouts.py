@@ -57,7 +57,8 @@ def layouts(names: Iterable[str], chosen: Mapping[str, str]) -> list[FieldLayout
             continue
         if wanted is not chosen:
             roles = _with_what_is_beside(roles, spellings)
-        if not roles.keys() & {"text", "chosen"}:
+        # Naming a text's field is how to learn every text, whatever its label says of it.
+        if "chosen" not in roles and "text" not in chosen:
             roles = _with_present(roles, _LABEL, spellings)
         ways: list[FieldLayout] = [{}]
         for role, name in roles.items():

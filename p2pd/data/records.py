@@ -1,6 +1,7 @@
 """From a record and its layout to an example."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
@@ -44,7 +45,9 @@ class RecordReader:
             return _text_pair(self._text("prompt"), self._text("chosen"), self._text("rejected"))
         chosen, rejected = self._said("chosen", "assistant"), self._said("rejected", "assistant")
         if chosen and chosen[0]["role"] != "assistant":
-            prompt = []  # each side is the whole conversation
+            # Each side is the whole conversation, but may lack its start, such as a system message.
+            given = self._turns("prompt") if holds_turns(values.get("prompt")) else []
+            prompt = list(takewhile(lambda turn: turn != chosen[0], given))
         else:
             prompt = self._instruction() if "instruction" in values else self._said("prompt", "user")
         shared = 0
@@ -93,6 +96,8 @@ class RecordReader:
                 raise
             return None  # a column of that name which means something else; it is listed as unused
         self._take(role)
+        if not items:
+            return None
         is_text = isinstance(value, str) or any(isinstance(item, str) for item in value)
         return checked_json(items, self._names[role], padded=self._padded and not is_text)
 

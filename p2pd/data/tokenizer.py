@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from p2pd.core.errors import UsageError
 from p2pd.core.text import UNDECODED, as_text, printable
+from p2pd.data.chat.plain import plain_template
 
 Templates = str | dict[str, str]  # one, or several by name
 
@@ -78,6 +79,12 @@ def load_tokenizer(base: Mapping[str, Path]) -> Any:
         sanitize_control_tokens=settings.get("sanitize_control_tokens") is True,
         **named,
     )
+
+
+def save_missing_template(base: Mapping[str, Path], folder: Path) -> None:
+    """A model without a template is taught chats in the plain one, so its export needs that."""
+    if not (tokenizer := load_tokenizer(base)).chat_template:
+        (folder / "chat_template.jinja").write_text(plain_template(tokenizer), "utf-8")
 
 
 def stop_ids(base: Mapping[str, Path]) -> list[int]:

@@ -61,15 +61,28 @@ def objects_in(value: Any, name: str) -> list[dict[str, Any]]:
 
 
 def shows_padding(value: Any) -> bool:
-    """No user calls tools, so only a columnar file, before it was saved as JSON, gave one that null."""
-    turns = (each for each in value if isinstance(each, dict)) if isinstance(value, list) else ()
-    return any(turn.get("role") == "user" and turn.get("tool_calls", ()) is None for turn in turns)
+    """Whether turns or tools have a null that only a columnar file, before it was saved as JSON, puts there.
+
+    No user calls tools, and no schema of a parameter is null.
+    """
+    items = (each for each in value if isinstance(each, dict)) if isinstance(value, list) else ()
+    return any(
+        (item.get("role") == "user" and item.get("tool_calls", ()) is None) or _has_null_parameter(item)
+        for item in items
+    )
+
+
+def _has_null_parameter(tool: dict[str, Any]) -> bool:
+    found = tool.get("function", tool)
+    for name in ("parameters", "properties"):
+        found = found.get(name) if isinstance(found, dict) else None
+    return isinstance(found, dict) and None in found.values()
 
 
 def turns_in(value: Any, name: str, padded: bool) -> list[Turn]:
     turns: list[Turn] = []
     for number, item in enumerate(objects_in(value, name), 1):
-        message = {folded(str(key)): part for key, part in item.items()}
+        message = {_field_name(str(key)): part for key, part in item.items()}
         speaker = folded(checked_text(message.get("role") or message.get("from"), "role"))
         turn = _turn(message, speaker, number, padded and not isinstance(value, str))
         if speaker in _CALLERS and turns and turns[-1]["role"] == "assistant" and not turn["content"]:
@@ -95,6 +108,12 @@ def history_in(value: Any, name: str) -> list[Turn]:
         for exchange in exchanges
         for role, said in zip(("user", "assistant"), exchange, strict=True)
     ]
+
+
+def _field_name(key: str) -> str:
+    """A field that only a template knows keeps its spelling."""
+    name = folded(key)
+    return name if name in _READ or name in REASONING else key
 
 
 def _turn(message: dict[str, Any], speaker: str, number: int, padded: bool) -> Turn:

@@ -94,8 +94,8 @@ CASES = {
         "<user>Sum?$<assistant>«<think>Two and two.</think>Four.$»",
     ),
     "a field that only the template knows": (
-        template("{{ m.mood }}{{ m.content }}{{ eos_token }}"),
-        {"messages": [user("Sum?"), assistant("Four.", mood="[calm]")]},
+        template("{{ m.inMood }}{{ m.content }}{{ eos_token }}"),
+        {"messages": [user("Sum?"), assistant("Four.", inMood="[calm]")]},
         "<user>Sum?$<assistant>«[calm]Four.$»",
     ),
     "a template's arguments, and documents": (
@@ -159,6 +159,13 @@ CASES = {
         },
         ASKS_THE_TIDE + "<tool>5 m$<assistant>«Five.$»",
     ),
+    "a template that writes each call whole": (
+        template(
+            "{% for c in m.tool_calls or [] %}{{ c | tojson }}{% endfor %}{{ m.content }}{{ eos_token }}"
+        ),
+        {"messages": [user("Tide?"), assistant("", tool_calls=[{"name": "tide", "arguments": '{"at":1}'}])]},
+        '<user>Tide?$<assistant>«{"name": "tide", "arguments": {"at": 1}}$»',
+    ),
     "OpenAI's older calls": (
         CALLING,
         {"messages": [user("Tide?"), {"role": "assistant", "function_call": call("Ayr")["function"]}]},
@@ -195,12 +202,14 @@ def test_a_start_or_end_token_is_never_doubled(tmp_path):
     tokenizer = tokenizer_with(None, bos_token="<s>")
     special = [("<s>", tokenizer.bos_token_id), ("<|end|>", 0)]
     records = {"text": "<s>a<|end|>"}, {"text": "a"}, {"prompt": "<s>a", "completion": " b"}
+    records += ({"messages": SUM},)
     for frame in ("<s> $A", "<s> $A <|end|>"):
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             frame, special_tokens=special
         )
         found = report(write_lines(tmp_path / "a.jsonl", *records), tokenizer)
-        assert list(map(shown, found["rendered"])) == ["«<s>a$»", "«<s>a$»", "<s>a« b$»"]
+        wanted = ["«<s>a$»", "«<s>a$»", "<s>a« b$»", "<s>User: Sum?\nAssistant:« Four.$»"]
+        assert list(map(shown, found["rendered"])) == wanted
 
 
 def test_where_the_next_turn_ends_an_answer_its_tag_is_learnt_if_the_model_stops_at_it(tmp_path):
@@ -225,6 +234,11 @@ def test_where_the_next_turn_ends_an_answer_its_tag_is_learnt_if_the_model_stops
         (PLAIN, {"messages": SUM, "tools": TOOLS}, "leaves out the list of `tools`"),
         (PLAIN, {"messages": SUM, "chat_template_kwargs": {"thnk": True}}, "makes no use of `thnk`"),
         (PLAIN.replace("in messages", "in messages[1:]"), {"messages": SUM, "system": "Be."}, "out system"),
+        (
+            CALLING.replace(" | tojson", ""),
+            {"messages": [user("a"), assistant("", tool_calls=[call("Ayr")])]},
+            "as Python does, which is no JSON",
+        ),
         (template("{{ m.content }}</turn>"), {"messages": SUM}, "`</turn>`, which is no stop token"),
     ],
 )

@@ -46,6 +46,8 @@ AS_CHAT = "<user>Hi$<assistant>Hello$<user>Sum?$<assistant>«Four.$»"
             {"system": "Be.", "question": "Sum?", "chosen": "Four.", "rejected": "Five."},
             "<system>Be.$<user>Sum?$<assistant>«Four.$»",
         ),
+        ({"prompt": ASKED, "chosen": [*ASKED, GOOD], "rejected": [*ASKED, BAD]}, AS_CHAT),
+        ({"prompt": ASKED[:2], "chosen": [ASKED[2], GOOD], "rejected": [ASKED[2], BAD]}, AS_CHAT),
         ({"prompt": "Sum:", "chosen": " Four.", "rejected": " Five."}, "Sum:« Four.$»"),
         ({"chosen": "Sum: Four.", "rejected": "Sum: Five."}, "Sum:« Four.$»"),
     ],
@@ -87,8 +89,15 @@ def test_a_label_that_is_no_verdict_is_an_unused_field(tmp_path):
     found = report(tmp_path / "a.csv")
     assert (found["examples"], found["unused_fields"]) == (3, ["label", "ok"])
     assert report(tmp_path / "a.csv", data_fields={"label": "ok"})["labelled_false"] == 1
-    found = report(write_lines(tmp_path / "a.jsonl", {"text": "Buy now.", "label": False}))
-    assert (found["examples"], found["unused_fields"]) == (1, ["label"])
+    found = report(write_lines(tmp_path / "a.jsonl", {"text": "Dull.", "label": 0}))
+    assert (found["examples"], found["fields"], found["unused_fields"]) == (1, [{"text": "text"}], ["label"])
+
+
+def test_a_text_that_is_labelled_false_is_learnt_only_if_its_field_is_named(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", {"text": "a", "label": False}, {"text": "b", "label": True})
+    assert (report(path)["samples"], report(path)["labelled_false"]) == ([{"text": "b"}], 1)
+    found = report(path, data_fields={"text": "text"})
+    assert (found["examples"], found["unused_fields"]) == (2, ["label"])
 
 
 def test_what_is_not_learnt_is_listed_and_changes_no_digest(tmp_path):
@@ -120,6 +129,11 @@ def test_nulls_that_a_columnar_file_padded_in_are_not_data(tmp_path):
     wanted = report(write_lines(tmp_path / "clean.jsonl", *records))["samples"]
     assert report(tmp_path / "a.parquet")["samples"] == wanted
     assert report(write_lines(tmp_path / "saved.jsonl", *table.to_pylist()))["samples"] == wanted
+    uncalled = [{"messages": [user("a"), assistant("b")], "tools": tools} for tools in (TOOLS, [other])]
+    saved = write_lines(tmp_path / "saved.jsonl", *pyarrow.Table.from_pylist(uncalled).to_pylist())
+    assert report(saved)["samples"] == uncalled
+    by_pandas = {"messages": [user("a"), assistant("b")], "tools": float("nan")}
+    assert report(write_lines(tmp_path / "a.jsonl", by_pandas))["samples"][0].keys() == {"messages"}
     meant = {"messages": [user("a"), assistant("", tool_calls=[call("", arguments={"port": None})])]}
     assert report(write_lines(tmp_path / "a.jsonl", meant))["samples"] == [meant]
 

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from p2pd.core.keys import Key
 from p2pd.core.learning import TrainSettings
 from p2pd.core.manifest import Manifest
-from p2pd.data.tokenizer import save_tokenizer
+from p2pd.data.tokenizer import save_missing_template, save_tokenizer
 from p2pd.learner.builtin.genesis import make_genesis
 from p2pd.learner.builtin.models import files_in
 from p2pd.learner.builtin.tiny import tiny_tokenizer
@@ -23,6 +23,7 @@ from p2pd.learner.export import Export
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_card import ModelCard, card_name
 from p2pd.learner.stop_tokens import StopTokens
+from tests.data.chats import CALLS
 from tests.harness import finish
 from tests.learner import zoo
 from tests.learner.support import TRAIN, written
@@ -66,8 +67,9 @@ def founded(new_daemon, tmp_path):
         (TURNS, {"eos_token_id": [7, TURN, 9999]}, [7, TURN, END], []),
         ({"default": TURNS.replace("<|turn|>", "<|end|>"), "tool_use": TURNS}, None, [END, TURN], []),
         (TURNS.replace("<|turn|>", "<|im_end|>"), None, END, ["<|im_end|>"]),
+        (TURNS.replace("<|turn|>", CALLS.replace("{% endfor", "</call>{% endfor")), None, END, []),
     ],
-    ids=["no-template", "base-model", "its-own", "named", "several-tokens"],
+    ids=["no-template", "base-model", "its-own", "named", "several-tokens", "not-between-two-calls"],
 )
 def test_an_export_stops_where_its_training_did(tmp_path, template, generation, ids, phrases):
     save_tokenizer(chat_tokenizer(template), tmp_path)
@@ -77,6 +79,16 @@ def test_an_export_stops_where_its_training_did(tmp_path, template, generation, 
     stock = GenerationConfig.from_pretrained(written(tmp_path / "out", stops.write))
     assert (stock.eos_token_id, stops.phrases) == (ids, phrases)
     assert (stock.repetition_penalty == 1.1) == bool(generation)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"), [(None, "User: Hi\nAssistant:"), (TURNS, "<user>Hi<|turn|><assistant>")]
+)
+def test_an_export_prompts_as_its_training_did(tmp_path, template, prompt):
+    save_tokenizer(chat_tokenizer(template), tmp_path)
+    save_missing_template(files_in(tmp_path), tmp_path)
+    stock, asked = AutoTokenizer.from_pretrained(tmp_path), [{"role": "user", "content": "Hi"}]
+    assert stock.apply_chat_template(asked, add_generation_prompt=True, tokenize=False) == prompt
 
 
 def test_named_templates_reach_stock_transformers(founded, tmp_path):

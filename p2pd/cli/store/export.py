@@ -65,7 +65,7 @@ def export(
             job.adapter(folder)
         if adapter and with_base:
             job.base(folder)
-        stops = _write_stop_tokens(files, manifest, [folder, folder / BASE_FOLDER])
+        stops = _write_chat_settings(files, manifest, [folder, folder / BASE_FOLDER])
         card = ModelCard(files, manifest, merged, with_base, eval_loss, stops)
         card.write(folder / card_name(out))
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
@@ -76,14 +76,17 @@ def export(
         say(card.caveat)
 
 
-def _write_stop_tokens(files: HeadFiles, manifest: Manifest, folders: list[Path]) -> tuple[str, ...]:
+def _write_chat_settings(files: HeadFiles, manifest: Manifest, folders: list[Path]) -> tuple[str, ...]:
+    """Those of training that the base's files lack. Returns what the model stops at."""
     if "tokenizer.json" not in files.base:
         return ()
+    from p2pd.data.tokenizer import save_missing_template
     from p2pd.learner.stop_tokens import StopTokens
 
     stops = StopTokens.of(files.base, manifest.settings.train)
     for folder in filter(Path.is_dir, folders):
         stops.write(folder)
+        save_missing_template(files.base, folder)
     for phrase in stops.phrases:
         warn(f"An answer ends with `{phrase}`, which is several tokens: stop at that text yourself.")
     return (*stops.ids, *stops.phrases)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from os.path import commonprefix
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from p2pd.data.chat.template import Unwritable
 from p2pd.data.examples import REASONING, Turn, reasoning_of
@@ -91,11 +91,7 @@ class Anchors:
             message = messages[slot.turn]
             if slot.part == "call":
                 calls = message["tool_calls"] = list(message["tool_calls"])
-                call = calls[slot.call]
-                name = {"name": call["function"]["name"] + number}
-                calls[slot.call] = (
-                    call | (name if "name" in call else {}) | {"function": call["function"] | name}
-                )
+                calls[slot.call] = _renamed(calls[slot.call], slot.words + number)
                 continue
             for field in REASONING if slot.part == "reasoning" else ("content",):
                 if isinstance(text := message.get(field), str) and (words := text.rstrip()):
@@ -104,6 +100,12 @@ class Anchors:
 
     def _number(self, index: int) -> str:
         return f"{self._key}{index:0{_INDEX_DIGITS}}"
+
+
+def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    """Its name may stand in it, in its `function`, or in both."""
+    call = call | {"name": name} if "name" in call else call
+    return call | {"function": call["function"] | {"name": name}} if "function" in call else call
 
 
 def _anchor(text: str, end: int, slot: Slot) -> Anchor:
@@ -120,4 +122,4 @@ def _slots(messages: list[Turn]) -> Iterator[Slot]:
         if isinstance(content := message.get("content"), str) and content.strip():
             yield Slot(turn, "content", content.strip())
         for index, call in enumerate(message.get("tool_calls", ())):
-            yield Slot(turn, "call", call["function"]["name"], index)
+            yield Slot(turn, "call", call.get("function", call)["name"], index)

@@ -56,6 +56,8 @@ def _call_for(template: ChatTemplate, call: dict[str, Any], number: int) -> dict
     elif not isinstance(arguments, str) and template.object_arguments == "failed":
         arguments = json.dumps(arguments, ensure_ascii=False)
     function = function | {"arguments": arguments}
+    if template.writes_whole_calls:
+        return call | {"function": function} if "function" in call else function
     if "function" not in call:  # templates look for a bare call's fields in either place
         return function | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return call | {"type": call.get("type", "function"), "function": function}

@@ -100,6 +100,13 @@ class ChatTemplate:
         return _fate(self._trial([self._said("user", "zAsk"), self._fitting_call("zOther"), result]))
 
     @cached_property
+    def writes_whole_calls(self) -> bool:
+        """Whether it writes every field of a call, so that none may be added."""
+        answer = self._fitting_call("zValue")
+        answer["tool_calls"][0]["zField"] = "zWhole"
+        return "zWhole" in self._trial([self._said("user", "zAsk"), answer])
+
+    @cached_property
     def writes_tools(self) -> bool:
         return self._writes(_TOOLS)
 
@@ -122,6 +129,16 @@ class ChatTemplate:
     @cached_property
     def call_ending(self) -> Ending | None:
         return self._ending(self._fitting_call("zValue"), self._result("zNext"))
+
+    @cached_property
+    def last_tags(self) -> set[str]:
+        """Those that end a conversation's last answer, or a call.
+
+        Where only the next turn ends an answer, a call's last tag is none: another call may follow it.
+        """
+        if self.text_ending and not self.text_ending.closers:
+            return set()
+        return {each.closers[-1] for each in (self.text_ending, self.call_ending) if each and each.closers}
 
     def _ending(self, answer: Turn, following: Turn) -> Ending | None:
         """Compare what follows an answer that is last with what follows one that is not."""

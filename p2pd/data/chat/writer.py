@@ -9,17 +9,10 @@ from p2pd.core.text import printable
 from p2pd.data.chat.anchors import Anchors
 from p2pd.data.chat.answers import AnswerFinder, Rendering
 from p2pd.data.chat.messages import finished, message_for, tools_for
+from p2pd.data.chat.plain import plain_template
 from p2pd.data.chat.template import ChatTemplate, Span, Unwritable
 from p2pd.data.examples import Broken, Turn, is_learnt
 
-# For a base model, which has none.
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ '' if loop.first else '\\n' }}{{ message.role | capitalize }}:"
-    "{% if message.role == 'assistant' %}"
-    "{% generation %}{{ ' ' ~ message.content ~ eos_token }}{% endgeneration %}"
-    "{% else %}{{ ' ' ~ message.content }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\nAssistant:' }}{% endif %}"
-)
 # What renders a conversation takes these itself.
 _RESERVED = {
     "add_generation_prompt",
@@ -40,7 +33,7 @@ class ChatWriter:
     """Owns a tokenizer's templates. `stops` are the tokens at which the model ends its answer."""
 
     def __init__(self, tokenizer: Any, stops: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
-        self._sources = tokenizer.chat_template or PLAIN_TEMPLATE
+        self._sources = tokenizer.chat_template or plain_template(tokenizer)
         self._stops, self._arguments = stops, arguments
         self._special_tokens = tokenizer.special_tokens_map
         # Such a tokenizer spells out a special token that a message holds, where p2pd would take the token.
@@ -72,11 +65,12 @@ class ChatWriter:
 
         text, marks = template.render(finished(template, messages), inputs, marks=template.has_marks)
         anchors = Anchors(messages, text, render)
-        notes = [*_losses(turns, text, anchors), *_ignored(template, inputs)]
+        notes = [*_losses(turns, text, anchors), *_ignored(template, inputs), *_as_python(template, messages)]
         if marks:
             spans = list(_owned(marks, turns, anchors))
         else:
             spans = list(finder.spans(Rendering(messages, text, anchors, render, variant)))
+        spans = [(turn, (start, end)) for turn, (start, end) in spans if start < end]
         answers = [span for turn, span in spans if is_learnt(turns[turn])]
         if answers and spans[-1][1] == answers[-1]:
             return self._stopped(template, WrittenChat(text, answers, notes), turns[spans[-1][0]])
@@ -85,9 +79,7 @@ class ChatWriter:
     def closers(self) -> set[str]:
         """The tags with which its templates end a conversation's last answer, or a call."""
         names = self._sources if isinstance(self._sources, dict) else [None]
-        templates = [self._template(name, False)[0] for name in names]
-        endings = [ending for each in templates for ending in (each.text_ending, each.call_ending)]
-        return {ending.closers[-1] for ending in endings if ending and ending.closers}
+        return {tag for name in names for tag in self._template(name, False)[0].last_tags}
 
     def mentions(self, name: str) -> bool:
         return any(template.mentions(name) for template, _ in self._known.values())
@@ -119,9 +111,8 @@ class ChatWriter:
             text = text[:end] + str(ending.follower)
             note = f"writes no stop token after the last answer, so `{ending.follower}` is added and learnt"
             return WrittenChat(text, [*answers[:-1], (start, len(text))], [*notes, note])
-        closer = next((tag for tag in (ending.closers if ending else ()) if said.endswith(tag)), None)
-        if closer:
-            note = f"ends an answer with `{closer}`, which is no stop token of the model: stop at it yourself"
+        if closer := next((tag for tag in sorted(template.last_tags) if said.endswith(tag)), None):
+            note = f"ends an answer with `{closer}`, which is no stop token yet: an export lists it as one"
         else:
             note = "writes no stop token after an answer, so the model does not learn to stop"
         return WrittenChat(text, answers, [*notes, note])
@@ -163,6 +154,12 @@ def _ignored(template: ChatTemplate, inputs: Mapping[str, Any]) -> Iterator[str]
             yield "leaves out the list of `tools`"
         elif name != "tools" and not template.mentions(name):
             yield f"makes no use of `{printable(name, 40)}`"
+
+
+def _as_python(template: ChatTemplate, messages: list[Turn]) -> Iterator[str]:
+    calls = (call.get("function", call) for message in messages for call in message.get("tool_calls", ()))
+    if any(isinstance(call["arguments"], dict) for call in calls) and template.object_arguments == "python":
+        yield "writes arguments that are an object as Python does, which is no JSON: give them as JSON text"
 
 
 def _owned(marks: list[Span], turns: list[Turn], anchors: Anchors) -> Iterator[tuple[int, Span]]:
