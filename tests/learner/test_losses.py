@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from p2pd.data.encoding import IGNORED, Encoder
 from p2pd.data.examples import Example
 from p2pd.data.packing import Packer
 from p2pd.learner.builtin.tiny import tiny_model, tiny_tokenizer
+from tests.learner import zoo
 from tests.learner.rank_scenarios import new_trainer
 from tests.learner.support import mixed_model, randomize_adapters, tokens
 
@@ -67,6 +69,12 @@ def test_the_reference_of_a_quantised_model_is_its_base():
         trainer.step(pairs)
     loss, wins = trainer.held_out_figures(pairs)
     assert (loss < 0.6, wins) == (True, 1.0)
+
+
+def test_a_new_adapter_equals_its_reference_whatever_the_dropout():
+    config = AutoConfig.for_model("opt", **zoo.SETTINGS["opt"] | {"dropout": 0.3, "attention_dropout": 0.3})
+    model = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(task_type="CAUSAL_LM", r=4))
+    assert new_trainer(model, CPU).step([batch_of("text_pair", PAIRS)]) == pytest.approx(0.693147, abs=1e-5)
 
 
 def by_trl(kind, records, model, folder, **settings):

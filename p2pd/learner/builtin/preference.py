@@ -46,3 +46,7 @@ def switch_off_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        # Attention, and some whole families, keep only the rate and call the function.
+        for name, rate in vars(module).items():
+            if name.endswith("dropout") and type(rate) is float:
+                setattr(module, name, 0.0)
