@@ -128,6 +128,7 @@ def _turn(message: dict[str, Any], speaker: str, number: int, padded: bool) -> T
     calls = _calls(message, padded)
     thoughts = {name: text for name in REASONING if isinstance(text := message.get(name), str) and text}
     extra = _extra({name: part for name, part in message.items() if name not in thoughts}, padded)
+    extra |= dict.fromkeys(_idle_weights(message, role))
     if speaker in _CALLERS and not calls:
         content, calls = _spoken_calls(content, number)
     elif role == "tool" and isinstance(content, dict | list | bool) and not _are_parts(content):
@@ -168,6 +169,13 @@ def _counts(message: dict[str, Any], number: int) -> bool:
     if message.get("weight") not in (None, ""):
         raise Broken(f"{misfit(message['weight'], 'weight', '0 or 1')}, in message {number}")
     return True
+
+
+def _idle_weights(message: dict[str, Any], role: str) -> list[str]:
+    """Those that are not honoured, and so are listed: only an answer can count, and only wholly."""
+    honoured = (True, False) if role == "assistant" else (False,)
+    given = (name for name in _WEIGHTS if message.get(name) not in (None, ""))
+    return [name for name in given if truth_of(message[name]) not in honoured]
 
 
 def _calls(message: dict[str, Any], padded: bool) -> list[dict[str, Any]]:

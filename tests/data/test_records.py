@@ -108,6 +108,13 @@ def test_what_is_not_learnt_is_listed_and_changes_no_digest(tmp_path):
     assert found["unused_fields"] == ["source", "documents", "messages.id", "messages.reasoning_content"]
 
 
+def test_a_weight_that_is_not_honoured_is_listed(tmp_path):
+    turns = [user("a") | {"weight": 0, "train": True}, assistant("b", loss=0.7)]
+    found = report(write_lines(tmp_path / "a.jsonl", {"messages": turns}))
+    assert found["unused_fields"] == ["messages.train", "messages.loss"]
+    assert found["samples"] == [{"messages": [user("a"), assistant("b")]}]
+
+
 def test_nulls_that_a_columnar_file_padded_in_are_not_data(tmp_path):
     other = {
         "type": "function",
