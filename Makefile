@@ -5,8 +5,9 @@ WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools test-js simulate soak
+.PHONY: install demo lint check test test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
+.PHONY: bench-chats bench-tool-use
 
 install: $(INSTALLED)
 
@@ -35,6 +36,9 @@ test-tools:
 
 test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
+
+test-architectures: install
+	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py tests/learner/test_isolation.py
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
@@ -71,6 +75,12 @@ bench-finetune: install
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data
+
+bench-chats: install
+	$(BIN)/python -m benchmarks.chats
+
+bench-tool-use: install
+	$(BIN)/python -m benchmarks.tool_use
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

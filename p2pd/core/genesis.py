@@ -17,10 +17,15 @@ BaseFileName = Literal[
     "config.json",
     "generation_config.json",
     "model.safetensors",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
 ]
+# A vision-language model's. Release 0.1.0 does not know them, so no run of protocol 1 has them.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class TensorSpec(Record):
@@ -55,6 +60,10 @@ class Adapter(Record):
     config: Annotated[str, StringConstraints(max_length=1 << 20)]  # PEFT's adapter_config.json
     layers: dict[Literal["dense", "lora", "awq", "awq+lora", "nf4", "nf4+lora"], Count]
     only_adapters: bool  # False when other tensors are trained too
+
+    @property
+    def quantizations(self) -> list[str]:
+        return sorted({kind[:3].upper() for kind in self.layers} & {"AWQ", "NF4"})
 
 
 class Genesis(Addressed):

@@ -22,6 +22,7 @@ DELETE FROM chain WHERE round IN (
 )"""
 _DROP_RECORDS = f"""
 DELETE FROM heads WHERE round < :horizon AND NOT {_IS_WANTED} AND id NOT IN (SELECT head FROM chain)"""
+_DROP_WINS = "DELETE FROM facts WHERE name GLOB 'wins/*' AND substr(name, 6) NOT IN (SELECT id FROM heads)"
 
 
 def thin_old_heads(db: Connection, tip_round: int, best_id: str | None) -> None:
@@ -31,3 +32,4 @@ def thin_old_heads(db: Connection, tip_round: int, best_id: str | None) -> None:
     values = {"horizon": horizon, "stride": stride, "best": best_id}
     db.execute(_THIN_CHAIN, values)
     db.execute(_DROP_RECORDS, values)
+    db.execute(_DROP_WINS)

@@ -29,13 +29,14 @@ from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.model_state import describe, fingerprint, named_tensors
 from p2pd.learner.ranks import Ranks, local, topology, whole
 from p2pd.learner.replica import Replica
-from tests.learner import architectures
+from tests.learner import architectures, zoo
 from tests.learner.scripted import ScriptedDaemon
 from tests.learner.support import (
     awq_folder,
     batches_of,
     first_model,
     mixed_model,
+    packed_row,
     randomize_adapters,
     tokens,
 )
@@ -60,6 +61,7 @@ MODELS = {
     ),
 }
 TRAININGS = {name: (name, {}) for name in MODELS} | {
+    "uneven": ("experts", {}),
     "muon": ("lora", {"optimizer": "muon"}),
     "checkpointed": ("mixed", {"gradient_checkpointing": True}),
     "bf16": ("mixed", {"precision": "bf16"}),
@@ -82,12 +84,25 @@ def own_batches(step):
     return [tokens(6, seed=2 * step + part)[rank::size] for part in range(2)]
 
 
+def uneven_batches(step):
+    """Answers of very different lengths, and pairs that only some of the ranks get."""
+    rank, size = topology()
+    rows = tokens(6, seed=step)
+    batches = [
+        torch.stack([row, row.where(torch.arange(16) > 14 - 2 * n, -100), torch.arange(16)])[None]
+        for n, row in enumerate(rows)
+    ]
+    for index in (0, 4):
+        batches[index] = torch.cat([batches[index], batches[index + 1]])[None, :, :2]
+    return batches[rank::size]
+
+
 def training(name, folder, device):
     kind, settings = TRAININGS[name]
     trainer = new_trainer(MODELS[kind](folder), device, **settings)
     before = gathered(trainer.model)
     for step in range(3):
-        trainer.step(own_batches(step))
+        trainer.step(uneven_batches(step) if name == "uneven" else own_batches(step))
         loss = trainer.mean_loss([tokens(seed=99)])
     tensors = named_tensors(trainer.model)
     return {
@@ -98,6 +113,18 @@ def training(name, folder, device):
         "held": {path: local(tensor).untyped_storage().nbytes() for path, tensor in tensors.items()},
         "fingerprint": fingerprint(trainer.model),
     }
+
+
+def unpacking(folder, device):
+    """A recurrent vision-language model, of whose rows the first needs more passes than the others."""
+    rank, size = topology()
+    rows = [[20, 4, 4, 4], [30], [31], [32], [29], [28]]
+    examples = [[tokens(1, length, seed=length)[0] for length in row] for row in rows]
+    trainer = new_trainer(zoo.build("qwen3_5"), device)
+    trainer.step([packed_row(row, 32) for row in examples[rank::size]])
+    weight = trainer.model.get_input_embeddings().weight
+    moment = trainer.optimizer.state[weight]["exp_avg"]
+    return whole(local(moment), weight).cpu()
 
 
 def loading(folder, device):
@@ -221,7 +248,7 @@ SCENARIOS = (
     {name: partial(training, name) for name in TRAININGS}
     | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
     | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
-    | {"records": records, "loading": loading, "whitened": whitened_cut}
+    | {"records": records, "loading": loading, "unpacking": unpacking, "whitened": whitened_cut}
 )
 
 

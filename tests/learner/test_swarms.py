@@ -86,7 +86,8 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     last = finish([one, two])
 
     heads = two.heads()
-    assert [authors(head) for head in heads[1:]] == [{one.peer_id, two.peer_id}] * rounds
+    # Not in every head: a node in the middle of a long step counts towards `min_peers` without a candidate.
+    assert set().union(*map(authors, heads)) == {one.peer_id, two.peer_id} and len(heads) == 1 + rounds
     for node, rank in ((one, 0), (two, 0), (two, 1)):
         seen = {(each["optimizer"], each["frozen"], each["kernels"]) for each in steps(node, rank)}
         assert seen == {(optimizer, steps(node, rank)[0]["frozen"], False)}
@@ -109,7 +110,7 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     records = json.loads(two.cli("adapters", "--json").stdout)
     assert [record["artifact"] for record in records] == [head["artifact"] for head in heads]
     assert records[-1]["layers"] == {f"{kind}+lora": 14, "dense": 1}
-    assert records[-1]["authors"] == sorted([one.peer_id, two.peer_id])
+    assert records[-1]["authors"] == sorted(authors(heads[-1]))
     assert re.search(rf"^{rounds} +{last['artifact'][:12]} +float32", two.cli("adapters").stdout, re.M)
     assert (
         adapters.of_head(rounds, two.home).values.keys()

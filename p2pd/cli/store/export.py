@@ -8,8 +8,9 @@ import typer
 from p2pd.cli.common import ForceOption, HomeOption, say, warn
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
+from p2pd.core.manifest import Manifest
 from p2pd.core.text import short
-from p2pd.store.store import Store
+from p2pd.store.store import HeadFiles, Store
 
 
 def export(
@@ -29,15 +30,22 @@ def export(
     home: HomeOption = None,
 ) -> None:
     """Write a head as PEFT or transformers loads it. The daemon may be up or down."""
-    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
     from p2pd.learner.libraries import tame_libraries
+
+    tame_libraries()
+    from p2pd.learner.export import BASE_FOLDER, Export, output_folder, require_free
+    from p2pd.learner.model_card import ModelCard, card_name
     from p2pd.tensors.recognise import format_named
 
     kind = format_named(format)
     require_free(out, force)
     with Store(Home.locate(home)) as store:
         files = store.head_files(head)
-    job, adapter = Export(files, kind, precision), files.genesis.adapter
+        manifest = store.ledger.run.manifest
+        entry = store.ledger.at_round(files.signed.head.round)
+    eval_loss = entry.eval_loss if entry and entry.signed.head == files.signed.head else None
+    # A run of protocol 1 keeps the names that release 0.1.0 exported it under.
+    job, adapter = Export(files, kind, precision, stock_names=manifest.version > 1), files.genesis.adapter
     if adapter and (merged or with_base) and "config.json" not in files.base:
         raise UsageError(
             "no_base",
@@ -48,17 +56,37 @@ def export(
         if adapter is None:
             job.whole(folder)
         elif merged:
-            tame_libraries()
             from p2pd.learner.merged import export_merged
 
-            if quantized := sorted({name[:3].upper() for name in adapter.layers} & {"AWQ", "NF4"}):
+            if quantized := adapter.quantizations:
                 warn(f"Merging dequantises the {' and '.join(quantized)} base into a larger, dense model.")
             export_merged(job, folder)
         else:
             job.adapter(folder)
         if adapter and with_base:
             job.base(folder)
+        stops = _write_chat_settings(files, manifest, [folder, folder / BASE_FOLDER])
+        card = ModelCard(files, manifest, merged, with_base, eval_loss, stops)
+        card.write(folder / card_name(out))
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
     if adapter and with_base:
         what += f", with its base in {out / BASE_FOLDER}"
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
+    if card.caveat:
+        say(card.caveat)
+
+
+def _write_chat_settings(files: HeadFiles, manifest: Manifest, folders: list[Path]) -> tuple[str, ...]:
+    """Those of training that the base's files lack. Returns what the model stops at."""
+    if "tokenizer.json" not in files.base:
+        return ()
+    from p2pd.data.tokenizer import save_missing_template
+    from p2pd.learner.stop_tokens import StopTokens
+
+    stops = StopTokens.of(files.base, manifest.settings.train)
+    for folder in filter(Path.is_dir, folders):
+        stops.write(folder)
+        save_missing_template(files.base, folder)
+    for phrase in stops.phrases:
+        warn(f"An answer ends with `{phrase}`, which is several tokens: stop at that text yourself.")
+    return (*stops.ids, *stops.phrases)
