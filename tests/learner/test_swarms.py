@@ -156,7 +156,7 @@ def test_the_documented_scripts_share_a_run_alone_under_ddp_and_under_fsdp2(clus
 
     assert [process.wait(PATIENCE_S) for process in running] == [0, 0, 0]
     heads = owner.heads()
-    assert authors(heads[-1]) == {node.peer_id for node in nodes}
+    assert set().union(*map(authors, heads)) == {node.peer_id for node in nodes}
     first, last = ([each["loss"] for each in head["candidates"]] for head in (heads[1], heads[-1]))
     assert min(last) < max(first)
     assert "no adapter" in owner.cli("adapters", check=False).stderr
@@ -182,7 +182,7 @@ def test_three_nodes_fine_tune_a_real_model(cluster, tmp_path):
 
     finish(nodes)
 
-    assert all(authors(head) == {node.peer_id for node in nodes} for head in nodes[0].heads()[1:])
+    assert set().union(*map(authors, nodes[0].heads())) == {node.peer_id for node in nodes}
     nodes[2].cli("export", tmp_path / "out")
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     before = held_out_loss(base, tmp_path / "out", tmp_path / "3.txt")

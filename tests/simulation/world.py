@@ -6,6 +6,7 @@ from collections import deque
 from itertools import combinations, count, pairwise
 
 from p2pd.core.records import Head
+from p2pd.rounds.tree import MAX_REPLAY
 from tests.simulation import records
 from tests.simulation.host import Host
 from tests.simulation.network import Network
@@ -81,8 +82,8 @@ class World:
         )
 
     def patience_s(self):
-        """Long enough for a few transfers to time out, and for every rank to have its turn."""
-        slowest_s = max(4 * host.step_s + 30 * (host.up_s + host.down_s) for host in self.hosts)
+        """Long enough for the longest replay over a thin link, and for every rank to have its turn."""
+        slowest_s = max(4 * host.step_s + MAX_REPLAY * (host.up_s + host.down_s) for host in self.hosts)
         turns_s = len(self.hosts) * max(1.0, self.window_s / 4)
         return 60 + 15 * self.window_s + turns_s + len(self.hosts) * slowest_s
 
