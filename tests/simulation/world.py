@@ -71,8 +71,6 @@ class World:
     def until_round(self, round_, hosts=None):
         hosts = hosts or [host for host in self.hosts if host.awake]
         within_s = self.patience_s() * (1 + round_ / 5)
-        if self.manifest.settings.rounds.window == "auto":  # a round is ten steps, however long they are
-            within_s += round_ * 12 * max(host.step_s for host in self.hosts)
         self.until(lambda: all(h.tip and h.tip.round >= round_ for h in hosts), f"round {round_}", within_s)
 
     def until_agreed(self, hosts=None, within_s=None):
@@ -83,7 +81,8 @@ class World:
 
     def patience_s(self):
         """Long enough for the longest replay over a thin link, and for every rank to have its turn."""
-        slowest_s = max(4 * host.step_s + MAX_REPLAY * (host.up_s + host.down_s) for host in self.hosts)
+        steps = 30 if self.manifest.settings.rounds.window == "auto" else 4  # such a round is ten steps
+        slowest_s = max(steps * host.step_s + MAX_REPLAY * (host.up_s + host.down_s) for host in self.hosts)
         turns_s = len(self.hosts) * max(1.0, self.window_s / 4)
         return 60 + 15 * self.window_s + turns_s + len(self.hosts) * slowest_s
 
