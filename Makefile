@@ -3,17 +3,18 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WORKERS ?= 3
 HIVEMIND ?= build/hivemind
+OLDEST ?= build/oldest
 JS_LIBP2P ?= build/js-libp2p
 
 .PHONY: install demo lint check test test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
-.PHONY: bench-chats bench-tool-use
+.PHONY: bench-chats bench-tool-use bench-learner gpu-check test-oldest
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.lock setup.py p2pd/tensors/_native.c
-	python=$$(scripts/prerequisites.sh build) && "$$python" -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[dev]'
+	python=$$(scripts/prerequisites.sh build) && \
+		"$$python" scripts/environment.py $(if $(OWN_TORCH),--own) $(VENV) -e '.[dev]'
 	# libp2p brings along outdated stubs for trio, which would hide trio's own types from mypy.
 	rm -rf $(VENV)/lib/python*/site-packages/trio-stubs
 	touch $@
@@ -38,7 +39,15 @@ test: lint test-tools
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
 
 test-architectures: install
-	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py tests/learner/test_isolation.py
+	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py tests/learner/test_isolation.py \
+		tests/learner/test_large_sources.py
+
+# The learner's tests, with the lower bounds of torch and transformers in pyproject.toml.
+test-oldest:
+	python=$$(scripts/prerequisites.sh build) && "$$python" -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[dev]' \
+		$$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+	$(OLDEST)/bin/pytest -q -n $(WORKERS) -rsfE tests/learner tests/muon
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
@@ -81,6 +90,12 @@ bench-chats: install
 
 bench-tool-use: install
 	$(BIN)/python -m benchmarks.tool_use
+
+bench-learner: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu.check $(ARGS)
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.faults

@@ -52,6 +52,13 @@ def until(condition, what="the condition", timeout_s=PATIENCE_S):
     return result
 
 
+def program(file, text):
+    """A shell script, to stand in for a tool."""
+    file.write_text(f"#!/bin/sh\n{text}\n")
+    file.chmod(0o755)
+    return file
+
+
 def alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -19,6 +19,8 @@ from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
 HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 
+Sentence = Annotated[str, StringConstraints(max_length=1000)]
+
 MAX_DATA_WARNINGS = 16
 
 
@@ -153,4 +155,27 @@ class Reading(Record):
     warnings: Annotated[tuple[str, ...], Field(max_length=MAX_DATA_WARNINGS)] | None = added()
 
 
-Report = Annotated[Cut | Progress | Reset | Farewell | Evaluated | Reading, Field(discriminator="op")]
+class DeviceUse(Record):
+    """One rank's device. The last four are the built-in learner's plan for it."""
+
+    device: Sentence  # as `devices` in node.toml names it
+    name: Sentence
+    memory_bytes: Count | None = None
+    peak_bytes: Count | None = None  # the most that the learner has held
+    rows_per_pass: Count | None = None
+    gradient_checkpointing: bool | None = None
+    precision: Sentence | None = None
+    sharded: bool | None = None
+
+
+class Devices(Record):
+    """What the learner computes on. Sent at the start and with each cut. Release 0.1.0 refuses it."""
+
+    op: Literal["devices"] = "devices"
+    devices: tuple[DeviceUse, ...]
+    warnings: Annotated[tuple[Sentence, ...], Field(max_length=MAX_DATA_WARNINGS)] = ()
+
+
+Report = Annotated[
+    Cut | Progress | Reset | Farewell | Evaluated | Reading | Devices, Field(discriminator="op")
+]

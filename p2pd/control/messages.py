@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from p2pd.control.learner_messages import DeviceUse
 from p2pd.core.budget import Budget
 from p2pd.core.canonical import Count, Record, added
 from p2pd.core.events import Event
@@ -54,6 +55,7 @@ class LearnerReport(Record):
     restarts: int
     last_error: str | None
     data: DataReport | None = None
+    devices: tuple[DeviceUse, ...] = ()
 
 
 class WorkReport(Record):

@@ -167,6 +167,12 @@ class NodeSettings(NetworkSettings, DataSettings):
     script: Annotated[tuple[Source, ...], BeforeValidator(_command)] = ()  # runs in place of the built-in one
     devices: tuple[Device, ...] = ()  # empty: every GPU, else the CPU
     batch_size: Annotated[int, Field(ge=1)] | None = None
+    gradient_accumulation: Annotated[int, Field(ge=1, le=1 << 20)] | None = added()
+    # What a node leaves out of these four is chosen for its devices.
+    gradient_checkpointing: bool | None = added()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = added()
+    shard: bool | None = added()
+    memory_limit: Bytes | None = added()  # on each device
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     step_timeout: Seconds = 1800.0
     disk_budget: Bytes | None = None

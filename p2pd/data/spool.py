@@ -67,7 +67,7 @@ class Spool(AbstractContextManager["Spool"]):
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._db = sqlite3.connect(file, timeout=60)
+        self._db = sqlite3.connect(file, timeout=60, check_same_thread=False)  # one thread at a time reads
         self.state = self._look()
 
     def __exit__(self, *_: object) -> None:

@@ -44,13 +44,24 @@ def attach(
             f"`attach` takes a torch.nn.Module, not a {type(model).__name__}.",
             "Pass the model.",
         )
-    model = unwrap(model)
+    return attach_hashed(unwrap(model), None, home, optimizer, base_id, patience_s)
+
+
+def attach_hashed(
+    model: nn.Module,
+    base_fingerprint: str | None,
+    home: str | os.PathLike[str] | None,
+    optimizer: Optimizer | None,
+    base_id: str | None = None,
+    patience_s: float = PATIENCE_S,
+) -> Swarm:
+    """`attach`, for a caller that may have taken the fingerprint before it spread or rounded the base."""
     link = DaemonLink(Home.locate(home))
     try:
         while (description := link.describe()).genesis is None:
             found(link, model, base_id)
         genesis = description.genesis
-        require_compatible(genesis, model, base_id, link.ranks)
+        require_compatible(genesis, model, base_id, link.ranks, base_fingerprint)
         if genesis.adapter and not genesis.adapter.only_adapters and link.ranks.leads:
             other = next(spec.path for spec in genesis.exchanged if not is_leaf(spec.path))
             log.warning("`%s` is no adapter, so each round exchanges all trainable tensors.", other)

@@ -80,7 +80,9 @@ def _collect(model: nn.Module, specs: Sequence[TensorSpec], ranks: Ranks) -> dic
     return collected
 
 
-def require_compatible(genesis: Genesis, model: nn.Module, base_id: str | None, ranks: Ranks) -> None:
+def require_compatible(
+    genesis: Genesis, model: nn.Module, base_id: str | None, ranks: Ranks, base_fingerprint: str | None = None
+) -> None:
     """Refuse a model that is not the run's, naming the first thing that differs. Collective."""
     pinning.require_same_adapter(genesis.adapter, model)
     require_same(genesis.tensors, _with_buffer_roles_of(genesis, describe(model, ranks), model))
@@ -90,7 +92,7 @@ def require_compatible(genesis: Genesis, model: nn.Module, base_id: str | None, 
             f"The run's base is `{genesis.base.id}`, but this model's is `{base_id}`.",
             "Load the run's base, and pass its name as `base_id`.",
         )
-    if (actual := fingerprint(model)) != genesis.base.fingerprint:
+    if (actual := base_fingerprint or fingerprint(model)) != genesis.base.fingerprint:
         named = f" (`{genesis.base.id}`)" if genesis.base.id else ""
         raise UsageError(
             "wrong_base",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from p2pd.control.client import Client
@@ -26,8 +26,9 @@ from p2pd.control.learner_messages import (
     Orders,
 )
 from p2pd.core.canonical import Record
-from p2pd.core.errors import DaemonDownError, P2pdError
+from p2pd.core.errors import DaemonDownError, P2pdError, Refusal
 from p2pd.core.home import Home
+from p2pd.learner.mapping import mapped_tensors
 from p2pd.learner.ranks import Ranks
 
 DAEMON_START_S = 10.0
@@ -216,8 +217,8 @@ def open_weights(orders: Orders) -> dict[str, Tensor] | None:
     """The tip's tensors, mapped, so that they outlive their file. None if that is gone already."""
     path = Path(orders.weights_file)
     try:
-        return load_file(path)
-    except (OSError, RuntimeError, SafetensorError) as error:
+        return mapped_tensors(path)
+    except (OSError, Refusal) as error:
         if not path.exists():
             return None
         raise P2pdError(

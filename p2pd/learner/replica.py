@@ -5,11 +5,15 @@
 
 So every step lands in exactly one delta. `reference` has the model's own dtype, so that rounding is never
 taken for progress. Each rank keeps it for its own shards, in host memory, pinned beside a GPU.
-Every method is collective.
+Every method is collective, but for what runs in a thread.
+
+With a second such copy, the `spare`, the slow parts overlap with training. A cut takes a `snapshot` into it,
+and an adopt has the head `stage`d in it. Either way it then becomes the reference, without a further copy.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -40,25 +44,70 @@ class Replica:
         self._trainable = {spec.path for spec in exchanged if spec.role == "trainable"}
         self._ranks = ranks
         self._reference: dict[str, Tensor] = {}
+        self._spare: dict[str, Tensor] = {}
         self._head_buffers: Weights = {}
         hidden = hidden_matrices(model) if whitens else {}
         self._hidden = {spec.path: hidden[spec.path] for spec in exchanged if spec.path in hidden}
 
+    @cached_property
+    def device(self) -> torch.device:
+        return next(local(tensor).device for path, tensor in self._tensors() if path in self._trainable)
+
+    def wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
     def is_finite(self) -> bool:
-        return self._ranks.all(all(_is_finite(local(tensor)) for _, tensor in self._tensors()))
+        values = [local(tensor) for _, tensor in self._tensors()]
+        # One verdict for all, since the host waits for each that it reads.
+        sums = torch.stack([each.sum().to(values[0].device, torch.float32) for each in values])
+        return self._ranks.all(bool(sums.isfinite().all()) or all(map(_is_finite, values)))
 
     def write_delta(self, file: Path) -> None:
         """Rank 0 writes the whole deltas of trainable tensors and the values of buffers. Changes nothing."""
         deltas = self._deltas()
         try:
             if self._ranks.leads:
-                with Writer(file, self._entries) as writer:
-                    for batch in deltas:
-                        for path, delta in self._whitened(batch).items():
-                            writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
+                self._write(file, deltas)
         finally:
             for _ in deltas:  # every rank joins every gather, even if rank 0's disk is full
                 pass
+
+    def snapshot(self) -> Callable[[Path], None]:
+        """Copy the model to the host. Returns the `write_delta` of this moment, for a thread to call.
+
+        Only for a model that is not sharded, and whose trainable tensors are float32.
+        """
+        tensors, device = dict(self._tensors()), self.device
+        buffers = {path: self._delta(path, tensors[path]) for path in tensors if path not in self._trainable}
+        buffers = {path: values.to("cpu", copy=True) for path, values in buffers.items()}
+        self._fill_spare({path: tensors[path].detach() for path in self._trainable})
+        groups = self._groups(tensors)
+
+        def delta(path: str) -> Tensor:
+            if path in buffers:
+                return buffers[path]
+            # On the host, since an embedding's delta would take room on the device that training needs.
+            values = self._spare[path] - self._reference[path]
+            return values.to(device) if path in self._hidden else values
+
+        def write(file: Path) -> None:
+            if self._ranks.leads:
+                with _own_stream(device):
+                    self._write(file, ({path: delta(path) for path in paths} for paths in groups))
+
+        return write
+
+    def mark_snapshot(self) -> None:
+        """Count progress from the snapshot."""
+        self._reference, self._spare = self._spare, self._reference
+
+    def stage(self, head: Weights) -> Weights:
+        """Read a head into memory from which the device copies fast, for `adopt`. A thread may call it."""
+        if not head:
+            return head
+        self._fill_spare({path: head[path] for path in self._trainable})
+        return {**head, **self._spare}
 
     def mark(self) -> None:
         """Count progress from here."""
@@ -78,7 +127,10 @@ class Replica:
                 values.sub_(self._reference[path].to(values.device)).add_(new)
             else:
                 values.copy_(self._progress(path, tensor) + new)
-            self._remember(path, new)
+            if path in self._spare and head.get(path) is self._spare[path]:
+                self._reference[path], self._spare[path] = self._spare[path], self._reference[path]
+            else:
+                self._remember(path, new)
 
     def load(self, head: Weights) -> None:
         """Become exactly a head."""
@@ -104,9 +156,24 @@ class Replica:
     def _deltas(self) -> Iterator[dict[str, Tensor]]:
         """A batch at a time, so that a cut's memory follows the largest tensor and not the model."""
         tensors = dict(self._tensors())
-        others = [[path] for path in tensors if path not in self._hidden]
-        for paths in others + batches(self._hidden, tensors):
+        for paths in self._groups(tensors):
             yield {path: self._delta(path, tensors[path]) for path in paths}
+
+    def _groups(self, tensors: Mapping[str, Tensor]) -> list[list[str]]:
+        return [[path] for path in tensors if path not in self._hidden] + batches(self._hidden, tensors)
+
+    def _write(self, file: Path, deltas: Iterable[dict[str, Tensor]]) -> None:
+        with Writer(file, self._entries) as writer:
+            for batch in deltas:
+                for path, delta in self._whitened(batch).items():
+                    writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
+
+    def _fill_spare(self, values: Weights) -> None:
+        for path, tensor in values.items():
+            if path not in self._spare:
+                kept = self._reference[path]
+                self._spare[path] = torch.empty_like(kept, pin_memory=kept.is_pinned())
+            self._spare[path].copy_(tensor)
 
     def _delta(self, path: str, tensor: Tensor) -> Tensor:
         if path in self._trainable:
@@ -156,6 +223,13 @@ class Replica:
 def _is_finite(values: Tensor) -> bool:
     # A sum is one pass and allocates nothing. Only an overflow needs the second look.
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+def _own_stream(device: torch.device) -> AbstractContextManager[object]:
+    """So that a thread's kernels and copies do not queue up behind those of training."""
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
 
 
 def _host_copy(values: Tensor) -> Tensor:

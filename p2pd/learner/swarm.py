@@ -5,9 +5,11 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Self, SupportsFloat, SupportsIndex
+from pathlib import Path
+from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import torch
 from pydantic import ValidationError
@@ -30,11 +32,12 @@ from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.extras import DatasetSize
 from p2pd.core.records import LOTS, MAX_WORK, Coverage
 from p2pd.core.text import printable
+from p2pd.learner.device_report import DeviceReport
 from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
 from p2pd.learner.progress import ProgressMeter
 from p2pd.learner.reconnect import reconnect
-from p2pd.learner.replica import Replica
+from p2pd.learner.replica import Replica, Weights
 
 _PROGRESS_S = 1.0
 _EARLY_STEPS = 8  # each is reported, since round 1 is timed by them
@@ -50,6 +53,14 @@ class DataClaim:
     passes: int
     taken: int
     work: int
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The slow part of a cut or an adopt, in a thread, and what takes up its result between two steps."""
+
+    result: Future[Any]
+    finish: Callable[[Any], None]
 
 
 class _MeanLoss:
@@ -94,9 +105,12 @@ class Swarm:
         self._cut_loss, self._recent_loss = _MeanLoss(), _MeanLoss()
         self._progress_due = 0.0
         self._lost_daemon: P2pdError | None = None
-        self._weights: dict[str, Tensor] = {}
-        while not self._open(orders):
+        self._job: _Job | None = None
+        self._unheeded = False  # orders have come during a job
+        self._overlaps = False
+        while (weights := self._open(orders)) is None:
             orders = self._ranks.decide(lambda: link.latest_orders(_PROGRESS_S)) or orders
+        self._weights = weights
         replica.load(self._weights)
         self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
         self._cuts_served = orders.cuts
@@ -104,6 +118,8 @@ class Swarm:
         self._waited_s = self._overhead_s = 0.0
         self._meter = ProgressMeter()
         self._note_progress()
+        self._devices = DeviceReport(replica.device, self._ranks)
+        self._tell_devices()
 
     def __enter__(self) -> Self:
         return self
@@ -199,6 +215,8 @@ class Swarm:
         news = self._listen(0)
         # Whether rank 0 has news rides on this sum, so that a quiet step costs one collective.
         heard = 0 if news is None else 1
+        if news is not None:
+            self._replica.wait_for_device()  # the step's last kernels are training, and no overhead
         took_s = time.monotonic() - self._counted_at if self._ranks.leads else 0.0
         total, loss_sum, weight_sum, any_heard, took_s = self._ranks.sum(
             amount, weighted_loss, weight, heard, took_s
@@ -229,8 +247,10 @@ class Swarm:
         Without `wait`, it follows only until its own work is merged.
         """
         self._require_open()
+        self._finish_job()
         if self._work and not self._finished:
             self._cut()
+            self._finish_job()
         self._say_done()
         idle_detector = IdleDetector(self._link.home, alone=not wait)
         while not self._finished:
@@ -247,6 +267,7 @@ class Swarm:
         For a loop that sees its loss turn inf or NaN. Weights that do so are caught at the next cut anyway.
         """
         self._require_open()
+        self._finish_job()
         if self._ranks.leads:
             log.warning(
                 "Training met inf or NaN. The model goes back to the tip, with a fresh optimizer state."
@@ -325,7 +346,22 @@ class Swarm:
                 warnings=tuple(printable(each, 500) for each in warnings[:MAX_DATA_WARNINGS]) or None,
             )
 
+    # For the built-in learner only
+
+    def record_plan(self, plan: dict[str, Any], warnings: Sequence[str]) -> None:
+        """Have `status` show how this rank uses its device. Collective."""
+        self._devices.plan, self._devices.warnings = plan, warnings
+        self._tell_devices()
+
+    def overlap(self) -> None:
+        """Let threads write the cuts and read the heads, while training goes on. See `Replica.snapshot`."""
+        self._overlaps = True
+
     # Talking to the daemon
+
+    def _tell_devices(self) -> None:
+        if self._orders.committed is not None:  # release 0.1.0 would end the session
+            self._report(self._devices.gather())
 
     def _idle(self) -> None:
         fresh = self._hear(self._listen(_PROGRESS_S))
@@ -337,6 +373,7 @@ class Swarm:
         news = self._ranks.decide(lambda: own_news)
         if isinstance(news, DaemonDownError):
             self._lost_daemon = news
+            self._finish_job()
             news = reconnect(self._link, news, self._patience_s)
             self._lost_daemon, self._cuts_served = None, news.cuts
         elif isinstance(news, P2pdError):
@@ -345,9 +382,13 @@ class Swarm:
         return news is not None
 
     def _obey(self, *, fresh: bool) -> None:
-        if fresh or self._orders.cuts > self._cuts_served:
+        self._unheeded |= fresh
+        if self._job and not self._ranks.all(self._job.result.done()):
+            return
+        if self._job or self._unheeded or self._orders.cuts > self._cuts_served:
             began = time.monotonic()
-            self._cut_and_adopt(fresh=fresh)
+            self._finish_job()
+            self._cut_and_adopt()
             self._overhead_s += time.monotonic() - began
             self._note_progress()
 
@@ -360,51 +401,83 @@ class Swarm:
         elif orders.count:  # a daemon of release 0.1.0
             self._meter.adopt(Budget(count=orders.count), min(1.0, orders.tip.round / orders.count))
 
-    def _cut_and_adopt(self, *, fresh: bool) -> None:
+    def _cut_and_adopt(self) -> None:
         orders = self._orders
         goes_on = not orders.finished and orders.tip.epoch == self._tip.epoch
         if orders.cuts > self._cuts_served and self._work and goes_on:
             self._cuts_served = orders.cuts
             self._cut()
+        if self._job:
+            return  # the cut comes before an adopt
+        fresh, self._unheeded = self._unheeded, False
         must_move = fresh and (orders.tip != self._tip or orders.finished)
-        if not must_move or not self._open(orders):
+        if not must_move or (weights := self._open(orders)) is None:
             return
+        if goes_on and self._overlaps:
+            self._start_job(
+                lambda: self._replica.stage(weights), lambda head: self._move(orders, weights, head)
+            )
+        else:
+            self._move(orders, weights, weights)
+
+    def _move(self, orders: Orders, weights: dict[str, Tensor], head: Weights) -> None:
+        """Onto the ordered tip. `head` is its `weights`, or a copy that is faster to read."""
+        self._weights = weights
         if orders.finished:
-            self._replica.load(self._weights)
+            self._replica.load(weights)
             self._finished = True
-        elif not goes_on:
+        elif orders.tip.epoch != self._tip.epoch:
             self._restart()
         elif self._replica.is_finite():
-            self._replica.adopt(self._weights)
+            self._replica.adopt(head)
         else:
             self.reset()
         self._tip, self._cuts_served = orders.tip, orders.cuts
 
-    def _open(self, orders: Orders) -> bool:
-        """Map the ordered tip on rank 0. False if newer orders have replaced it already."""
+    def _open(self, orders: Orders) -> dict[str, Tensor] | None:
+        """The ordered tip, mapped on rank 0. None if newer orders have replaced it already."""
+        opened: dict[str, Tensor] = {}
 
         def open_() -> bool:
             weights = open_weights(orders)
-            if weights is not None:
-                self._weights = weights
+            opened.update(weights or {})
             return weights is not None
 
-        return self._ranks.decide(open_)
+        return opened if self._ranks.decide(open_) else None
 
     def _cut(self) -> None:
         if not self._replica.is_finite():
             self.reset()
             return
-        file = None
+        work = self._work
+        if not self._overlaps:
+            self._publish(
+                self._hand_over(self._replica.write_delta), work, self._cut_loss, self._replica.mark
+            )
+            return
+        write, loss, self._cut_loss = self._replica.snapshot(), self._cut_loss, _MeanLoss()
+        self._start_job(
+            lambda: self._hand_over(write),
+            lambda file: self._publish(file, work, loss, self._replica.mark_snapshot),
+        )
+
+    def _hand_over(self, write: Callable[[Path], None]) -> str | None:
         try:
-            file = self._link.hand_over(self._replica.write_delta)
+            return self._link.hand_over(write)
         except P2pdError as error:
             log.warning("%s The work stays in hand until the next cut.", error.message)
-        if (file := self._ranks.decide(lambda: file)) is None:
+            return None
+
+    def _publish(self, written: str | None, work: int, loss: _MeanLoss, mark: Callable[[], None]) -> None:
+        if (file := self._ranks.decide(lambda: written)) is None:
             return
-        work, loss = min(self._work, MAX_WORK), self._cut_loss.take()
         cut = Cut(
-            file=file, sequence=self._sequence, start=self._tip, work=work, loss=loss, coverage=self._coverage
+            file=file,
+            sequence=self._sequence,
+            start=self._tip,
+            work=min(work, MAX_WORK),
+            loss=loss.take(),
+            coverage=self._coverage,
         )
         if self._link.protocol > 1:
             cut = cut.replace(overhead_s=self._overhead_s, data=self._data)
@@ -413,9 +486,20 @@ class Swarm:
         self._report(cut)
         if not self._ranks.all(self._lost_daemon is None):
             return  # the work stays in hand for the next daemon
-        self._replica.mark()
+        mark()
         self._sequence += 1
-        self._work = 0
+        self._work -= work
+        self._tell_devices()
+
+    def _start_job(self, work: Callable[[], Any], finish: Callable[[Any], None]) -> None:
+        thread = ThreadPoolExecutor(1, "exchange")
+        self._job = _Job(thread.submit(work), finish)
+        thread.shutdown(wait=False)
+
+    def _finish_job(self) -> None:
+        job, self._job = self._job, None
+        if job:
+            job.finish(job.result.result())
 
     def _say_done(self) -> None:
         """Then `min_peers` counts this node without its candidates, so that its peers can go on."""

@@ -76,5 +76,11 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device)[0] >= 8
     else:
-        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        native = device.type == "cpu" and _cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
+
+
+def _cpu_has_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16", False))
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())  # in older releases of PyTorch

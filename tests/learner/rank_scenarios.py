@@ -3,13 +3,15 @@
 Starting ranks is slow, so one start runs every scenario, and leaves each one's result or traceback in a file.
 """
 
+import re
 import sys
 import traceback
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,12 +20,14 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import p2pd
+from p2pd.core.config import NodeSettings
 from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.learning import TrainSettings
 from p2pd.learner.adapters.leaves import cast_adapters
 from p2pd.learner.adapters.records import capture, reshard, restore
 from p2pd.learner.builtin.models import base_model, files_in, with_adapter
 from p2pd.learner.builtin.placement import place
+from p2pd.learner.builtin.plan import SHARDS_A_BASE
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.model_state import describe, fingerprint, named_tensors
@@ -35,6 +39,7 @@ from tests.learner.support import (
     awq_folder,
     batches_of,
     first_model,
+    limit_passes,
     mixed_model,
     packed_row,
     randomize_adapters,
@@ -65,17 +70,23 @@ TRAININGS = {name: (name, {}) for name in MODELS} | {
     "muon": ("lora", {"optimizer": "muon"}),
     "checkpointed": ("mixed", {"gradient_checkpointing": True}),
     "bf16": ("mixed", {"precision": "bf16"}),
+    "fp16": ("lora", {"node": {"precision": "fp16"}}),
     "awq-bf16": ("awq", {"precision": "bf16"}),  # its dense tensors are stored as float16
 }
+
+
+REPLICATED = ("full", "mixed", "uneven", "muon", "fp16")
 
 
 def gathered(model):
     return {path: whole(local(t), t).to("cpu", copy=True) for path, t in named_tensors(model).items()}
 
 
-def new_trainer(model, device, **settings):
+def new_trainer(model, device, node=None, **settings):
     defaults = {"learning_rate": 1e-3, "warmup_steps": 0, "precision": "fp32", "max_grad_norm": 0.5}
-    return Trainer(model, TrainSettings(**defaults | settings), device)
+    return Trainer(
+        model, TrainSettings(**defaults | settings), device, NodeSettings(**{"shard": True} | (node or {}))
+    )
 
 
 def own_batches(step):
@@ -97,9 +108,10 @@ def uneven_batches(step):
     return batches[rank::size]
 
 
-def training(name, folder, device):
+def training(name, folder, device, shard=True):
     kind, settings = TRAININGS[name]
-    trainer = new_trainer(MODELS[kind](folder), device, **settings)
+    node = settings.get("node", {}) | {"shard": shard}
+    trainer = new_trainer(MODELS[kind](folder), device, **settings | {"node": node})
     before = gathered(trainer.model)
     for step in range(3):
         trainer.step(uneven_batches(step) if name == "uneven" else own_batches(step))
@@ -113,6 +125,38 @@ def training(name, folder, device):
         "held": {path: local(tensor).untyped_storage().nbytes() for path, tensor in tensors.items()},
         "fingerprint": fingerprint(trainer.model),
     }
+
+
+def traffic(shard, folder, device):
+    """How often a step of one pass and of three reduces gradients, and which rows this rank evaluates."""
+    trainer, seen = new_trainer(mixed_model(), device, {"shard": shard}), []
+    trainer.step([tokens(1)])
+    counts = []
+    names = [name for name in dir(dist) if re.match("all_reduce|reduce_scatter", name)]
+    for passes in (1, 3):
+        with ExitStack() as stack:
+            calls = [
+                stack.enter_context(patch.object(dist, name, wraps=getattr(dist, name))) for name in names
+            ]
+            trainer.step([tokens(1)] * passes)
+        # The ranks' votes and counts are in float64.
+        sent = [[*call.args, *call.kwargs.values()][0] for each in calls for call in each.call_args_list]
+        counts.append(sum(tensor.dtype == torch.float32 for tensor in sent))
+    embedding = trainer.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu())):
+        trainer.mean_loss([tokens(6)])
+    return {"reductions": counts, "evaluated": torch.cat(seen)}
+
+
+def stepping_down(folder, device):
+    """The last replica runs out of memory, and goes on in smaller passes than the others."""
+    rank, size = topology()
+    trainer = new_trainer(mixed_model(), device, {"shard": False}, sequence_length=16)
+    assert trainer.isolation.packs
+    if rank == size - 1 and size > 1:
+        limit_passes(trainer.model, tokens_=16)
+    trainer.step([tokens(6)[rank::size]])
+    return trainer.fit.plan.rows, gathered(trainer.model)
 
 
 def unpacking(folder, device):
@@ -246,10 +290,26 @@ def whitened_cut(folder, device):
 
 SCENARIOS = (
     {name: partial(training, name) for name in TRAININGS}
+    | {f"replicated-{name}": partial(training, name, shard=False) for name in REPLICATED}
+    | {f"traffic-{shard}": partial(traffic, shard) for shard in (False, True)}
+    | {"stepping-down": stepping_down}
     | {f"resume-{name}": partial(resuming, name) for name in ("adamw", "muon")}
     | {wrapper: partial(attached, wrapper) for wrapper in ("ddp", "fsdp")}
     | {"records": records, "loading": loading, "unpacking": unpacking, "whitened": whitened_cut}
 )
+
+# The others shard a frozen base.
+IN_ANY_TORCH = (
+    "full",
+    "replicated-",
+    "traffic-False",
+    "stepping-down",
+    "ddp",
+    "fsdp",
+    "loading",
+    "unpacking",
+)
+SKIPPED = {name for name in SCENARIOS if not (SHARDS_A_BASE or name.startswith(IN_ANY_TORCH))}
 
 
 def main(folder: Path, rank: int, size: int, kind: str) -> None:
@@ -260,11 +320,15 @@ def main(folder: Path, rank: int, size: int, kind: str) -> None:
     dist.init_process_group(backend, meeting, timedelta(minutes=3), size, rank)
     results = {}
     for name, scenario in SCENARIOS.items():
+        if name in SKIPPED:
+            continue
         own = folder / f"{name}-{0 if name in ('ddp', 'fsdp') else rank}"
         own.mkdir(exist_ok=True)
         try:
             dist.barrier()
-            results[name] = scenario(own / "files" if name in TRAININGS else own, device)
+            results[name] = scenario(
+                own / "files" if name.removeprefix("replicated-") in TRAININGS else own, device
+            )
         except Exception:  # noqa: BLE001 - the test that asks for this scenario shows it
             results[name] = traceback.format_exc()
             break

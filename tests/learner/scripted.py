@@ -83,7 +83,7 @@ class ScriptedDaemon:
         """The tip, as a store would give it to `export`."""
         signed = SignedHead.sign(Head.first(self.genesis), Key.generate(), self.home.identity().credential)
         base = {path.name: path for path in self.base_folder.iterdir()}
-        return HeadFiles(self.genesis, signed, Path(self.orders.weights_file), base)
+        return HeadFiles(self.genesis, signed, Path(self.orders.weights_file), base, descriptor=None)
 
     def next_report(self, *ops: str) -> dict:
         """The next report of one of these kinds. A cut comes with its tensors."""

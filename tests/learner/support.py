@@ -94,6 +94,20 @@ def logits(model):
         return model.train()(input_ids=tokens(), use_cache=False).logits.float()
 
 
+def limit_passes(model, tokens_: int):
+    """Have the allocator refuse a larger pass, half way back through it, where it has left gradients."""
+
+    def allocate(gradient):
+        if gradient.shape[:-1].numel() > tokens_:
+            torch.empty(1 << 60, dtype=torch.uint8, device=gradient.device)
+
+    def watch(_module, _inputs, output):
+        if output.requires_grad and output.shape[1] == 16:  # and so no probe's
+            output.register_hook(allocate)
+
+    model.get_decoder().layers[0].register_forward_hook(watch)
+
+
 def written(out, *writers):
     with output_folder(out) as folder:
         for write in writers:

@@ -11,7 +11,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from p2pd.core.errors import P2pdError, UsageError
-from p2pd.learner.builtin.launch import choose_devices
 from p2pd.learner.builtin.resume import MAX_ROUNDS_BEHIND, Bookmark
 from p2pd.learner.builtin.tiny import tiny_model
 from p2pd.learner.ranks import Ranks
@@ -121,19 +120,39 @@ def test_a_restart_keeps_only_what_is_still_valid(tmp_path):
             assert kept(ranks) == (False, False)
 
 
-def test_devices(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [str(device) for device in choose_devices([])] == ["cuda:0", "cuda:1"]
-    assert choose_devices(["cpu"] * 3) == [CPU] * 3
-    for names, message in (
-        (["cuda:0", "cuda:1", "cuda:2"], "no cuda:2: .* sees 2 GPUs"),
-        (["cuda", "cuda:0"], "twice"),
-        (["cpu", "cuda:0"], "mix"),
-    ):
-        with pytest.raises(UsageError, match=message):
-            choose_devices(names)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert choose_devices([]) == [CPU]
+def test_reading_ahead_gives_the_same_steps_and_a_restart_skips_none(tmp_path):
+    data = write_text(tmp_path / "a.txt")
+    plain, ahead, restarted = (batches_of(data) for _ in range(3))
+    for _ in range(40):
+        assert torch.equal(torch.cat(ahead.take_step(2, 3, ahead=True)), torch.cat(plain.take_step(2, 3)))
+    ahead._ahead[1].result()
+    restarted.seek(ahead.position)
+    assert torch.equal(restarted.take(2), plain.take(2))
+
+
+def test_a_base_of_the_other_16_bit_type_leaves_no_pass_in_float32(device):
+    model = get_peft_model(architectures.llama().half(), LoraConfig(target_modules="all-linear"))
+    trainer, seen = new_trainer(model, device, precision="bf16"), set()
+    for block in model.get_decoder().layers:
+        block.mlp.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    trainer.step([tokens()])
+    assert seen == {torch.bfloat16}
+
+
+def test_an_optimizer_that_was_saved_unfused_goes_on_fused(tmp_path):
+    """As release 0.1.0 saved it."""
+    data, trainers = write_text(tmp_path / "a.txt"), [new_trainer(tiny_model(), CPU) for _ in range(2)]
+    old, new = trainers
+    old.optimizer = torch.optim.AdamW(old.model.parameters(), betas=old.optimizer.defaults["betas"])
+    old.step([tokens()])
+    with closing(Ranks()) as ranks:
+        Bookmark(tmp_path, "0" * 64, ranks, old, batches_of(data)).save(epoch=0, round_=1)
+        Bookmark(tmp_path, "0" * 64, ranks, new, batches_of(data)).restore(epoch=0, round_=1)
+    new.model.load_state_dict(old.model.state_dict())
+    for trainer in trainers:
+        trainer.step([tokens(seed=1)])
+    assert new.optimizer.param_groups[0]["fused"]
+    assert torch.allclose(first_moments(new), first_moments(old), atol=1e-7)
 
 
 def cut_short(file):

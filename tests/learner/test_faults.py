@@ -20,6 +20,7 @@ RUN = {"model": {"source": "tiny"}, "adapter": {"rank": 2, "dropout": 0.1}, "tra
 
 def training_node(cluster, devices):
     node = cluster.found("--data", write_text(cluster.folder / "a.txt"), "--devices", devices, **RUN)
+    node.configure(shard=True)
     start_watched(node).wait_round(1)
     until((Home(node.home).learner_folder / "rank-0.pt").exists, "the first saved state")
     return node

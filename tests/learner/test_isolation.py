@@ -12,8 +12,7 @@ from tests.learner.support import packed_row, tokens
 
 CPU = torch.device("cpu")
 SAMPLE = ["bloom", "gemma3", "jamba", "lfm2", "llama", "mamba", "qwen2_5_vl", "qwen3_5_text", "qwen3_moe"]
-# Qwen2.5-VL takes no boundary from one row of positions.
-LEAKING = {*zoo.RECURRENT, "bloom", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"}
+LEAKING = {*zoo.RECURRENT, "bloom", "qwen3_5", "qwen3_5_moe"}
 pytestmark = pytest.mark.slow
 
 
@@ -34,6 +33,7 @@ def test_packed_examples_give_the_loss_and_gradient_that_they_give_apart(name):
     first_moment = trainer.optimizer.state[trainer.model.get_input_embeddings().weight]["exp_avg"]
     assert torch.allclose(10 * first_moment, stock.get_input_embeddings().weight.grad, atol=1e-4)
     assert trainer.isolation.packs == (name not in LEAKING)
+    assert trainer.warnings == []  # so no fast path gave way
 
 
 def test_unpacked_examples_need_no_more_memory_and_it_is_said_once(caplog):
@@ -43,7 +43,7 @@ def test_unpacked_examples_need_no_more_memory_and_it_is_said_once(caplog):
     rows = [[30], [2] * 16, [9, 3, 20]]
     batch = torch.cat([packed_row([tokens(1, length)[0] for length in row], 32) for row in rows])
     for _ in range(2):
-        parts, _ = trainer.isolation.apart([batch])
+        parts = trainer.isolation.apart([batch])
     assert [tuple(part[:, 0].shape) for part in parts] == [(3, 30), (17, 3)]
     assert caplog.text.count("so they are not packed") == 1
 

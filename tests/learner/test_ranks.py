@@ -9,8 +9,16 @@ import torch
 
 from p2pd.learner.adapters.records import capture, reshard
 from tests.harness import ROOT, environment
-from tests.learner.rank_scenarios import TRAININGS, training, unpacking, whitened_cut
-from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters
+from tests.learner.rank_scenarios import (
+    REPLICATED,
+    SKIPPED,
+    TRAININGS,
+    stepping_down,
+    training,
+    unpacking,
+    whitened_cut,
+)
+from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +47,8 @@ class Group:
 
     def __getitem__(self, scenario):
         """Its result on each rank."""
+        if scenario in SKIPPED:
+            pytest.skip("this PyTorch cannot shard a frozen base")
         found = [results.get(scenario, "An earlier scenario failed.") for results in self._results]
         failures = [each for each in found if isinstance(each, str)]
         assert not failures, "\n".join(failures)
@@ -62,7 +72,7 @@ def test_sharded_training_matches_one_rank(group, tmp_path, name):
     trainable = alone["trainable"]
     frozen = alone["before"].keys() - trainable
     # bfloat16 rounds each rank's gradient before they are added. On CUDA, Muon orthogonalises in it too.
-    rounded = "bf16" in name or (name, group.device.type) == ("muon", "cuda")
+    rounded = "16" in name or (name, group.device.type) == ("muon", "cuda")
     # 2**-7 is a quarter of the spacing of bfloat16 values at these losses. CPUs differ in how they round.
     tolerance = 2**-7 if rounded else 1e-5 if group.device.type == "cpu" else 1e-4
     assert distance(alone["before"], alone["after"], trainable) > 1e-3
@@ -81,6 +91,34 @@ def test_sharded_training_matches_one_rank(group, tmp_path, name):
         assert sum(rank["held"].values()) < 1.1 * sum(alone["held"].values()) / group.size
         for path, value in alone["before"].items():
             assert rank["held"][path] <= -(-len(value) // group.size) * value[0].nbytes
+
+
+@pytest.mark.parametrize("name", REPLICATED)
+def test_replicas_match_one_rank_and_each_other(group, tmp_path, name):
+    alone, ranks = training(name, tmp_path / "base", group.device), group[f"replicated-{name}"]
+    error, moved = (
+        sum((each[path] - alone["after"][path]).abs().sum() for path in alone["trainable"])
+        for each in (ranks[0]["after"], alone["before"])
+    )
+    rounded = name == "fp16" or group.device.type == "cuda"
+    assert error < (0.05 if rounded else 1e-3) * moved
+    for rank in ranks:
+        assert distance(rank["after"], ranks[0]["after"]) == 0
+        assert rank["loss"] == pytest.approx(alone["loss"], abs=2**-7 if rounded else 1e-5)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_gradients_are_reduced_once_a_step_and_the_evaluation_is_split(group, shard):
+    for number, rank in enumerate(group[f"traffic-{shard}"]):
+        of_one_pass, of_three = rank["reductions"]
+        assert 0 < of_one_pass == of_three
+        assert torch.equal(rank["evaluated"], tokens(6)[number :: group.size])
+
+
+def test_one_replica_steps_down_alone_and_the_step_is_the_same(group, tmp_path):
+    ranks, (_, alone) = group["stepping-down"], stepping_down(tmp_path, group.device)
+    assert [rows for rows, _ in ranks] == [4] * (group.size - 1) + [1]
+    assert distance(ranks[0][1], alone) < 1e-4
 
 
 def test_ranks_whiten_whole_matrices_as_one_rank_does(group, tmp_path):

@@ -16,6 +16,7 @@ from p2pd.core.budget import UNITS
 from p2pd.core.home import Home
 from p2pd.learner.builtin.models import base_model, files_in
 from p2pd.learner.builtin.placement import place
+from p2pd.learner.builtin.plan import SHARDS_A_BASE
 from p2pd.store.store import Store
 from tests.harness import PATIENCE_S, ROOT, finish
 from tests.learner import architectures
@@ -81,7 +82,9 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     )
     texts = [write_text(tmp_path / f"{part}.txt", part) for part in range(3)]
     one = start_watched(cluster.found("--data", texts[0], "--devices", devices[0], **run))
-    two = start_watched(cluster.join("--data", texts[1], "--eval-data", texts[2], "--devices", devices[1]))
+    two = cluster.join("--data", texts[1], "--eval-data", texts[2], "--devices", devices[1])
+    two.configure(shard=kind == "awq" and SHARDS_A_BASE)
+    start_watched(two)
 
     last = finish([one, two])
 

@@ -290,6 +290,7 @@ def run_rank(rank, size, device, folder):
         world_size=size,
         timeout=timedelta(seconds=60),
     )
+    updates.STACKING_DEVICES = ()  # a GPU rounds a matrix's products differently in each size of stack
     mesh = init_device_mesh(device, (size,))
     outcomes = {}
     for name, check in SCENARIOS.items():

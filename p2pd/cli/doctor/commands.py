@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from p2pd.cli.common import HomeOption, JsonOption, print_json, say
-from p2pd.cli.doctor import local_checks
+from p2pd.cli.doctor import device_checks, local_checks
 from p2pd.cli.doctor.local_checks import Check
 from p2pd.cli.peer_names import find_peer
 from p2pd.control.client import Client
@@ -55,7 +55,7 @@ def _examine(home: Home) -> Iterator[Check]:
         yield from local_checks.genesis(home, settings, store)
         yield local_checks.disk(home, settings, store)
         yield from local_checks.data(home, settings)
-        yield local_checks.devices(settings)
+        yield from device_checks.examine(home, settings, store)
         links = yield from _daemon(home)
         from p2pd.cli.doctor import network_checks  # imports libp2p
 

@@ -1,4 +1,4 @@
-"""What `p2pd doctor` checks on this machine: permissions, disk, genesis, data and devices."""
+"""What `p2pd doctor` checks on this machine: permissions, disk, genesis and data."""
 
 import os
 import shlex
@@ -112,22 +112,3 @@ def data(home: Home, settings: NodeSettings) -> Iterator[Check]:
             yield Check.of("data", error)
         else:
             yield Check("data", "ok", f"{path} is {size_text(dataset.size_bytes)} of {kinds}.")
-
-
-def devices(settings: NodeSettings) -> Check:
-    if settings.script:
-        return Check("devices", "ok", "They are the script's choice.")
-    if not settings.data:
-        return Check("devices", "ok", "None is needed without a learner.")
-    try:
-        from p2pd.learner.builtin.launch import choose_devices
-
-        chosen = [str(device) for device in choose_devices(settings.devices)]
-    except P2pdError as error:
-        return Check.of("devices", error)
-    except (ImportError, OSError) as error:
-        return Check("devices", "fail", f"PyTorch does not load: {error}.", "Install p2pd again.", "no_torch")
-    if chosen == ["cpu"] and not settings.devices:
-        remedy = 'If there is one, check `nvidia-smi` and that PyTorch has CUDA. Else set devices = ["cpu"].'
-        return Check("devices", "warn", "PyTorch sees no GPU, so the learner uses the CPU.", remedy, "no_gpu")
-    return Check("devices", "ok", f"The learner uses {', '.join(chosen)}.")

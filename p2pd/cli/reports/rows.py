@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HeadReport, LearnerReport, PeerReport, StatusReport, TransferReport
 from p2pd.core.text import duration_text, short, size_text
 
@@ -85,6 +86,20 @@ def held_out_text(status: StatusReport) -> str | None:
     return f"{loss_text(latest)} (best: {loss_text(best)}, round {status.best_round})"
 
 
+def device_text(use: DeviceUse) -> str:
+    parts = [
+        f"{use.device} ({use.name})",
+        use.peak_bytes
+        and use.memory_bytes
+        and f"{size_text(use.peak_bytes)} of {size_text(use.memory_bytes)}",
+        use.rows_per_pass and f"{use.rows_per_pass} row(s) a pass",
+        use.precision,
+        use.gradient_checkpointing and "checkpointing",
+        use.sharded and "sharded",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
 def data_text(learner: LearnerReport) -> str | None:
     if (data := learner.data) is None:
         return None
@@ -115,6 +130,7 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ),
         ("peers", status.peers),
         ("learner", learner_text(status.learner)),
+        *(("device", device_text(each)) for each in status.learner.devices),
         ("data", data_text(status.learner)),
         ("last error", status.learner.last_error),
         ("own work", f"{work.merged:,} merged, {work.open:,} open, {work.lost:,} lost" if work.cut else None),

@@ -9,7 +9,17 @@ import structlog
 import trio
 from pydantic import TypeAdapter
 
-from p2pd.control.learner_messages import Cut, Evaluated, Farewell, Orders, Progress, Reading, Report, Reset
+from p2pd.control.learner_messages import (
+    Cut,
+    Devices,
+    Evaluated,
+    Farewell,
+    Orders,
+    Progress,
+    Reading,
+    Report,
+    Reset,
+)
 from p2pd.control.server import ControlConnection, parse
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.records import MAX_TOTAL, Claim
@@ -43,6 +53,7 @@ class Session:
         self.heard_at = trio.current_time()
         self.progress = deque([Progress(steps=0, work=0)], _RECENT)
         self.reading: Reading | None = None
+        self.devices = Devices(devices=())
         self._cuts_told = 0
         self._step_timer = StepTimer()
         last = self._store.ledger.last_cut()
@@ -125,10 +136,17 @@ class Session:
                         )
                     case Reading() as reading:
                         self.reading = reading
+                    case Devices() as devices:
+                        self._note_devices(devices)
                 self.heard_at = trio.current_time()
         except P2pdError as error:
             return error
         return None
+
+    def _note_devices(self, devices: Devices) -> None:
+        if not self.devices.devices:
+            log.info("learner computes", on=[f"{each.device} ({each.name})" for each in devices.devices])
+        self.devices = devices
 
     async def _publish(self, cut: Cut, order: int) -> None:
         source = self._handover.taken(cut.file)

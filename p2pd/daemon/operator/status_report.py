@@ -104,6 +104,7 @@ class StatusReporter:
                 *(work_warnings.about_own_work(view, work) if view else ()),
                 *work_warnings.about_the_absent(absent, self._name_of),
                 *warnings.about_learning(ledger, session.reading if session else None),
+                *map(printable, session.devices.warnings if session else ()),
                 *self._network.warnings(),
                 *filter(None, [self._settings.warning]),
             ),
@@ -140,6 +141,7 @@ class StatusReporter:
             restarts=supervisor.restarts,
             last_error=self._seat.last_error,
             data=messages.DataReport(**reading.model_dump(exclude={"op", "warnings"})) if reading else None,
+            devices=session.devices.devices if session else (),
         )
 
     def _work(self, view: View | None) -> messages.WorkReport:

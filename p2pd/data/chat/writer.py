@@ -38,7 +38,7 @@ class ChatWriter:
         self._special_tokens = tokenizer.special_tokens_map
         # Such a tokenizer spells out a special token that a message holds, where p2pd would take the token.
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._escaped = list(special) if tokenizer.sanitize_control_tokens else []
+        self._escaped = list(special) if getattr(tokenizer, "sanitize_control_tokens", False) else []
         self._known: dict[str, tuple[ChatTemplate, AnswerFinder]] = {}
 
     def write(self, chat: Mapping[str, Any]) -> WrittenChat:

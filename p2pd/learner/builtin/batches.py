@@ -1,6 +1,7 @@
 """A rank's endless stream of batches: its share of the node's data, from a place that can be resumed."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
@@ -44,9 +45,14 @@ class Batches:
         self._readers = [ShareReader(spool, run, peer_id, *topology()) for spool in spools]
         self._mix = Mix(self._readers, shares, [spool.state.all_blocks for spool in spools])
         self._packer = Packer(self._mix, encoder, encoder.length, self._mix.count)
+        self._thread = ThreadPoolExecutor(1, "prefetch")
+        self._ahead: tuple[Position, Future[list[Tensor]]] | None = None  # and the place before it
 
     @property
     def position(self) -> Position:
+        """Before any step that was read ahead, so that a restart reads that again."""
+        if self._ahead:
+            return self._ahead[0]
         first, *others = (reader.place for reader in self._readers)
         pairs = self._packer.pairs_in_hand
         return Position(
@@ -69,8 +75,22 @@ class Batches:
         self._mix.sizes = [spool.state.all_blocks for spool in self._spools]
         return torch.from_numpy(self._packer.take(rows))
 
+    def take_step(self, rows: int, count: int, *, ahead: bool = False) -> list[Tensor]:
+        """A step's batches. With `ahead`, a thread reads and tokenizes the next step's meanwhile."""
+
+        def read() -> list[Tensor]:
+            return [self.take(rows) for _ in range(count)]
+
+        step = self._ahead[1].result() if self._ahead else read()
+        self._ahead = None
+        if ahead:
+            self._ahead = self.position, self._thread.submit(read)
+        return step
+
     def share(self, swarm: Swarm, ranks: Ranks) -> None:
         """Tell the other ranks and nodes what this one has taken, and hear what they have. Collective."""
+        if self._ahead:
+            wait([self._ahead[1]])
         readers, encoder, mix = self._readers, self._encoder, self._mix
         counts = encoder.skipped, encoder.truncated, encoder.empty
         own = (

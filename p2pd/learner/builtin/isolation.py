@@ -16,7 +16,10 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import UsageError
 from p2pd.data.encoding import IGNORED
-from p2pd.learner.ranks import ranks_of
+from p2pd.learner.builtin.forward import Forward
+from p2pd.learner.fast import attention
+from p2pd.learner.fast.self_check import SelfCheck
+from p2pd.learner.ranks import RankSet
 
 # Past the blocks of 128 tokens that some attention layers compress, with the boundary inside a block.
 _PROBE_TOKENS = 161
@@ -30,20 +33,17 @@ Logits = Callable[[Tensor, Tensor], Tensor]  # of tokens and their positions
 class Isolation:
     """Knows whether a model keeps packed examples apart. Every method is collective."""
 
-    def __init__(self, model: Any, logits: Logits, length: int, device: torch.device) -> None:
-        """`logits` calls `model` as training does."""
-        self._model, self._logits, self._device = model, logits, device
-        self._probe = _Probe(model, logits, min(max(length, 6), _PROBE_TOKENS), device)
-        self._ranks = ranks_of(model)
+    def __init__(self, model: Any, forward: Forward, length: int, check: SelfCheck, ranks: RankSet) -> None:
+        """`ranks` are those that share the model."""
+        self._model, self._forward, self._check, self._ranks = model, forward, check, ranks
+        self._probe = _Probe(model, forward.logits, min(max(length, 6), _PROBE_TOKENS), check.device)
         self._has_told = False
 
     @cached_property
     def packs(self) -> bool:
         """Measured at its first use, since a model has no weights until it has attached."""
-        with (
-            torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
-            torch.enable_grad(),
-        ):
+        device = self._check.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             if not self._ranks.all(not self._probe.sees_ahead()):
                 raise UsageError(
                     "unsupported_model",
@@ -51,24 +51,33 @@ class Isolation:
                     "so it is no causal language model, and its loss would mean nothing.",
                     "Found the run again in a new home, with a decoder-only model.",
                 )
-            return self._ranks.all(not self._probe.sees_the_example_before())
+            if self._keeps_apart():
+                return True
+            if self._ranks.all(not self._forward.attention.is_on):
+                return False
+            self._forward.attention.switch_off()
+            if packs := self._keeps_apart():
+                self._check.give_way(attention.NAME, "this model's examples would see each other in it")
+            return packs
 
-    def apart(self, batches: Sequence[Tensor]) -> tuple[list[Tensor], int]:
-        """The batches as the model may be given them, and how many more than that another rank has.
-
-        None holds more tokens than the batch that it came from.
-        """
+    def apart(self, batches: Sequence[Tensor]) -> list[Tensor]:
+        """The batches as the model may be given them. None holds more tokens than the one it came from."""
         if self.packs:
-            return list(batches), 0
+            return list(batches)
         parts = []
         for batch in batches:
             parts += self._unpacked(batch) if batch.ndim == 3 else [batch]
-        return parts, max(self._ranks.gather(len(parts))) - len(parts)
+        return parts
 
     def keep_pace(self) -> None:
-        """A pass that adds nothing to the gradient. Sharded ranks must make equally many."""
-        tokens = torch.arange(2, device=self._device)[None]
-        torch.autograd.backward(0 * self._logits(tokens, tokens).mean())
+        """A pass that adds nothing to any gradient. Sharded ranks must make equally many."""
+        tokens = torch.arange(2)[None]
+        logits = self._forward.logits(tokens, tokens)
+        if torch.is_grad_enabled():
+            torch.autograd.backward(0 * logits.mean())
+
+    def _keeps_apart(self) -> bool:
+        return self._ranks.all(not self._probe.sees_the_example_before())
 
     def _unpacked(self, batch: Tensor) -> list[Tensor]:
         if not self._has_told:
@@ -148,7 +157,9 @@ class _Probe:
             return output + (nudge * slope).to(output.dtype)
 
         with self._model.get_input_embeddings().register_forward_hook(add_nudge):
-            torch.autograd.backward(self._logits(self._tokens, positions)[:, span].float().square().mean())
+            # The gradient of a mean over all logits would vanish in float16.
+            logits = self._logits(self._tokens, positions)[:, span]
+            torch.autograd.backward(torch.linalg.vector_norm(logits, dtype=torch.float32))
         self._model.zero_grad()
         return None if nudge.grad is None else nudge.grad.abs().flatten()
 

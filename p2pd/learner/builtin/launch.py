@@ -1,12 +1,12 @@
 """From a home to training: make the genesis if that is ours to do, then start one rank per device."""
 
+import logging
 import os
 import select
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -20,14 +20,21 @@ from p2pd.core.home import Home
 from p2pd.core.startup import importing
 from p2pd.learner.builtin.process import LOST_RANK
 from p2pd.learner.builtin.spools import preparing
+from p2pd.learner.gpus.choice import Choice, choose_devices
 from p2pd.learner.link import DaemonLink
+from p2pd.learner.mapping import spilling_to
 
 _VERDICT_S = 5.0
+_CHOICE_FILE = "devices.json"
+
+log = logging.getLogger("p2pd")
 
 
 def run_learner(home: Home) -> None:
     node = home.settings()
-    devices = choose_devices(node.devices) if node.data else []
+    choice = choose_devices(node.devices) if node.data else None
+    for warning in choice.warnings if choice else ():
+        log.warning("%s", warning)
     scratch = home.learner_folder / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -42,7 +49,7 @@ def run_learner(home: Home) -> None:
                     "This run has no [model] table, so the built-in learner has nothing to train.",
                     "Remove `data` from node.toml, and attach your own script.",
                 )
-            if devices:  # before the model, which may take an hour to download
+            if choice:  # before the model, which may take an hour to download
                 stack.enter_context(preparing(home, node, description.run_settings.train.sequence_length))
             if description.genesis is None:
                 with importing():
@@ -50,19 +57,23 @@ def run_learner(home: Home) -> None:
                     from p2pd.learner.builtin.genesis import make_genesis
 
                 check_before_founding(node, description.run_settings)
-                device = (devices or choose_devices(node.devices))[0]
-                make_genesis(
-                    link, description.run_settings, node, scratch / "base", device, description.protocol
-                )
-        if len(devices) == 1:
-            _train(home, devices[0])
-        elif devices:
-            _supervise_ranks(home, len(devices), scratch / "rendezvous")
+                device = (choice or choose_devices(node.devices)).devices[0]
+                with spilling_to(scratch):
+                    make_genesis(
+                        link, description.run_settings, node, scratch / "base", device, description.protocol
+                    )
+                torch.cuda.empty_cache()  # ranks are other processes, and need the room
+        if choice and len(choice.names) == 1:
+            _train(home, choice, 0)
+        elif choice:
+            (scratch / _CHOICE_FILE).write_text(choice.model_dump_json())
+            _supervise_ranks(home, len(choice.names), scratch / "rendezvous")
 
 
 def run_rank(home: Home, rank: int, rendezvous: Path) -> None:
     node = home.settings()
-    devices = choose_devices(node.devices)
+    choice = Choice.model_validate_json(rendezvous.with_name(_CHOICE_FILE).read_bytes())
+    devices = choice.devices
     torch.set_num_threads(node.threads or max(1, torch.get_num_threads() // len(devices)))
     # The ranks share a machine. They meet through a file, and listen on no outward interface.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -76,43 +87,18 @@ def run_rank(home: Home, rank: int, rendezvous: Path) -> None:
         timeout=timedelta(seconds=max(node.step_timeout, 600)),
         device_id=devices[rank] if on_gpu else None,
     )
-    _train(home, devices[rank])
+    _train(home, choice, rank)
     dist.barrier()
 
 
-def _train(home: Home, device: torch.device) -> None:
+def _train(home: Home, choice: Choice, rank: int) -> None:
     with importing():
         from p2pd.learner.builtin.training import train
 
+    device = choice.devices[rank]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    train(home, device)
-
-
-def choose_devices(names: Sequence[str]) -> list[torch.device]:
-    """One device per rank. With no names: every GPU, else the CPU."""
-    gpus = torch.cuda.device_count()
-    if not names:
-        return [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
-    if all(name == "cpu" for name in names):
-        return [torch.device("cpu")] * len(names)
-    if "cpu" in names:
-        raise _bad_devices(f"The devices {', '.join(names)} mix the CPU with GPUs.")
-    indexes = [int(name.partition(":")[2] or 0) for name in names]
-    if absent := [index for index in indexes if index >= gpus]:
-        seen = "1 GPU" if gpus == 1 else f"{gpus or 'no'} GPUs"
-        raise _bad_devices(f"There is no cuda:{absent[0]}: PyTorch {torch.__version__} sees {seen} here.")
-    if len(set(indexes)) < len(indexes):
-        raise _bad_devices(f"The devices {', '.join(names)} name one GPU twice.")
-    return [torch.device("cuda", index) for index in indexes]
-
-
-def _bad_devices(message: str) -> UsageError:
-    return UsageError(
-        "bad_devices",
-        message,
-        "Change `devices` in node.toml, or remove it to use every GPU, or else the CPU.",
-    )
+    train(home, device, choice.warnings)
 
 
 def _supervise_ranks(home: Home, count: int, rendezvous: Path) -> None:

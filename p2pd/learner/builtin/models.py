@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from p2pd.core.errors import UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, building, read_config
+from p2pd.learner.mapping import mapped_tensors
 from p2pd.learner.model_state import named_tensors, ties
 from p2pd.learner.quantized.checkpoint import install_quantized, read_scheme
 
@@ -57,7 +57,7 @@ def base_model(base: BaseFiles, *, whole: bool = True) -> Any:
     """The model without adapters. Its weights are views of the file, so building it costs no memory."""
     settings = json.loads(base["config.json"].read_text("utf-8"))
     model = empty_model(settings)
-    tensors = load_file(base["model.safetensors"]) if "model.safetensors" in base else {}
+    tensors = mapped_tensors(base["model.safetensors"]) if "model.safetensors" in base else {}
     if scheme := read_scheme(settings):
         install_quantized(model, base["model.safetensors"], tensors, scheme)
         mark_quantized(model)

@@ -1,25 +1,13 @@
 """Direct preference optimisation: the loss of pairs of a chosen and a rejected answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from p2pd.data.encoding import IGNORED
 from p2pd.learner.ranks import reshard
-
-
-def answer_log_probs(logits_of: Callable[[Tensor], Tensor], pairs: Tensor) -> Tensor:
-    """Of each whole answer, as `[pairs, 2]`. Each has its own row, padded where it cannot look."""
-    tokens, labels = pairs.flatten(0, 1).unbind(1)
-    counted = labels[:, 1:] != IGNORED
-    # Only the answers' logits are widened, which a long prompt would make the most of the memory.
-    logits = logits_of(tokens)[:, :-1][counted].float()
-    each = torch.zeros(counted.shape, device=logits.device)
-    each[counted] = -nn.functional.cross_entropy(logits, labels[:, 1:][counted], reduction="none")
-    return each.sum(1).view(-1, 2)
 
 
 def margins(policy: Tensor, reference: Tensor) -> Tensor:

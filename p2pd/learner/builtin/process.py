@@ -13,6 +13,7 @@ import threading
 from p2pd.core.errors import P2pdError
 
 LOST_RANK = "rank_lost"
+_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 _LOST_RANK_SIGNS = ("closed by peer", "reset by peer", "broken pipe")
 
 
@@ -30,12 +31,17 @@ def start_parent_watchdog() -> None:
     threading.Thread(target=watch, name="parent watchdog", daemon=True).start()
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return isinstance(error, MemoryError) or any(sign in text for sign in _MEMORY_SIGNS)
+
+
 def expected_failure(error: Exception) -> P2pdError | None:
     """None for a bug."""
     if isinstance(error, P2pdError):
         return error
     text = str(error).lower() if isinstance(error, RuntimeError) else ""
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return P2pdError(
             "out_of_memory",
             "The learner ran out of memory.",

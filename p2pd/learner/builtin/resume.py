@@ -89,22 +89,30 @@ class Bookmark:
         # A crash between two ranks' saves leaves them with the state of different steps.
         if len(set(self._ranks.gather(moment))) > 1 or header is None:
             return
-        if header.epoch == epoch and abs(round_ - header.round) <= MAX_ROUNDS_BEHIND:
-            self._restore_optimizer(header, record)
-
-    def _restore_optimizer(self, header: _Header, record: dict[str, Any]) -> None:
-        optimizer, saved = self._trainer.optimizer, record["optimizer"]
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for index, name in record["sharded"]:
-            saved["state"][index][name] = laid_out_like(saved["state"][index][name], parameters[index])
+        if header.epoch != epoch or abs(round_ - header.round) > MAX_ROUNDS_BEHIND:
+            return
         try:
-            optimizer.load_state_dict(saved)
+            self._restore_optimizer(record)
         except (P2pdError, ValueError) as error:
             log.warning("The optimizer starts afresh, since %s does not fit: %s", self._file, error)
             return
         self._trainer.warm_steps = header.warm_steps
         if self._ranks.leads:
             log.warning("Resumed with the optimizer state of round %d.", header.round)
+
+    def _restore_optimizer(self, record: dict[str, Any]) -> None:
+        optimizer, saved = self._trainer.optimizer, record["optimizer"]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if record["sharded"] and not self._trainer.fit.plan.sharded:
+            raise ValueError("it was saved by sharded ranks")
+        if saved["state"] and isinstance(optimizer, torch.optim.AdamW):
+            if self._trainer.fit.plan.sharded and not record["sharded"]:
+                raise ValueError("it was saved by ranks that were not sharded")
+            for group in saved["param_groups"]:  # release 0.1.0 saved that its optimizer was not
+                group["fused"] = True
+        for index, name in record["sharded"]:
+            saved["state"][index][name] = laid_out_like(saved["state"][index][name], parameters[index])
+        optimizer.load_state_dict(saved)
 
     def _read(self) -> tuple[_Header | None, dict[str, Any]]:
         try:

@@ -1,27 +1,37 @@
 """Reading `model_source`, which only the owner's node does, and only once."""
 
+import copy
+import errno
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.genesis import PROCESSOR_FILES
 from p2pd.core.text import printable
 from p2pd.data.tokenizer import choose_template
+from p2pd.learner import host_memory
 from p2pd.learner.builtin import tiny
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, loads_as_text, read_config
+from p2pd.learner.builtin.download_faults import download_fault
 from p2pd.learner.builtin.models import empty_model
+from p2pd.learner.mapping import mapped_tensors, spilled
+from p2pd.learner.stored_names import StoredNames
+
+_DOWNLOADS_AT_ONCE = 8
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError, SafetensorError, Refusal)
 
 log = logging.getLogger("p2pd")
 
@@ -74,11 +84,7 @@ class ModelSource:
         if self.name == tiny.NAME or "vision_config" not in self._settings():
             return {}
         with self._reading("processor"):
-            found = {
-                name: cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
-                for name in PROCESSOR_FILES
-            }
-        return {name: Path(file) for name, file in found.items() if file}
+            return {name: file for name in PROCESSOR_FILES if (file := self._optional_file(name))}
 
     def dense_model(self, *, text_only: bool = False) -> Any:
         """The whole checkpoint, or with `text_only` the part that `AutoModelForCausalLM` can take."""
@@ -90,14 +96,7 @@ class ModelSource:
         if can_split and text_only:
             loader = AutoModelForCausalLM
         with self._reading("weights"):
-            model, report = loader.from_pretrained(
-                self.name,
-                config=config,
-                dtype="auto",
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
+            model, report = self._load(loader, config)
         if report["missing_keys"] and can_split and not text_only:
             del model  # many fine-tunes keep the configuration, and drop the vision tower
             return self.dense_model(text_only=True)
@@ -117,12 +116,37 @@ class ModelSource:
     def stored_tensors(self) -> dict[str, Tensor]:
         """The tensors of its safetensors files, exactly as they lie there."""
         with self._reading("weights"):
-            index = cached_file(
-                self.name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
-            )
-            shards = json.loads(Path(index).read_bytes())["weight_map"].values() if index else None
-            names = sorted(set(shards or ["model.safetensors"]))
-            return {path: value for name in names for path, value in load_file(self._file(name)).items()}
+            files = self._weight_files() or [self._file("model.safetensors")]
+            return {path: value for file in files for path, value in mapped_tensors(file).items()}
+
+    def _load(self, loader: Any, config: Any) -> tuple[Any, dict[str, Any]]:
+        """Its weights are views of the files, as far as transformers leaves them as they are stored."""
+        options = {"dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
+        if sum(file.stat().st_size for file in self._weight_files()) < host_memory.available_bytes() / 2:
+            loaded = loader.from_pretrained(self.name, config=config, trust_remote_code=False, **options)
+        else:
+            with init_empty_weights(include_buffers=False):
+                empty = loader.from_config(copy.deepcopy(config), trust_remote_code=False)
+            tensors = _fused_on_disk(empty, self.stored_tensors())
+            own = config if type(config) is type(empty.config) else config.get_text_config()
+            loaded = type(empty).from_pretrained(None, config=own, state_dict=tensors, **options)
+        return loaded[0], loaded[1]
+
+    def _weight_files(self) -> list[Path]:
+        """Its safetensors files, downloaded. Empty if its weights are in PyTorch's own format."""
+        if file := self._optional_file("model.safetensors"):
+            return [file]
+        if file := self._optional_file("model.safetensors.index.json"):
+            names = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+                return list(threads.map(self._file, names))
+        if self._optional_file("pytorch_model.bin") or self._optional_file("pytorch_model.bin.index.json"):
+            return []
+        return [self._file("model.safetensors")]  # a hub that fails also looks as if it had none
+
+    def _optional_file(self, name: str) -> Path | None:
+        file = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        return Path(file) if file else None
 
     def _settings(self) -> dict[str, Any]:
         with self._reading("configuration"):
@@ -135,12 +159,15 @@ class ModelSource:
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
+        except Exception as error:
+            if isinstance(error, P2pdError) and not isinstance(error, Refusal):
+                raise
             cause = printable(str(error).strip().partition("\n")[0].rstrip("."), 300)
             message = f"Cannot read the {what} of the model `{self.name}`: {cause}."
-            if _hub_is_unreachable(error):
-                remedy = "Check the network, or name a folder as `model_source` in node.toml."
-                raise P2pdError("hub_unreachable", message, remedy) from None
+            if not Path(self.name).is_absolute() and (fault := download_fault(error, self.name, message)):
+                raise fault from None
+            if not isinstance(error, _UNREADABLE) or getattr(error, "errno", None) == errno.ENOSPC:
+                raise
             raise UsageError(
                 "unknown_model" if what == "configuration" else "bad_model",
                 message,
@@ -157,14 +184,15 @@ def _no_model_in(folder: Path) -> UsageError:
     return UsageError("unknown_model", f"{folder} is no folder with a config.json.", remedy)
 
 
-def _hub_is_unreachable(error: BaseException | None) -> bool:
-    """Whether trying again could help. An answer that refuses the name cannot."""
-    offline = False
-    while error is not None:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        names_nothing = isinstance(error, RepositoryNotFoundError | GatedRepoError | HFValidationError)
-        if status in (401, 403, 404) or names_nothing:
-            return False
-        offline |= status is not None or type(error).__name__ == "LocalEntryNotFoundError"
-        error = error.__cause__
-    return offline
+def _fused_on_disk(model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers would fuse all experts in memory. Here each fused tensor goes to the disk at once."""
+    names, tensors = StoredNames(model), {}
+    parts: dict[str | None, dict[str, Tensor]] = defaultdict(dict)
+    for name, value in stored.items():
+        if names.is_converted(name) and (path := names.live_path(name)):
+            parts[path][name] = value
+        else:
+            tensors[name] = value
+    for group in parts.values():
+        tensors |= {path: spilled(value) for path, value in names.to_live(group, CHANGE_SOURCE).items()}
+    return tensors

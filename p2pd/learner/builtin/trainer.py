@@ -1,34 +1,40 @@
 """One rank's model and optimizer, and a training step on them."""
 
-import inspect
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from p2pd.core.config import NodeSettings
 from p2pd.core.errors import P2pdError
 from p2pd.core.learning import DPO_BETA, TrainSettings
 from p2pd.data.packing import holds_pairs
 from p2pd.learner.alternation import Alternation
+from p2pd.learner.builtin.fitting import Fit
+from p2pd.learner.builtin.footprint import Footprint, size_of
+from p2pd.learner.builtin.forward import Forward
+from p2pd.learner.builtin.hardware import hardware_of
 from p2pd.learner.builtin.isolation import Isolation
-from p2pd.learner.builtin.placement import place, uses_bf16
-from p2pd.learner.builtin.preference import (
-    answer_log_probs,
-    as_its_base,
-    dpo_loss,
-    margins,
-    switch_off_dropout,
-)
-from p2pd.learner.builtin.weighting import weights_of
-from p2pd.learner.ranks import is_sharded, ranks_of
+from p2pd.learner.builtin.placement import DTYPES, Reduction, enable_checkpointing, place
+from p2pd.learner.builtin.preference import as_its_base, dpo_loss, margins, switch_off_dropout
+from p2pd.learner.builtin.process import is_out_of_memory
+from p2pd.learner.builtin.update import LossScale, Outcome, average_gradients
+from p2pd.learner.builtin.weighting import Weighting, joined, split_up
+from p2pd.learner.fast.awq import compile_awq
+from p2pd.learner.fast.lora import fuse_lora
+from p2pd.learner.fast.self_check import SelfCheck
+from p2pd.learner.ranks import Ranks, RankSet, is_sharded, local
 from p2pd.learner.schedule import Schedule
 from p2pd.learner.swarm import Swarm
 
 _MAX_SKIPPED_STEPS = 20
+
+T = TypeVar("T")
 
 log = logging.getLogger("p2pd")
 
@@ -36,72 +42,185 @@ log = logging.getLogger("p2pd")
 class Trainer:
     """Owns a rank's model, optimizer and schedule. Making it and every method are collective."""
 
-    def __init__(self, model: Any, settings: TrainSettings, device: torch.device) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: Any,
+        settings: TrainSettings,
+        device: torch.device,
+        node: NodeSettings | None = None,
+        plan_file: Path | None = None,
+    ) -> None:
+        self.model, self.device = model, device
         self.warm_steps = 0  # since the optimizer's state was empty
         self.skipped = 0  # steps in a row whose gradient was not finite
         self.swarm: Swarm | None = None  # whose progress the rate and the alternation follow
-        self._settings = settings
+        self._settings, self._ranks = settings, Ranks()
         self._schedule = Schedule(settings)
-        self.device = device
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
-        self._bf16 = uses_bf16(settings.precision, device)
-        if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
-            model.activation_checkpointing_enable({"use_reentrant": False})
-        elif settings.gradient_checkpointing:
-            log.warning("This architecture has no `gradient_checkpointing`, so it trains without.")
-        place(model, device, bf16=self._bf16)
+        node = node or NodeSettings()
+        hardware = hardware_of(device, self._ranks, node.memory_limit)
+        self.fit = Fit(Footprint.of(size_of(model), settings, node, hardware), plan_file)
+        plan = self.fit.plan
+        if self._ranks.leads and not self.fit.fits:
+            log.warning("The model may not fit: it needs %s. %s", self.fit.prediction, self.fit.remedy)
+        # Sharded ranks make every pass together. Replicas meet only at the end of a step.
+        self._lockstep = self._ranks if plan.sharded else RankSet([], torch.device("cpu"))
+        self.check = SelfCheck(device, DTYPES[plan.precision])
+        fuse_lora(model, self.check)
+        if device.type == "cuda":  # on a CPU, compiling takes longer than a short run
+            compile_awq(model, self.check)
+        self.forward = Forward(model, self.check)
+        self._checkpoints = self._has_measured = False
+        self._follow_plan()
+        self._place()
+        self._reduction = Reduction(model)
         model.train()
-        self._ranks = ranks_of(model)
-        self.isolation = Isolation(model, self._logits, settings.sequence_length, device)
+        self.isolation = Isolation(model, self.forward, settings.sequence_length, self.check, self._lockstep)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._alternation = Alternation(model) if settings.alternate else None
+        self._scale = LossScale(self.check.dtype)
         self.optimizer = self._new_optimizer()
+        # The fused kernel skips a bad step by itself, so the host need not wait to see it.
+        self.reads_late = device.type == "cuda" and settings.optimizer == "adamw" and not plan.sharded
+        self._latest: Outcome | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What makes this rank slower than it should be."""
+        return self.fit.warnings + self.check.warnings
 
     def step(self, batches: Sequence[Tensor]) -> float | None:
         """One update, as from a single batch of all ranks' `batches`.
 
-        Returns this rank's loss, or None if the update was skipped.
+        Returns this rank's loss, or None if the update was skipped. If it `reads_late`, that is of the step
+        before, since this one is still running.
         """
-        batches, idle_passes = self.isolation.apart(batches)
-        weights = weights_of(batches, self._ranks)
-        total = torch.zeros((), device=self.device)
-        for (loss, _), weight in zip(self._losses(batches), weights, strict=True):
-            (loss * weight).backward()  # type: ignore[no-untyped-call]
-            total += loss.detach() * weight / sum(weights)
-        for _ in range(idle_passes):
-            self.isolation.keep_pace()
-        if self._alternation and self.swarm:
-            self._alternation.hold(self.swarm.round, self.swarm.cuts)
-        norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
-        finite = math.isfinite(norm.full_tensor() if is_sharded(norm) else norm)
-        if finite:
+        weighting = Weighting(batches, self._ranks)
+        loss = self._within_memory(lambda: self._accumulate(batches, weighting))
+        norm = self._finish_gradients()
+        outcome = Outcome(loss, norm, self._scale.value)
+        if self.reads_late:
+            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+            self._update()
+            outcome, self._latest = self._latest or outcome, outcome
+        elif outcome.loss() is not None:
             self._update()
         self.optimizer.zero_grad()
-        self.skipped = 0 if finite else self.skipped + 1
-        if self.skipped >= _MAX_SKIPPED_STEPS:
-            raise P2pdError(
-                "not_finite",
-                f"{self.skipped} steps in a row had a gradient with inf or NaN.",
-                "If it happens again from the tip, the run's learning rate is too high.",
-            )
-        return float(total) if finite else None
+        self._note(outcome)
+        return outcome.loss()
 
     def mean_loss(self, batches: Sequence[Tensor]) -> float:
         return self.held_out_figures(batches)[0]
 
     def held_out_figures(self, batches: Sequence[Tensor]) -> tuple[float, float | None]:
-        """The loss, and in what share of any pairs the chosen answer wins."""
-        batches, _ = self.isolation.apart(batches)  # every rank has the same
+        """The loss, and in what share of any pairs the chosen answer wins. The ranks share out the rows."""
+        rank, size = self._ranks.rank, self._ranks.size
+        own = [row for batch in batches for row in torch.split(batch, 1)][rank::size]
+        weighting = Weighting(own, self._ranks)
+        loss, wins, pairs = self._ranks.sum(*self._within_memory(lambda: self._evaluate(own, weighting)))
+        return loss / size, wins / pairs if pairs else None
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only out here has the error let go of the pass's tensors.
+            self.fit.step_down()
+            self.optimizer.zero_grad()
+            torch.cuda.empty_cache()
+            self._follow_plan()
+
+    def _place(self) -> None:
+        try:
+            place(self.model, self.device, self.check.dtype, sharded=self.fit.plan.sharded)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise self.fit.failure_to_load() from None
+            raise
+
+    def _follow_plan(self) -> None:
+        if self.fit.plan.checkpointing and not self._checkpoints:
+            enable_checkpointing(self.model)
+            self._checkpoints = True
+
+    def _passes(self, batches: Sequence[Tensor]) -> tuple[list[Tensor], int]:
+        """The batches as the plan and the model want them, and how many more passes another rank has."""
+        most_tokens = self.fit.plan.rows * self._settings.sequence_length
+        passes = self.isolation.apart([part for batch in batches for part in split_up(batch, most_tokens)])
+        if not self._has_measured:
+            self.forward.measure_head(self._lockstep)
+            self._has_measured = True
+        return passes, max(self._lockstep.gather(len(passes))) - len(passes)
+
+    def _accumulate(self, batches: Sequence[Tensor], weighting: Weighting) -> Tensor:
+        """Leave this rank's gradients, scaled, and return its mean loss."""
+        has_room = self.fit.plan.rows > self.fit.footprint.wishes.batch_rows
+        passes, idle_passes = self._passes(joined(batches) if has_room else batches)
+        factors = [weighting.of(batch) * self._scale.value for batch in passes]
+        total = torch.zeros((), device=self.device)
+        losses = self._losses(passes, factors)
+        for left in reversed(range(len(passes) + idle_passes)):
+            self._reduction.set(reduces=left == 0 or not self.fit.footprint.reduces_once(self.fit.plan))
+            if left < idle_passes:
+                self.isolation.keep_pace()
+                continue
+            loss, _ = next(losses)
+            torch.autograd.backward(loss)
+            total += loss.detach()
+        return total / sum(factors)
+
+    def _evaluate(self, rows: Sequence[Tensor], weighting: Weighting) -> tuple[float, int, int]:
+        """This rank's part of the loss, the pairs that the chosen answer wins, and all pairs."""
+        passes, idle_passes = self._passes(joined(rows))
         self.model.eval()
-        with torch.no_grad():
-            losses, found = zip(*self._losses(batches), strict=True)
-        self.model.train()
-        weights = weights_of(batches)
-        loss = sum(float(loss) * weight for loss, weight in zip(losses, weights, strict=True))
-        pairs = [margin for margin in found if margin is not None]
-        return loss, float((torch.cat(pairs) > 0).float().mean()) if pairs else None
+        try:
+            with torch.no_grad():
+                found = list(self._losses(passes, [weighting.of(batch) for batch in passes]))
+                for _ in range(idle_passes):
+                    self.isolation.keep_pace()
+        finally:
+            self.model.train()
+        pairs = [margin for _, margin in found if margin is not None]
+        wins = sum(int((margin > 0).sum()) for margin in pairs)
+        return sum(float(loss) for loss, _ in found), wins, sum(map(len, pairs))
+
+    def _losses(
+        self, passes: Sequence[Tensor], factors: Sequence[float]
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each pass's mean loss times its factor, and its margins if it holds pairs."""
+        references = iter(self._references([batch for batch in passes if holds_pairs(batch)]))
+        for batch, factor in zip(passes, factors, strict=True):
+            if holds_pairs(batch):
+                margin = margins(self.forward.answer_log_probs(batch), next(references))
+                yield factor * dpo_loss(margin, self._settings.dpo_beta or DPO_BETA), margin
+            else:
+                yield self.forward.loss(batch, factor), None
+
+    def _references(self, pairs: list[Tensor]) -> list[Tensor]:
+        """The base's log-probabilities of the answers in each batch."""
+        most = max(self._lockstep.gather(len(pairs)))
+        if not most:
+            return []
+        switch_off_dropout(self.model)
+        with as_its_base(self.model):
+            found = [self.forward.answer_log_probs(batch) for batch in pairs]
+            for _ in range(most - len(pairs)):
+                self.isolation.keep_pace()
+        return found
+
+    def _finish_gradients(self) -> Tensor:
+        """Average, unscale and clip them. Returns their norm, which is the same on all ranks."""
+        if self._ranks.size > 1 and not self.fit.plan.sharded:
+            average_gradients(self._trainable, self._ranks)
+        if self._alternation and self.swarm:
+            self._alternation.hold(self.swarm.round, self.swarm.cuts)
+        if self._scale.value != 1:
+            gradients = [local(each.grad) for each in self._trainable if each.grad is not None]
+            torch._foreach_div_(gradients, self._scale.value)
+        norm = torch.nn.utils.clip_grad_norm_(self._trainable, self._settings.max_grad_norm or math.inf)
+        return norm.full_tensor() if is_sharded(norm) else norm
 
     def _update(self) -> None:
         if not self.optimizer.state:
@@ -115,51 +234,31 @@ class Trainer:
             group["lr"] = rate
         self.optimizer.step()
 
-    def _losses(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Each batch's mean loss, and its margins if it holds pairs."""
-        references = iter(self._references([batch for batch in batches if holds_pairs(batch)]))
-        for batch in batches:
-            if holds_pairs(batch):
-                margin = margins(answer_log_probs(self._logits, batch.to(self.device)), next(references))
-                yield dpo_loss(margin, self._settings.dpo_beta or DPO_BETA), margin
-            else:
-                yield self._loss(batch), None
-
-    def _references(self, pairs: list[Tensor]) -> list[Tensor]:
-        """The base's log-probabilities of the answers in each batch."""
-        most = max(self._ranks.gather(len(pairs)))
-        if not most:
-            return []
-        switch_off_dropout(self.model)
-        with as_its_base(self.model):
-            found = [answer_log_probs(self._logits, batch.to(self.device)) for batch in pairs]
-            for _ in range(most - len(pairs)):  # sharded ranks must make equally many passes
-                self._logits(torch.zeros((1, 2), dtype=torch.int64, device=self.device))
-        return found
-
-    def _logits(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            logits: Tensor = self.model(input_ids=tokens, use_cache=False, **self._packed(positions)).logits
-        return logits
-
-    def _loss(self, batch: Tensor) -> Tensor:
-        batch = batch.to(self.device)
-        tokens, labels, positions = batch.unbind(1) if batch.ndim == 3 else (batch, batch, None)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            loss: Tensor = self.model(
-                input_ids=tokens, labels=labels, use_cache=False, **self._packed(positions)
-            ).loss
-        return loss
-
-    def _packed(self, positions: Tensor | None) -> dict[str, Tensor]:
-        """From positions that start anew, attention keeps the examples in a row from seeing each other."""
-        return {"position_ids": positions} if positions is not None and self._takes_positions else {}
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.is_noted:
+            return
+        outcome.is_noted, finite = True, outcome.loss() is not None
+        self._scale.note(outcome.scale, finite=finite)
+        if finite:
+            self.skipped = 0
+            return
+        if self.reads_late:  # it was counted when it began
+            self.warm_steps = max(0, self.warm_steps - 1)
+        self.skipped += outcome.scale == 1  # under a higher scale, that is to blame
+        if self.skipped >= _MAX_SKIPPED_STEPS:
+            remedy = "If it happens again from the tip, the run's learning rate is too high."
+            if self.fit.plan.precision == "fp16":
+                remedy += ' Or this model overflows float16: set `precision = "fp32"` in node.toml.'
+            raise P2pdError(
+                "not_finite", f"{self.skipped} steps in a row had a gradient with inf or NaN.", remedy
+            )
 
     def _new_optimizer(self) -> Optimizer:
-        rate, decay = self._settings.learning_rate, self._settings.weight_decay
+        rate, decay, betas = self._settings.learning_rate, self._settings.weight_decay, self._settings.betas
         if self._settings.optimizer == "muon":
             from p2pd.learner.muon import ShardedMuon
 
             # What it updates is float32 in every precision, so those tensors are the master weights.
-            return ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=self._settings.betas)
-        return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay, betas=self._settings.betas)
+            return ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=betas)
+        # Unfused, it would make a copy of all its second moments at each step.
+        return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay, betas=betas, fused=True)

@@ -1,6 +1,7 @@
-"""The built-in learner's loop. Once attached, it uses only what a user's script may use."""
+"""The built-in learner's loop."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -15,32 +16,37 @@ from p2pd.data.mixing import held_out_sets
 from p2pd.data.packing import holds_pairs, work_in
 from p2pd.data.spool import Spool
 from p2pd.data.tokenizer import load_tokenizer, stop_ids
-from p2pd.learner.attach import attach
+from p2pd.learner import host_memory
+from p2pd.learner.attach import attach_hashed
 from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.data_check import check_data, encoder_for
+from p2pd.learner.builtin.fitting import Fit
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.spools import spool_files
 from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.link import DaemonLink
+from p2pd.learner.model_state import fingerprint
 from p2pd.learner.ranks import Ranks, topology
 
 # One bad gradient may be the batch's fault. More in a row mean that the weights are spoilt, even if finite.
 _SKIPS_BEFORE_RESET = 3
+# With fewer trained values, a cut takes less time than the step that its candidate would wait for.
+_OVERLAP_VALUES = 1 << 27
 
 log = logging.getLogger("p2pd")
 
 
-def train(home: Home, device: torch.device) -> None:
-    """Train until the run is finished. With several ranks, each calls this."""
+def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> None:
+    """Train until the run is finished. With several ranks, each calls this. `status` shows the `warnings`."""
     node = home.settings()
     with DaemonLink(home) as link:
         description = link.describe()
     genesis, settings = description.genesis, description.run_settings.train
     assert genesis is not None and description.base_folder is not None and node.data is not None
     rank, _ = topology()
-    rows, run = node.batch_size or settings.batch_size, description.run_settings
+    run = description.run_settings
     base = files_in(Path(description.base_folder))
     new_encoder = partial(encoder_for, node, run, load_tokenizer(base), stop_ids(base))
     for notice in check_data(node, run, new_encoder()):
@@ -52,18 +58,24 @@ def train(home: Home, device: torch.device) -> None:
     if sets := held_out_sets(node):
         # Neither the node nor its batch size picks them, so equal files give comparable losses.
         sample = held_out_rows(sets, new_encoder(), settings.eval_batches * settings.batch_size)
-        held_out = [batch for part in sample for batch in torch.split(torch.from_numpy(part), rows)]
+        held_out = list(map(torch.from_numpy, sample))
         sample_id = digest("rows", b"".join(part.tobytes() for part in sample))
     if any(map(holds_pairs, held_out)):
         require_reference(run.adapter, "The held-out data")
-    trainer = Trainer(run_model(genesis, base), settings, device)
+    model = run_model(genesis, base)
+    with closing(Ranks()) as ranks:  # by one rank for all, while the base is still a view of its file
+        base_fingerprint = ranks.decide(lambda: fingerprint(model))
+    trainer = Trainer(model, settings, device, node, home.learner_folder / "plan.json")
+    wishes = trainer.fit.footprint.wishes
     torch.manual_seed(int(digest("seed", [description.peer_id, rank])[:15], 16))
 
     with (
-        attach(trainer.model, home.path, trainer.optimizer, patience_s=0) as swarm,
+        attach_hashed(model, base_fingerprint, home.path, trainer.optimizer, patience_s=0) as swarm,
         closing(Ranks()) as ranks,
     ):
         trainer.swarm = swarm
+        if not settings.alternate and ranks.all(_should_overlap(trainer.fit)):
+            swarm.overlap()
         bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches)
         bookmark.restore(swarm.epoch, swarm.round)
         if not ranks.all(batches.resumed):
@@ -78,6 +90,7 @@ def train(home: Home, device: torch.device) -> None:
         has_short_rounds = description.run_settings.rounds.window == "auto"
         while True:
             if head != swarm.head:
+                swarm.record_plan(trainer.fit.plan.as_reported(), [*warnings, *trainer.warnings])
                 if head is not None:
                     bookmark.save(swarm.epoch, swarm.round)
                 if held_out and has_short_rounds and swarm.progress != 1:
@@ -87,7 +100,7 @@ def train(home: Home, device: torch.device) -> None:
                 head = swarm.head
             if swarm.finished:
                 return
-            step = [batches.take(rows) for _ in range(settings.gradient_accumulation)]
+            step = batches.take_step(wishes.batch_rows, wishes.batches, ahead=device.type == "cuda")
             if any(map(holds_pairs, step)):
                 require_reference(run.adapter, "The data")
             if (loss := trainer.step(step)) is not None:
@@ -95,3 +108,10 @@ def train(home: Home, device: torch.device) -> None:
                 swarm.step(work=sum(map(work_in, step)), loss=loss)
             elif trainer.skipped == _SKIPS_BEFORE_RESET:
                 swarm.reset()
+
+
+def _should_overlap(fit: Fit) -> bool:
+    """It takes one more copy of the trained tensors in the host's memory, for each rank."""
+    hardware, values = fit.footprint.hardware, fit.footprint.size.trained_values
+    has_room = host_memory.available_bytes() > 2 * 4 * values * hardware.count
+    return hardware.kind == "cuda" and not fit.plan.sharded and values >= _OVERLAP_VALUES and has_room

@@ -98,19 +98,20 @@ class ShardedMuon(torch.optim.Optimizer):
             self._step_muon([weight for weight in self._muon if weight.gradients], muon)
             for weight in self._adamw:
                 if weight.gradients:
-                    self._descend(weight, updates.adamw_update(*self._advance(weight), adamw), adamw)
+                    self._descend([weight], [updates.adamw_update(*self._advance(weight), adamw)], adamw)
         return loss
 
     def _step_muon(self, weights: list[Weight], settings: updates.Settings) -> None:
-        for owners in shards.batches([weight.split for weight in weights]):
+        sizes = [weight.parameter.numel() for weight in weights]
+        for owners in shards.batches([weight.split for weight in weights], sizes):
             batch = [weights[index] for index in owners]
-            directions = [updates.nesterov(*self._advance(weight), settings) for weight in batch]
+            states, gradients = zip(*map(self._advance, batch), strict=True)
+            directions = updates.nesterov(states, gradients, settings)
             if splits := [weight.split for weight in batch if weight.split]:
-                results = shards.map_whole(updates.muon_update, directions, splits, list(owners.values()))
+                results = shards.map_whole(updates.muon_updates, directions, splits, list(owners.values()))
             else:
-                results = [updates.muon_update(direction) for direction in directions]
-            for weight, update in zip(batch, results, strict=True):
-                self._descend(weight, update, settings)
+                results = updates.muon_updates(directions)
+            self._descend(batch, results, settings)
 
     def _advance(self, weight: Weight) -> tuple[updates.State, Tensor]:
         """Count a step for `weight`. Returns its state, and its gradient summed over its leaves."""
@@ -125,8 +126,9 @@ class ShardedMuon(torch.optim.Optimizer):
         first, *others = (local(gradient).to(dtype) for gradient in weight.gradients)
         return state, sum(others, first)
 
-    def _descend(self, weight: Weight, update: Tensor, settings: updates.Settings) -> None:
-        updates.descend(local(weight.parameter), self.state[weight.parameter], update, settings)
+    def _descend(self, weights: list[Weight], moves: list[Tensor], settings: updates.Settings) -> None:
+        values = [local(weight.parameter) for weight in weights]
+        updates.descend(values, [self.state[weight.parameter] for weight in weights], moves, settings)
 
     def _state_names(self, weight: Weight) -> list[str]:
         """The tensors kept for a weight, each of its shard's shape."""

@@ -68,34 +68,35 @@ def split_of(name: str, tensor: Tensor, mesh: DeviceMesh | None) -> Split | None
     return split
 
 
-def batches(splits: Sequence[Split | None]) -> Iterator[dict[int, int]]:
+def batches(splits: Sequence[Split | None], sizes: Sequence[int]) -> Iterator[dict[int, int]]:
     """Share out matrices: each batch maps an index in `splits` to the rank that will hold it whole.
 
-    A batch has one process group, or is a single unsharded matrix. Every rank computes the same plan.
+    A batch has one process group, or has unsharded matrices only. Every rank computes the same plan.
     """
-    by_group: dict[dist.ProcessGroup, list[tuple[int, int]]] = {}
-    for index, split in enumerate(splits):
-        if split is None:
-            yield {index: 0}
-        else:
-            by_group.setdefault(split.group, []).append((index, math.prod(split.shape)))
+    by_group: dict[dist.ProcessGroup | None, list[tuple[int, int]]] = {}
+    for index, (split, size) in enumerate(zip(splits, sizes, strict=True)):
+        by_group.setdefault(split.group if split else None, []).append((index, size))
     for group, matrices in by_group.items():
         owners: dict[int, int] = {}
-        loads = [0] * group.size()
+        ranks = group.size() if group else 1
+        loads = [0] * ranks
         # Largest first, so that the ranks of a batch finish at about the same time.
         for index, size in sorted(matrices, key=lambda matrix: -matrix[1]):
             if min(loads) and min(loads) + size > BATCH_VALUES:
                 yield owners
-                owners, loads = {}, [0] * group.size()
+                owners, loads = {}, [0] * ranks
             owners[index] = loads.index(min(loads))
             loads[owners[index]] += size
         yield owners
 
 
 def map_whole(
-    function: Callable[[Tensor], Tensor], shards: list[Tensor], splits: list[Split], owners: list[int]
+    function: Callable[[list[Tensor]], list[Tensor]],
+    shards: list[Tensor],
+    splits: list[Split],
+    owners: list[int],
 ) -> list[Tensor]:
-    """This rank's shard of `function(matrix)` for each matrix, in two collectives.
+    """This rank's shard of what `function` makes of each matrix, in two collectives.
 
     A matrix is gathered on its owner alone. Gathering it everywhere would repeat the work on each rank.
     """
@@ -113,11 +114,14 @@ def map_whole(
         empty,
         group,
     )
+    wholes = [
+        torch.cat([pieces[position] for pieces in arrived], splits[index].dim).to(shards[index].dtype)
+        for position, index in enumerate(owned_by[group.rank()])
+    ]
     answers: list[list[Tensor]] = [[] for _ in ranks]
-    for position, (index, split) in enumerate(zip(owned_by[group.rank()], mine, strict=True)):
-        whole = torch.cat([pieces[position] for pieces in arrived], split.dim).to(shards[index].dtype)
+    for result, split in zip(function(wholes), mine, strict=True):
         lengths = [split.shard_shape(rank)[split.dim] for rank in ranks]
-        for rank, piece in enumerate(function(whole).split_with_sizes(lengths, split.dim)):
+        for rank, piece in enumerate(result.split_with_sizes(lengths, split.dim)):
             answers[rank].append(piece)
     returned = _exchange(
         answers, [[tuple(shards[index].shape) for index in indices] for indices in owned_by], empty, group

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.text import printable
+from p2pd.learner.mapping import spilled
 from p2pd.learner.model_state import is_conv1d
 from p2pd.learner.quantized.awq import AwqLinear
 from p2pd.learner.quantized.linear import QuantizedLinear
@@ -203,9 +204,9 @@ def quantize_nf4(
             continue
         weight = layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
         packed, state = quantize_4bit(weight.contiguous().to(device), blocksize=64, quant_type="nf4")
-        tensors[f"{path}.weight"] = packed.cpu()
+        tensors[f"{path}.weight"] = spilled(packed)
         for name, value in state.as_dict(packed=True).items():
-            tensors[f"{path}.weight.{name}"] = value.to("cpu", copy=True)
+            tensors[f"{path}.weight.{name}"] = spilled(value)
     if len(skipped) == len(linear_shapes(model)):
         raise UsageError(
             "unsupported_quantization",

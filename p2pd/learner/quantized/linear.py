@@ -1,6 +1,7 @@
 """What the 4-bit layers share: frozen components, and a product that keeps no dense weight."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,22 +26,23 @@ class QuantizedLinear(nn.Linear, ABC):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The packed values. PEFT finds the layer's device through this."""
-        return self._components()[0]
+        return self.components()[0]
 
     def dense(self) -> Tensor:
         """The `[out, in]` weight, in the dtype that it was quantised from."""
-        return self.dequantize(*self._components())
+        return self.dequantize(self.components())
 
     @abstractmethod
-    def dequantize(self, *components: Tensor) -> Tensor: ...
+    def dequantize(self, components: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        """The `[out, in]` weight in `dtype`, or else in the one that it was quantised from."""
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
-        output: Tensor = _Product.apply(input, self, *self._components())  # type: ignore[no-untyped-call]
+        output: Tensor = _Product.apply(input, self, *self.components())  # type: ignore[no-untyped-call]
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
-    def _components(self) -> list[Tensor]:
+    def components(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._component_names]
 
 
@@ -51,10 +53,10 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, layer: QuantizedLinear, *components: Tensor) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(*components)
-        return nn.functional.linear(input, layer.dequantize(*components).to(input.dtype))
+        return nn.functional.linear(input, layer.dequantize(components, input.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         components = ctx.saved_tensors
-        weight = ctx.layer.dequantize(*components).to(gradient.dtype)
+        weight = ctx.layer.dequantize(components, gradient.dtype)
         return gradient @ weight, None, *(None for _ in components)

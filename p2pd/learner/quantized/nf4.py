@@ -1,5 +1,6 @@
 """bitsandbytes' NF4, held so that it shards. Its own kernels do the arithmetic, on CUDA and on the CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Nf4Linear(QuantizedLinear):
         self._block_size, self._dtype = state.blocksize, state.dtype
         self._nested_block_size = state.state2.blocksize if state.nested else None
 
-    def dequantize(self, *components: Tensor) -> Tensor:
+    def dequantize(self, components: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self._dtype
         packed, code, absmax, *nested = components
         inner = offset = None
         if nested:
@@ -45,9 +47,10 @@ class Nf4Linear(QuantizedLinear):
             code=code.view(torch.float32),
             blocksize=self._block_size,
             quant_type="nf4",
-            dtype=self._dtype,
+            # Straight into 16 bits. Float32 gets the values that stock bitsandbytes gives it.
+            dtype=self._dtype if dtype == torch.float32 else dtype,
             offset=offset,
             state2=inner,
         )
         weight: Tensor = dequantize_4bit(packed.view(-1, 1), state)
-        return weight.reshape(self.out_features, self.in_features)
+        return weight.reshape(self.out_features, self.in_features).to(dtype)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from p2pd.core.text import printable, size_text
+from p2pd.learner.mapping import spilled
 from p2pd.learner.quantized.checkpoint import FETCH_AGAIN, Scheme, dequantized, linear_shapes
 from p2pd.learner.stored_names import StoredNames
 
@@ -30,7 +31,7 @@ def under_live_names(model: Any, stored: Mapping[str, Tensor], scheme: Scheme) -
         if path is None or (target in linear and not names.is_converted(weight)):
             packed |= {target + end: value for end, value in parts.items()}
         else:
-            dense[weight] = dequantized(layer, parts, scheme)
+            dense[weight] = spilled(dequantized(layer, parts, scheme))
             unpacked.append(weight)
     if unpacked:
         log.warning(

@@ -1,0 +1,1 @@
+"""The learner's memory and speed, beside stock transformers with PEFT and bitsandbytes."""
