@@ -1,13 +1,14 @@
 #!/bin/sh
 # Installs or upgrades p2pd as a service, from this checkout. Running it again changes nothing.
-#   install.sh [--root DIR]            --root stages everything under DIR, and touches nothing else
-#   install.sh --remove [--root DIR]   keeps the homes, the model cache and the user
+#   install.sh [--root DIR]              --root stages everything under DIR, and touches nothing else
+#   install.sh --rollback [--root DIR]   goes back to the release that was installed before
+#   install.sh --remove [--root DIR]     keeps the homes, the model cache and the user
 # Set PYTHON to choose the interpreter.
 set -eu
 umask 022
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-root="" remove=""
+root="" remove="" rollback=""
 
 fail() {
     echo "error: $*" >&2
@@ -17,11 +18,12 @@ fail() {
 while [ $# -gt 0 ]; do
     case $1 in
     --remove) remove=yes ;;
+    --rollback) rollback=yes ;;
     --root)
         [ -n "${2:-}" ] || fail "--root needs a folder."
         root=$(realpath -m "$2") && shift
         ;;
-    -h | --help) sed -n '2,5s/^# //p' "$0" && exit 0 ;;
+    -h | --help) sed -n '2,6s/^# //p' "$0" && exit 0 ;;
     *) fail "Unknown option $1. See $0 --help." ;;
     esac
     shift
@@ -29,7 +31,8 @@ done
 [ -n "$root" ] || [ "$(id -u)" = 0 ] || fail "This needs root. Run it with sudo."
 command -v systemd-sysusers >/dev/null || fail "This needs systemd. Without it, use \`make install\` and \`p2pd run\`."
 
-venv=$root/opt/p2pd
+current=$root/opt/p2pd
+releases=$root/opt/p2pd-releases
 units=$root/etc/systemd/system
 link=$root/usr/local/bin/p2pd
 
@@ -39,7 +42,7 @@ service() {
 
 if [ -n "$remove" ]; then
     service stop 'p2pd.service*' 'p2pd@*.service'
-    rm -rf "$venv"
+    rm -rf "$current" "$releases"
     rm -f "$link" "$units/p2pd.service" "$units/p2pd@.service" "$root/etc/sysusers.d/p2pd.conf" \
         "$units"/*.wants/p2pd.service "$units"/*.wants/p2pd@*.service
     service daemon-reload
@@ -47,36 +50,77 @@ if [ -n "$remove" ]; then
     exit 0
 fi
 
+# One rename moves the service from one release to another.
+activate() {
+    [ ! -L "$current" ] || ln -sfn "$(basename "$(readlink "$current")")" "$releases/previous"
+    ln -sfn "p2pd-releases/$1" "$current.new"
+    mv -T "$current.new" "$current"
+    install -m 644 "$releases/$1/p2pd.service" "$releases/$1/p2pd@.service" "$units"
+    service daemon-reload
+    service try-restart 'p2pd.service*' 'p2pd@*.service'
+}
+
+if [ -n "$rollback" ]; then
+    [ -d "$releases/previous" ] || fail "There is no earlier release to go back to."
+    activate "$(readlink "$releases/previous")"
+    echo "Went back to the release before. The same command goes forward again."
+    exit 0
+fi
+
 # The system's Python comes first, since the service cannot run one from a private home folder.
-python=$(PYTHON="${PYTHON:-} /usr/bin/python3" "$checkout/scripts/prerequisites.sh" build)
+python=$(PREFERRED_PYTHON=/usr/bin/python3 "$checkout/scripts/prerequisites.sh" build)
 case $("$python" -c 'import sys; print(sys.base_prefix)') in
-/root/* | /home/*) [ -n "$root" ] || fail "The service could not read $python. Set PYTHON to a system-wide 3.11+." ;;
+/root/* | /home/*) [ -n "$root" ] || fail "The service could not read $python. Set PYTHON to a system-wide one." ;;
 esac
 
 # pip builds in the source folder, and root must leave nothing in somebody's checkout.
 copy=$(mktemp -d)
-trap 'rm -rf "$copy"' EXIT
+unfinished=""
+trap 'rm -rf "$copy" ${unfinished:+"$unfinished"}' EXIT
 (cd "$checkout" && tar -c --exclude=__pycache__ --exclude='*.so' p2pd pyproject.toml setup.py README.md LICENSE) | tar -x -C "$copy"
-contents=$(cd "$copy" && find . -type f | sort | xargs cat "$checkout/requirements.lock" "$checkout"/deploy/*.service | sha256sum)
+torch=$("$python" "$checkout/scripts/environment.py" --build)
+name=$(cd "$copy" && {
+    echo "$torch"
+    find . -type f | sort | xargs cat "$checkout/requirements.lock" "$checkout"/deploy/*.service
+} | sha256sum | cut -c1-16)
 
-mkdir -p "$units" "$root/etc/sysusers.d" "$(dirname "$link")" "$root/var/lib"
-printf 'u p2pd - "p2pd training node" /var/lib/p2pd\n' >"$root/etc/sysusers.d/p2pd.conf"
+mkdir -p "$units" "$releases" "$root/etc/sysusers.d" "$(dirname "$link")" "$root/var/lib"
+{
+    printf 'u p2pd - "p2pd training node" /var/lib/p2pd\n'
+    for group in render video; do # some systems let only these open a GPU
+        if grep -qs "^$group:" "$root/etc/group"; then echo "m p2pd $group"; fi
+    done
+} >"$root/etc/sysusers.d/p2pd.conf"
 if [ "$(id -u)" = 0 ]; then
     systemd-sysusers --root="${root:-/}" "$root/etc/sysusers.d/p2pd.conf"
     owner=$( (cat "$root/etc/passwd" && getent passwd p2pd) | awk -F: '$1 == "p2pd" { print $3 ":" $4; exit }')
     [ -d "$root/var/lib/p2pd" ] || install -d -m 750 -o "${owner%:*}" -g "${owner#*:}" "$root/var/lib/p2pd"
 fi
-install -m 644 "$checkout/deploy/p2pd.service" "$checkout/deploy/p2pd@.service" "$units"
 ln -sfn /opt/p2pd/bin/p2pd "$link"
 
-if [ "$(cat "$venv/installed" 2>/dev/null)" = "$contents" ]; then
+if [ "$(readlink "$current")" = "p2pd-releases/$name" ]; then
+    install -m 644 "$current/p2pd.service" "$current/p2pd@.service" "$units"
     echo "p2pd is up to date."
     exit 0
 fi
-echo "Installing p2pd and PyTorch into $venv. This takes a few minutes."
-"$python" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check -c "$checkout/requirements.lock" "$copy"
-echo "$contents" >"$venv/installed"
-service daemon-reload
-service try-restart 'p2pd.service*' 'p2pd@*.service'
+if [ ! -f "$releases/$name/p2pd.service" ]; then
+    echo "Installing p2pd and PyTorch into $releases/$name. This takes a few minutes."
+    unfinished=$releases/$name
+    rm -rf "$unfinished"
+    "$python" "$checkout/scripts/environment.py" --own "$unfinished" "$copy" || fail "Nothing was upgraded."
+    cp "$checkout/deploy/p2pd@.service" "$checkout/deploy/p2pd.service" "$unfinished"
+    unfinished=""
+fi
+if [ -d "$current" ] && [ ! -L "$current" ]; then # release 0.1.0 was installed in place, and still runs as /opt/p2pd
+    cp "$units/p2pd.service" "$units/p2pd@.service" "$current"
+    mv -T "$current" "$releases/first"
+    ln -s p2pd-releases/first "$current"
+fi
+activate "$name"
+for release in "$releases"/*; do
+    case $(basename "$release") in
+    "$name" | previous | "$(readlink "$releases/previous")") ;;
+    *) rm -rf "$release" ;;
+    esac
+done
 echo "Installed. Next: \`sudo p2pd join TOKEN --data PATH\` (or \`init\`), then \`sudo systemctl enable --now p2pd\`."

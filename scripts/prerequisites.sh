@@ -1,12 +1,17 @@
 #!/bin/sh
 # Checks for what pip cannot install. Installs it when that needs no password, or else prints the command.
-#   prerequisites.sh build   Python 3.11+, a C compiler and headers; prints the Python to use
+#   prerequisites.sh build   Python 3.11 to 3.13, a C compiler and headers; prints the Python to use
 #   prerequisites.sh test    the tools of the network namespace tests
 set -eu
 
+# libp2p needs a release of coincurve that cannot be installed on Python 3.14.
+works() {
+    "$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null
+}
+
 find_python() {
-    for candidate in ${PYTHON:-} python3 python3.13 python3.12 python3.11; do
-        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    for candidate in ${PYTHON:-} ${PREFERRED_PYTHON:-} python3 python3.13 python3.12 python3.11; do
+        if works "$candidate"; then
             command -v "$candidate"
             return
         fi
@@ -22,9 +27,14 @@ lacks() { # what it is, then its Debian and Fedora packages
 }
 
 check_build() {
+    if [ -n "${PYTHON:-}" ] && ! works "$PYTHON"; then
+        found=$("$PYTHON" --version 2>/dev/null) || found="no Python"
+        echo "error: $PYTHON is $found, and p2pd needs 3.11, 3.12 or 3.13. Set PYTHON to one of those." >&2
+        exit 1
+    fi
     python=$(find_python)
     if [ -z "$python" ]; then
-        lacks "Python 3.11 or newer" "python3.11 python3.11-venv python3.11-dev" "python3.11 python3.11-devel"
+        lacks "Python 3.11, 3.12 or 3.13" "python3.11 python3.11-venv python3.11-dev" "python3.11 python3.11-devel"
     else
         name=$("$python" -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
         include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')

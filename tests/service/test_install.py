@@ -16,9 +16,9 @@ pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="nee
 UNITS = ("p2pd.service", "p2pd@.service")
 
 
-def run(*command, **options):
+def run(*command, code=0, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == code, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
@@ -39,17 +39,27 @@ def test_install_again_upgrade_and_remove(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     borrowing = env | {"PYTHONPATH": sysconfig.get_path("purelib")}
 
-    def install(*options):
+    def install(*options, code=0):
         script = checkout / "deploy/install.sh"
-        return run(script, "--root", root, *options, env=env | {"PIP_NO_DEPS": "1", "PYTHON": sys.executable})
+        return run(
+            script,
+            "--root",
+            root,
+            *options,
+            code=code,
+            env=env | {"PIP_NO_DEPS": "1", "PYTHON": sys.executable},
+        )
 
     def version():
         return run(root / "opt/p2pd/bin/p2pd", "--version", env=borrowing, cwd=tmp_path)
 
+    (root / "etc").mkdir(parents=True)
+    (root / "etc/group").write_text("video:x:44:\n")
     before = set(checkout.rglob("*"))
     assert "Installed" in install()
     assert set(checkout.rglob("*")) == before
     assert "up to date" in install()
+    assert (root / "etc/sysusers.d/p2pd.conf").read_text().endswith("\nm p2pd video\n")
     for unit in UNITS:
         text = (root / "etc/systemd/system" / unit).read_text().replace("=/opt/", f"={root}/opt/")
         (tmp_path / unit).write_text(text)
@@ -60,7 +70,18 @@ def test_install_again_upgrade_and_remove(tmp_path):
     data.touch()
     source = checkout / "p2pd/__init__.py"
     source.write_text(re.sub(r'__version__ = ".*"', '__version__ = "99.0.0"', source.read_text()))
+    first = version()
+    (checkout / "setup.py").rename(tmp_path / "setup.py")
+    (checkout / "setup.py").write_text("raise SystemExit('no compiler')")
+    assert "Nothing was upgraded" in install(code=2)
+    assert (version(), len(list((root / "opt/p2pd-releases").iterdir()))) == (first, 1)
+    assert "no earlier release" in install("--rollback", code=2)
+    (tmp_path / "setup.py").replace(checkout / "setup.py")
     install()
+    assert version() == "p2pd 99.0.0\n"
+    install("--rollback")
+    assert version() == first
+    assert "Installing" not in install()
     assert version() == "p2pd 99.0.0\n"
 
     install("--remove")
