@@ -14,7 +14,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 # A smaller pass leaves a GPU idle for longer than computing the activations twice takes.
 _BUSY_TOKENS = 1024
 # Before that, FSDP2 takes no packed weights, and in its first releases no frozen ones beside float32.
-SHARDS_A_BASE = torch.__version__ >= (2, 12)
+SHARDS_A_BASE = torch.__version__ >= "2.12"  # it compares as a version
 UPGRADE_TO_SHARD = "install PyTorch 2.12 or newer, which can shard a frozen base"
 
 

@@ -26,7 +26,6 @@ from p2pd.learner.builtin.process import is_out_of_memory
 from p2pd.learner.builtin.update import LossScale, Outcome, average_gradients
 from p2pd.learner.builtin.weighting import Weighting, joined, split_up
 from p2pd.learner.fast.awq import compile_awq
-from p2pd.learner.fast.lora import fuse_lora
 from p2pd.learner.fast.self_check import SelfCheck
 from p2pd.learner.ranks import Ranks, RankSet, is_sharded, local
 from p2pd.learner.schedule import Schedule
@@ -65,7 +64,10 @@ class Trainer:
         # Sharded ranks make every pass together. Replicas meet only at the end of a step.
         self._lockstep = self._ranks if plan.sharded else RankSet([], torch.device("cpu"))
         self.check = SelfCheck(device, DTYPES[plan.precision])
-        fuse_lora(model, self.check)
+        if hasattr(model, "peft_config"):
+            from p2pd.learner.fast.lora import fuse_lora  # PEFT is slow to import
+
+            fuse_lora(model, self.check)
         if device.type == "cuda":  # on a CPU, compiling takes longer than a short run
             compile_awq(model, self.check)
         self.forward = Forward(model, self.check)

@@ -64,4 +64,11 @@ def watch(home: Path) -> None:
 
 
 if "p2pd.learner" in sys.orig_argv:
-    watch(Path(os.environ["WATCHED_HOME"]))
+    from p2pd.learner import libraries
+
+    def tame_and_watch(tame=libraries.tame_libraries):
+        """The trainer imports transformers, which must not come before the learner has tamed it."""
+        tame()
+        watch(Path(os.environ["WATCHED_HOME"]))
+
+    libraries.tame_libraries = tame_and_watch
