@@ -6,6 +6,7 @@ from collections import deque
 from itertools import combinations, count, pairwise
 
 from p2pd.core.records import Head
+from p2pd.rounds.tree import MAX_REPLAY
 from tests.simulation import records
 from tests.simulation.host import Host
 from tests.simulation.network import Network
@@ -70,8 +71,6 @@ class World:
     def until_round(self, round_, hosts=None):
         hosts = hosts or [host for host in self.hosts if host.awake]
         within_s = self.patience_s() * (1 + round_ / 5)
-        if self.manifest.settings.rounds.window == "auto":  # a round is ten steps, however long they are
-            within_s += round_ * 12 * max(host.step_s for host in self.hosts)
         self.until(lambda: all(h.tip and h.tip.round >= round_ for h in hosts), f"round {round_}", within_s)
 
     def until_agreed(self, hosts=None, within_s=None):
@@ -81,8 +80,9 @@ class World:
         )
 
     def patience_s(self):
-        """Long enough for a few transfers to time out, and for every rank to have its turn."""
-        slowest_s = max(4 * host.step_s + 30 * (host.up_s + host.down_s) for host in self.hosts)
+        """Long enough for the longest replay over a thin link, and for every rank to have its turn."""
+        steps = 30 if self.manifest.settings.rounds.window == "auto" else 4  # such a round is ten steps
+        slowest_s = max(steps * host.step_s + MAX_REPLAY * (host.up_s + host.down_s) for host in self.hosts)
         turns_s = len(self.hosts) * max(1.0, self.window_s / 4)
         return 60 + 15 * self.window_s + turns_s + len(self.hosts) * slowest_s
 
