@@ -18,12 +18,12 @@ sys.path.insert(0, str(ROOT))
 sys.dont_write_bytecode = True  # root must leave nothing in somebody's checkout
 
 from p2pd.learner.gpus.builds import BUILDS, Build, build_for  # noqa: E402
-from p2pd.learner.gpus.machine import Machine, survey  # noqa: E402
+from p2pd.learner.gpus.machine import GpuHost, survey  # noqa: E402
 
 _KERNEL = "import torch; assert float((torch.ones(8, 8).cuda() @ torch.ones(8, 8).cuda()).sum()) == 512"
 
 
-def borrowable(venv: Path, machine: Machine) -> dict[str, metadata.Distribution]:
+def borrowable(venv: Path, machine: GpuHost) -> dict[str, metadata.Distribution]:
     """What the Python that runs this has outside `venv`, and p2pd can use."""
     found = {}
     for name in ("torch", "transformers"):
@@ -38,7 +38,7 @@ def borrowable(venv: Path, machine: Machine) -> dict[str, metadata.Distribution]
     return found
 
 
-def _problem_with(name: str, version: str, machine: Machine) -> str | None:
+def _problem_with(name: str, version: str, machine: GpuHost) -> str | None:
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (bounds,) = (each for each in required if re.match(rf"{name}[<>]", each))
     for sign, bound in re.findall(r"(>=|<)([0-9.]+)", bounds):
@@ -50,7 +50,7 @@ def _problem_with(name: str, version: str, machine: Machine) -> str | None:
     return None
 
 
-def suitable_build(machine: Machine) -> Build:
+def suitable_build(machine: GpuHost) -> Build:
     if build := build_for(machine):
         return build
     problem = f"No PyTorch that p2pd works with suits driver {machine.driver} and these cards."

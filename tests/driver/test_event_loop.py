@@ -11,10 +11,10 @@ import trio
 
 from p2pd.core.holds import Hold
 from p2pd.core.home import Home
-from p2pd.core.records import SignedHead
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.runtime import Runtime
+from p2pd.store import ledger
 from p2pd.store.ledger import Run
 from p2pd.store.store import Store
 from tests.simulation import records
@@ -52,7 +52,7 @@ async def test_without_hard_links_a_head_is_copied_once_and_in_a_thread(store, t
 
     monkeypatch.setattr(os, "link", no_links)
     copies = note_threads(monkeypatch, shutil, "copyfile")
-    handover = Handover(tmp_path / "handover", store.artifacts, SimpleNamespace(folder=None))
+    handover = Handover(tmp_path / "handover", store.artifacts, SimpleNamespace(subfolder=lambda *_: None))
     head = FIRST.head.replace(weights=put(store, b"weights").ref)
 
     for _ in range(3):
@@ -64,7 +64,7 @@ async def test_pruning_decodes_heads_only_in_a_thread(store, pruner, monkeypatch
     *ancestors, tip = branch(FIRST, OTHER, 60)
     store.ledger.adopt(tip, (FIRST, *ancestors))
     litter = put(store, b"litter")
-    decodes = note_threads(monkeypatch, SignedHead, "decode")
+    decodes = note_threads(monkeypatch, ledger, "_decode_head")
 
     await pruner.prune()
     assert len(decodes) >= 60 and threading.current_thread() not in decodes

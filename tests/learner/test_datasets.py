@@ -16,7 +16,7 @@ from p2pd.data.spool import Spool, spooling
 from p2pd.learner.builtin.batches import Batches, Position
 from p2pd.learner.builtin.tiny import tiny_tokenizer
 from tests.data.chats import assistant, call, template, user, write_lines
-from tests.harness import finish
+from tests.swarm.ordeals import end_soon
 
 
 def node_with(**table):
@@ -119,8 +119,8 @@ def test_a_node_learns_preferences_beside_chats_and_says_what_it_leaves_out(clus
     data = "--data", folder / "pairs.jsonl", "--data", folder / "chats.jsonl", "--share", 2, "--share", 1
     run = {
         "model": {"source": "tiny", "chat_template": "own.jinja"},
-        "train": {"sequence_length": 64, "learning_rate": 3e-3, "warmup_steps": 0},
-        "rounds": {"window": "1s", "count": 3},
+        "train": {"sequence_length": 64, "learning_rate": 3e-3, "warmup_steps": 0, "warmup_rounds": 0},
+        "rounds": {"window": "1s"},  # no end yet, since the warning goes with the learner
     }
     with pytest.raises(AssertionError, match=r"Found a run with an \[adapter\] table"):
         cluster.found(*data, **run)
@@ -131,8 +131,8 @@ def test_a_node_learns_preferences_beside_chats_and_says_what_it_leaves_out(clus
 
     node.configure(skip_bad_records=True)
     node.start().wait(lambda status: "leaves out the reasoning" in str(status["warnings"]))
-    node.wait(lambda status: status["state"] == "finished" and node.heads()[-1]["eval_loss"])
-    finish([node])
+    end_soon([node])
+    node.wait(lambda _: node.heads()[-1]["eval_loss"])
     heads = json.loads(node.cli("heads", "--json").stdout)
     assert (heads[0]["eval_wins"], heads[-1]["eval_wins"]) == (0, 1)
     assert "100% of the held-out pairs" in node.cli("status").stdout

@@ -10,18 +10,18 @@ import torch
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.learner.gpus import choice
 from p2pd.learner.gpus.diagnosis import diagnose
-from p2pd.learner.gpus.findings import Card, Findings, run_probe
-from p2pd.learner.gpus.machine import Machine, survey
+from p2pd.learner.gpus.findings import Card, CudaFindings, run_probe
+from p2pd.learner.gpus.machine import GpuHost, survey
 from tests.harness import program
 from tests.texts import write_text
 
-SOUND = Machine(has_card=True, driver="580.65.06", capabilities=((8, 6),), has_device_files=True)
+SOUND = GpuHost(has_card=True, driver="580.65.06", capabilities=((8, 6),), has_device_files=True)
 CARD = Card(index=0, name="RTX 3090", capability=(8, 6), total_bytes=24 << 30, free_bytes=23 << 30)
-WORKS = Findings(torch="2.13.0", cuda="13.0", count=1, cards=(CARD,))
-FAILS = Findings(torch="2.13.0", cuda="13.0", error="CUDA unknown error")
+WORKS = CudaFindings(torch="2.13.0", cuda="13.0", count=1, cards=(CARD,))
+FAILS = CudaFindings(torch="2.13.0", cuda="13.0", error="CUDA unknown error")
 V100 = CARD.replace(capability=(7, 0), error="CUDA error: no kernel image is available for execution")
 OLD_DRIVER = replace(SOUND, driver="535.104.05")
-NO_DRIVER = Machine(has_card=True)
+NO_DRIVER = GpuHost(has_card=True)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ NO_DRIVER = Machine(has_card=True)
         (replace(SOUND, driver="440.33"), FAILS, "driver_too_old", "ubuntu-drivers install"),
         (SOUND, WORKS.replace(cards=(V100,)), "gpu_unsupported", "+cu126"),
         (replace(SOUND, forbidden=("/dev/nvidia0", "video")), FAILS, "gpu_permission", "usermod -aG video"),
-        (SOUND, Findings(torch="2.13.0+cpu"), "torch_without_cuda", "pip install torch==2.13.0`"),
+        (SOUND, CudaFindings(torch="2.13.0+cpu"), "torch_without_cuda", "pip install torch==2.13.0`"),
         (NO_DRIVER, FAILS, "no_driver", "modprobe nvidia"),
         (replace(SOUND, smi_error="Driver/library version mismatch"), FAILS, "driver_mismatch", "reboot"),
         (replace(SOUND, has_device_files=False), FAILS, "no_device_files", "nvidia-modprobe"),
@@ -58,11 +58,11 @@ def test_a_machine_is_read_from_its_files_and_nvidia_smi(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
 
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert survey(tmp_path) == Machine()
+    assert survey(tmp_path) == GpuHost()
     write("sys/bus/pci/devices/0/vendor", "0x10de\n")
     write("sys/bus/pci/devices/0/class", "0x030200\n")
     write("proc/uptime", "41.5 80.1\n")
-    assert survey(tmp_path) == Machine(has_card=True, is_booting=True)
+    assert survey(tmp_path) == GpuHost(has_card=True, is_booting=True)
     write(
         "proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.104.05  Sat Aug 19"
     )
@@ -93,7 +93,7 @@ def test_devices(choose_on):
     two = WORKS.replace(count=2)
     assert choose_on(SOUND, two).names == ("cuda:0", "cuda:1")
     assert choose_on(OLD_DRIVER, FAILS, ["cpu"] * 3) == choice.Choice(names=("cpu",) * 3)
-    assert choose_on(Machine(), FAILS) == choice.Choice(names=("cpu",))
+    assert choose_on(GpuHost(), FAILS) == choice.Choice(names=("cpu",))
     for names, message in (
         (["cuda:0", "cuda:1", "cuda:2"], "no cuda:2: .* sees 2 GPUs"),
         (["cuda", "cuda:0"], "twice"),
@@ -117,7 +117,7 @@ def test_a_broken_gpu_is_waited_for_refused_or_warned_of(choose_on):
 
 @pytest.mark.slow
 def test_the_probe_reports_what_pytorch_sees():
-    found = run_probe([], Findings(torch="unknown"))
+    found = run_probe([], CudaFindings(torch="unknown"))
     assert (found.torch, found.count) == (torch.__version__, torch.cuda.device_count())
     assert [card.error for card in found.cards] == [None] * found.count
 

@@ -117,7 +117,7 @@ def test_a_script_outlives_its_daemon_with_its_work_and_the_best_head_is_kept(cl
             swarm.step(work=1)
             until(lambda head=swarm.head: swarm.step(work=0) or swarm.head != head, "the next head")
         node.wait(lambda status: f"climbed to 1.3000, from 1.0000 in round {best}" in str(status["warnings"]))
-        until(lambda: not node.heads()[best + 1]["held"], "pruning")
+        until(lambda: not node.artifact_file(node.heads()[best + 1]["artifact"]).exists(), "pruning")
         node.cli("export", tmp_path / "best", "--head", "best")
         assert load_file(tmp_path / "best/model.safetensors")["weight"].item() == 1
         swarm.evaluate(lambda: 9.0, sample="other data")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from p2pd.learner.gpus.builds import BUILDS, build_for
-from p2pd.learner.gpus.machine import Machine
+from p2pd.learner.gpus.machine import GpuHost
 from tests.harness import ROOT, program
 
 # Stands in for `python -m venv` and `python -m pip`, and prints what pip is asked for.
@@ -83,7 +83,7 @@ class TestInstalling:
     ],
 )
 def test_the_build_for_a_driver_and_its_cards(driver, cards, cuda):
-    build = build_for(Machine(driver=driver, capabilities=tuple(cards)))
+    build = build_for(GpuHost(driver=driver, capabilities=tuple(cards)))
     assert (build and build.cuda) == cuda
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from p2pd.learner.gpus.machine import Capability, Machine
+from p2pd.learner.gpus.machine import Capability, GpuHost
 
 # The oldest driver series for each major version of CUDA.
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -24,7 +24,7 @@ class Build:
         tag = f"cu{self.cuda[0]}{self.cuda[1]}"
         return [f"torch=={self.version}+{tag}", "--index-url", _INDEX + tag]
 
-    def suits(self, machine: Machine) -> bool:
+    def suits(self, machine: GpuHost) -> bool:
         series = machine.driver_series
         has_driver = series is None or series >= OLDEST_DRIVER[self.cuda[0]]
         return has_driver and all(
@@ -41,6 +41,6 @@ BUILDS = (
 )
 
 
-def build_for(machine: Machine) -> Build | None:
+def build_for(machine: GpuHost) -> Build | None:
     """None if the driver or a card is too old for any."""
     return next((build for build in BUILDS if build.suits(machine)), None)

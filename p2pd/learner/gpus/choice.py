@@ -7,7 +7,7 @@ import torch
 from p2pd.core.canonical import Record
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.learner.gpus.diagnosis import Fault, diagnose
-from p2pd.learner.gpus.findings import Card, Findings, run_probe
+from p2pd.learner.gpus.findings import Card, CudaFindings, run_probe
 from p2pd.learner.gpus.machine import survey
 
 USE_THE_CPU = 'To train on the CPU, set devices = ["cpu"] in node.toml.'
@@ -38,7 +38,7 @@ def working_devices(names: Sequence[str]) -> Choice:
     if names and all(name == "cpu" for name in names):
         return Choice(names=tuple(names))
     indexes = _indexes(names)
-    machine, found = survey(), Findings(torch=str(torch.__version__), cuda=torch.version.cuda)
+    machine, found = survey(), CudaFindings(torch=str(torch.__version__), cuda=torch.version.cuda)
     if torch.cuda.device_count() or (machine.has_card and found.cuda):
         found = run_probe(indexes, found)
     if fault := diagnose(machine, found):

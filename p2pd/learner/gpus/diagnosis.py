@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass, replace
 
 from p2pd.learner.gpus.builds import OLDEST_DRIVER, build_for
-from p2pd.learner.gpus.findings import Findings
-from p2pd.learner.gpus.machine import Machine
+from p2pd.learner.gpus.findings import CudaFindings
+from p2pd.learner.gpus.machine import GpuHost
 
 _INSTALL_DRIVER = "`sudo ubuntu-drivers install` on Ubuntu"
 _NO_KERNELS = ("no kernel image", "arch_mismatch", "not_supported", "not compatible")
@@ -22,7 +22,7 @@ class Fault:
     may_pass: bool = False  # by itself, as while the machine boots
 
 
-def diagnose(machine: Machine, found: Findings) -> Fault | None:
+def diagnose(machine: GpuHost, found: CudaFindings) -> Fault | None:
     """None if every card that was tried works, or if the machine has none."""
     if found.count and not found.error:
         return _of_a_card(machine, found)
@@ -52,7 +52,7 @@ def diagnose(machine: Machine, found: Findings) -> Fault | None:
     return _of_starting(machine, found)
 
 
-def _of_starting(machine: Machine, found: Findings) -> Fault:
+def _of_starting(machine: GpuHost, found: CudaFindings) -> Fault:
     said = f"{machine.smi_error} {found.error}".lower()
     if "mismatch" in said or "error 803" in said:
         message = f"The driver was updated, and the kernel still runs {machine.driver}."
@@ -75,7 +75,7 @@ def _of_starting(machine: Machine, found: Findings) -> Fault:
     return Fault("gpu_not_ready", message, "See what `nvidia-smi` and `sudo dmesg` say.", may_pass=True)
 
 
-def _of_a_card(machine: Machine, found: Findings) -> Fault | None:
+def _of_a_card(machine: GpuHost, found: CudaFindings) -> Fault | None:
     if (card := next((each for each in found.cards if each.error), None)) is None:
         return None
     name = f"cuda:{card.index} ({card.name})"
@@ -90,7 +90,7 @@ def _of_a_card(machine: Machine, found: Findings) -> Fault | None:
     return Fault("gpu_failed", f"A kernel fails on {name}: {card.error}.", remedy, may_pass=True)
 
 
-def _another_build(machine: Machine) -> str:
+def _another_build(machine: GpuHost) -> str:
     if build := build_for(machine):
         # pip would take a build of the same version that is there already for the one that was asked.
         pip = shlex.join([sys.executable, "-m", "pip"])

@@ -20,7 +20,7 @@ class Card(Record):
     error: str | None = None  # from a kernel
 
 
-class Findings(Record):
+class CudaFindings(Record):
     torch: str
     cuda: str | None = None  # the version that it was built for
     error: str | None = None  # from starting CUDA
@@ -28,7 +28,7 @@ class Findings(Record):
     cards: tuple[Card, ...] = ()  # those that were asked about
 
 
-def run_probe(indexes: Sequence[int], known: Findings) -> Findings:
+def run_probe(indexes: Sequence[int], known: CudaFindings) -> CudaFindings:
     """Try these GPUs, or all. `known` has the versions, for a probe that dies."""
     command = [sys.executable, "-P", "-m", "p2pd.learner.gpus.probe", *map(str, indexes)]
     try:
@@ -36,7 +36,7 @@ def run_probe(indexes: Sequence[int], known: Findings) -> Findings:
     except subprocess.TimeoutExpired:
         return known.replace(error=f"it gave no answer in {_PROBE_TIMEOUT_S} s")
     try:
-        return Findings.model_validate_json(done.stdout.strip().rpartition("\n")[2])
+        return CudaFindings.model_validate_json(done.stdout.strip().rpartition("\n")[2])
     except ValidationError:
         last_words = done.stderr.strip().rpartition("\n")[2][:300]
         return known.replace(error=f"its test ended with code {done.returncode}: {last_words}".rstrip(".: "))

@@ -15,7 +15,7 @@ Capability = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Machine:
+class GpuHost:
     has_card: bool = False  # on its PCI bus, or known to the driver
     driver: str | None = None  # the version that is loaded
     capabilities: tuple[Capability, ...] = ()  # of the cards that `nvidia-smi` lists
@@ -30,7 +30,7 @@ class Machine:
         return int(self.driver.partition(".")[0]) if self.driver else None
 
 
-def survey(root: Path = Path("/")) -> Machine:
+def survey(root: Path = Path("/")) -> GpuHost:
     listed, smi_error = _ask_smi()
     cards = re.findall(r"^(\d+\.[\d.]+), *(?:(\d+)\.(\d+))?", listed, re.MULTILINE)
     loaded = re.search(r"\b\d{3}\.\d+(\.\d+)?", _read(root / "proc/driver/nvidia/version"))
@@ -38,7 +38,7 @@ def survey(root: Path = Path("/")) -> Machine:
     files = sorted(root.glob("dev/nvidia[0-9]*"))
     shared = [file for name in ("nvidiactl", "nvidia-uvm") if (file := root / "dev" / name).exists()]
     closed = [file for file in files + shared if not os.access(file, os.R_OK | os.W_OK)]
-    return Machine(
+    return GpuHost(
         has_card=bool(driver) or any(map(_is_nvidia_card, root.glob("sys/bus/pci/devices/*"))),
         driver=driver,
         capabilities=tuple((int(major), int(minor)) for _, major, minor in cards if major),

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import torch
 
-from p2pd.learner.gpus.findings import Card, Findings
+from p2pd.learner.gpus.findings import Card, CudaFindings
 
 
-def examine(indexes: Sequence[int]) -> Findings:
-    found = Findings(torch=str(torch.__version__), cuda=torch.version.cuda)
+def examine(indexes: Sequence[int]) -> CudaFindings:
+    found = CudaFindings(torch=str(torch.__version__), cuda=torch.version.cuda)
     if not (found.cuda or torch.version.hip):
         return found
     try:
