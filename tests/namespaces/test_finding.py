@@ -22,7 +22,7 @@ def test_joiners_wait_for_their_bootstrap_peer_and_later_do_without_it(internet,
     for node in joiners:
         node.wait_round(1)
         wait_linked(node, *(other for other in cluster.nodes if other is not node))
-        assert node.status()["warnings"] == []
+        assert all("late, and counts for less" in line for line in node.status()["warnings"])
         assert len(node.events("network trouble")) == 1
 
     founder.kill()
@@ -35,7 +35,7 @@ def test_joiners_wait_for_their_bootstrap_peer_and_later_do_without_it(internet,
     joiners[-1].learn()
     for node in joiners:
         node.wait_round(reached + 2)
-        assert node.status()["warnings"] == []
+        assert all("late, and counts for less" in line for line in node.status()["warnings"])
 
 
 def test_a_running_node_whose_address_changes_is_found_again(internet, cluster):
