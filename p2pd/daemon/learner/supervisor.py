@@ -65,11 +65,7 @@ class Supervisor:
                 log.info(
                     "script ended", why="It exited with code 0, so only a raised budget starts it again."
                 )
-                if self._seat.was_taken and not self._run_is_over():
-                    await self._seat.say_done()
-                while not end.has_moved:
-                    await trio.sleep(_WATCH_S)
-                    self._note(end)
+                await self._rest_until_moved(end)
             if error is None and (end.has_moved or not self._wanted()):
                 continue
             if error is None and self._settings.current.script and self._driver.has_genesis.is_set():
@@ -85,6 +81,15 @@ class Supervisor:
             await trio.sleep(back_off_s)
             back_off_s = min(2 * back_off_s, MAX_BACK_OFF_S)
             self.restarts, self.backing_off = self.restarts + 1, False
+
+    async def _rest_until_moved(self, end: EndWatch) -> None:
+        async with trio.open_nursery() as nursery:
+            if self._seat.was_taken and not self._run_is_over():
+                nursery.start_soon(self._seat.say_done)  # it waits, if another learner has the seat
+            while not end.has_moved:
+                await trio.sleep(_WATCH_S)
+                self._note(end)
+            nursery.cancel_scope.cancel()
 
     def _wanted(self) -> bool:
         if self._disk.trouble:
