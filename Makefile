@@ -6,7 +6,7 @@ HIVEMIND ?= build/hivemind
 OLDEST ?= build/oldest
 JS_LIBP2P ?= build/js-libp2p
 
-.PHONY: install demo lint check test test-tools test-architectures test-js simulate soak
+.PHONY: install demo lint check test test-long test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
 .PHONY: bench-chats bench-tool-use bench-learner gpu-check test-oldest
 
@@ -29,14 +29,17 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow'
+	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not long'
 
 # Tests that need a missing tool skip, and say which.
 test-tools:
 	-scripts/prerequisites.sh test
 
 test: lint test-tools
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10 -m 'not long'
+
+test-long: install test-tools
+	$(BIN)/pytest -q -n 2 -rsfE -m long
 
 test-architectures: install
 	P2PD_ALL_ARCHITECTURES=1 $(BIN)/pytest -q -n $(WORKERS) tests/learner/test_architectures.py tests/learner/test_isolation.py \
