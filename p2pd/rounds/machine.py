@@ -107,8 +107,10 @@ class Machine:
         stored: Callable[[str], bool],
         displaced: Iterable[SignedHead] = (),
         done: SignedPresence | None = None,
+        cut_work: int = 0,
     ) -> None:
         """Resume from the ledger. `line` is the tip and its ancestors, newest first."""
+        self._decisions.own_work.cut = cut_work
         for signed in amendments:
             self._validator.amend(signed.amendment)
         self._set_pace()
@@ -228,6 +230,7 @@ class Machine:
             grace_s=self._timeouts.grace_s,
             takeover_s=self._timeouts.takeover_s,
             until_cut_s=max(0.0, self._cut_timer.first_at - now) if self.state in _TRAINING else None,
+            cut_work=self._decisions.own_work.cut,
             open_work=self._open_work(),
             setbacks=self._decisions.own_work.setbacks(),
             displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
@@ -261,6 +264,7 @@ class Machine:
 
     def _take_cut(self, now: float, order: int, signed: SignedCandidate | None) -> None:
         self._timeouts.note(cut_s=self._cut_timer.answered(now, order))
+        self._decisions.own_work.cut += signed.candidate.work if signed else 0
         in_reach = signed and self._tip and within_reach(signed.candidate, self._tip)
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
             self._decisions.put(actions.Announce(Records(candidates=(signed,))))

@@ -39,6 +39,7 @@ class OwnWork:
     """Owns the account of this node's setbacks."""
 
     def __init__(self, own_id: str) -> None:
+        self.cut = 0  # over the whole run, as far as the machine has been told
         self._own_id = own_id
         self._recent: deque[OwnPart] = deque(maxlen=SUFFIX)
         self._capped_work = self._late_work = self._lost_cuts = self._rounds_since_loss = 0

@@ -37,6 +37,7 @@ class View:
     grace_s: float
     takeover_s: float
     until_cut_s: float | None
+    cut_work: int  # this node's. The ledger has a cut a moment before the machine does.
     open_work: int  # this node's, that could join the next head
     setbacks: Setbacks
     displaced: tuple[tuple[Head, str | None], ...]  # earlier tips, each with why it cannot be joined, if so

@@ -133,6 +133,12 @@ class Ledger:
         self._disk.write()
         self.by_id[signed.candidate.id] = signed
 
+    def own_work(self):
+        line = self.ancestry(self.signed_tip.head.id, len(self._heads)) if self.signed_tip else []
+        merged = (each.candidate for signed in line for each in signed.candidates)
+        own = sum(each.work for each in merged if each.author == self._host.peer_id)
+        return sum(cut.work for cut in self._host.cuts), own
+
     def has_candidate(self, candidate_id):
         return candidate_id in self.by_id
 

@@ -1,8 +1,11 @@
 """Ordinary situations in which protocol 1 throws training away. A window is 10 s of virtual time."""
 
+from unittest import mock
+
 import pytest
 
 from p2pd.control.messages import WorkReport
+from p2pd.daemon.operator.work_report import work_report
 from p2pd.daemon.operator.work_warnings import about_own_work, absent_authors
 from p2pd.rounds.weighing import NORM_CAP
 from tests.simulation.chaos import check_agreement
@@ -26,6 +29,25 @@ def apart(world, side, rounds):
     world.network.cut(side, rest)
     world.until_round(world.hosts[0].tip.round + rounds)
     return rest
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_work_on_its_way_through_a_slow_commit_never_shows_as_lost(protocol):
+    world = World(2, protocol=protocol, window=2.0)
+    host = world.hosts[0]
+    for each in world.hosts:
+        each.disk_s, each.transfer_s = 0.1, 0.01
+    world.start().until_round(1)
+    cuts_on_their_way = 0
+    while host.tip.round < 8:
+        committed = host.ledger.signed_tip
+        world.run(0.02)
+        # A simulated commit shows at once, and a real one only when it ends.
+        with mock.patch.object(host.ledger, "signed_tip", committed):
+            work = work_report(host.ledger, host.view, host.peer_id)
+        assert (work.lost, work.merged + work.open) == (0, work.cut)
+        cuts_on_their_way += host.view.cut_work < work.cut
+    assert cuts_on_their_way
 
 
 # Unequal machines

@@ -161,11 +161,11 @@ def partition(internet, cluster, *, window_s, rounds_apart):
     apart = max(node.status()["round"] for node in nodes) + rounds_apart
     for node in nodes:
         node.wait_round(apart)
-    lighter, heavier = (next(h for h in nodes[at].heads() if h["round"] == apart - 1) for at in (0, 2))
-    assert authors(lighter).isdisjoint(authors(heavier))
+    of_two, of_three = (next(h for h in nodes[at].heads() if h["round"] == apart - 1) for at in (0, 2))
+    assert authors(of_two).isdisjoint(authors(of_three))
 
     for host in hosts[:2]:
         host.open_up()
     healed = time.monotonic()
     until(lambda: len({node.status()["artifact"] for node in nodes}) == 1, "one artifact")
-    return lighter, heavier, time.monotonic() - healed
+    return of_two, of_three, time.monotonic() - healed

@@ -101,6 +101,7 @@ class Driver:
             artifacts.has,
             [signed for signed in ledger.displaced() if artifacts.has(signed.head.weights.id)],
             ledger.fact(_DONE, SignedPresence),
+            ledger.own_work()[0],
         )
         self.has_genesis.set()
         return machine

@@ -17,6 +17,7 @@ from p2pd.daemon.learner.seat import LearnerSeat
 from p2pd.daemon.learner.supervisor import Supervisor
 from p2pd.daemon.maintenance.disk_space import DiskSpace
 from p2pd.daemon.operator import warnings, work_warnings
+from p2pd.daemon.operator.work_report import work_report
 from p2pd.daemon.settings import LiveSettings
 from p2pd.net.network import Network
 from p2pd.rounds.view import View
@@ -54,7 +55,7 @@ class StatusReporter:
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
         best, session = ledger.best(), self._seat.session
-        work = self._work(view)
+        work = work_report(ledger, view, self._identity.peer_id)
         absent = work_warnings.absent_authors(view, self._identity.peer_id) if view else []
         return messages.StatusReport(
             version=__version__,
@@ -143,11 +144,6 @@ class StatusReporter:
             data=messages.DataReport(**reading.model_dump(exclude={"op", "warnings"})) if reading else None,
             devices=session.devices.devices if session else (),
         )
-
-    def _work(self, view: View | None) -> messages.WorkReport:
-        cut, merged = self._ledger.own_work()
-        open_ = view.open_work if view and view.state != "finished" else 0
-        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
 
     def _name_of(self, absent: AuthorTally) -> str:
         """With the name that it gave in the last head that holds a candidate of its own."""
