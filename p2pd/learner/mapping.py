@@ -4,16 +4,19 @@ import mmap
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from p2pd.learner.torch_state import to_tensor
-from p2pd.tensors.container import about
+from p2pd.tensors.container import Header, about, header_key
 from p2pd.tensors.safetensors_file import read_header
 
 _NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
+
+_last_header: dict[tuple[bytes, int], Header] = {}
 
 
 def mapped_tensors(path: Path) -> dict[str, Tensor]:
@@ -25,7 +28,17 @@ def mapped_tensors(path: Path) -> dict[str, Tensor]:
         data = memoryview(b"")
         if path.stat().st_size:
             data = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NORESERVE))
-        return {name: to_tensor(array) for name, array in read_header(data).views().stored.items()}
+        return {name: to_tensor(array) for name, array in _header(data).views().stored.items()}
+
+
+def _header(data: memoryview) -> Header:
+    """Every head of a run has the same one, and checking it would cost more than the adopt."""
+    key = header_key(data)
+    if (header := _last_header.get(key)) is None:
+        header = replace(read_header(data), data=memoryview(b""))
+        _last_header.clear()
+        _last_header[key] = header
+    return replace(header, data=data)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from p2pd.learner.model_state import named_tensors
 from p2pd.learner.narrowing import buffer_for_cut, buffer_from_head, require_fit
 from p2pd.learner.ranks import Ranks, local, whole
 from p2pd.learner.whitening import batches, whiten
-from p2pd.tensors.safetensors_file import Writer
+from p2pd.tensors.safetensors_file import FilePlan, Writer
 from p2pd.tensors.state import Entry
 
 # A head's float32 tensors on rank 0, and empty on the others.
@@ -52,6 +52,10 @@ class Replica:
     @cached_property
     def device(self) -> torch.device:
         return next(local(tensor).device for path, tensor in self._tensors() if path in self._trainable)
+
+    @cached_property
+    def _plan(self) -> FilePlan:
+        return FilePlan(self._entries)
 
     def wait_for_device(self) -> None:
         if self.device.type == "cuda":
@@ -163,7 +167,7 @@ class Replica:
         return [[path] for path in tensors if path not in self._hidden] + batches(self._hidden, tensors)
 
     def _write(self, file: Path, deltas: Iterable[dict[str, Tensor]]) -> None:
-        with Writer(file, self._entries) as writer:
+        with Writer(file, self._plan) as writer:
             for batch in deltas:
                 for path, delta in self._whitened(batch).items():
                     writer.put(path, (_host_copy(delta) if delta.is_cuda else delta.cpu()).numpy())
