@@ -74,10 +74,9 @@ class Report:
             return self._lab.tuned(trial)
         # A trial takes minutes, so the run is short and the ladders are coarse.
         trial = trial.replace(steps=trial.steps // 15).training(batch_size=1, learning_rate=2e-3)
-        if method == "swarm":  # the dearest, so it tries only the baselines' rates
-            rates = (self.tuned(task, other).train.learning_rate for other in ("alone", "parallel"))
-            trials = [trial.training(learning_rate=rate) for rate in rates]
-            return min(trials, key=lambda each: self._lab.result(each).loss)
+        if method == "swarm":  # the dearest, so it just takes the baseline's rate
+            rate = self.tuned(task, "parallel").train.learning_rate
+            return trial.with_auto_window().training(learning_rate=rate)
         return self._lab.tuned(trial, RATES[::2], (0.6, 0.9))
 
     def seeded(self, trial: Trial, points: int = 1) -> list[Result]:

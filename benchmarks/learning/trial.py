@@ -15,6 +15,7 @@ from p2pd.core.manifest import MergeSettings
 from p2pd.learner.alternation import Alternation
 from p2pd.learner.muon import ShardedMuon
 from p2pd.learner.schedule import Schedule
+from p2pd.rounds.pace import steps_per_round
 
 TaskName = Literal["scratch", "lora", "wide", "glyphs", "smollm2"]
 Method = Literal["alone", "parallel", "parallel_muon", "swarm"]
@@ -44,6 +45,7 @@ class Trial(Record):
     steps: int = 1200  # of the fastest node
     round_steps: int = 10
     exchange_steps: int = 2  # of those, between the cut and the adoption
+    later_round_steps: int | None = None  # after the first round, if those are shorter
     paces: tuple[int, ...] = (1, 1, 1, 1)  # ticks that each node needs for a step
     # What a node reads: a sample of all rows, one stretch of them, or the very batches that all others do.
     reads: Literal["sample", "stretch", "same"] = "sample"
@@ -57,6 +59,16 @@ class Trial(Record):
     @property
     def count(self) -> int:
         return self.steps // self.round_steps
+
+    @property
+    def rounds(self) -> list[range]:
+        """The ticks of each."""
+        starts = [0, *range(self.round_steps, self.steps, self.later_round_steps or self.round_steps)]
+        return [range(*ends) for ends in itertools.pairwise([*starts, self.steps])]
+
+    def with_auto_window(self) -> "Trial":
+        steps = round(steps_per_round(self.steps))
+        return self.replace(later_round_steps=steps if steps < self.round_steps else None)
 
     def training(self, **changes: object) -> "Trial":
         return self.replace(train=self.train.replace(**changes))

@@ -22,6 +22,7 @@ from p2pd.core.genesis import TensorSpec
 from p2pd.learner.model_state import describe, named_tensors
 from p2pd.learner.ranks import Ranks
 from p2pd.learner.replica import Replica
+from p2pd.rounds.pace import MIN_WINDOW_STEPS
 from p2pd.tensors.exchange import Term, encode_delta, outer_step, write_weights
 from p2pd.tensors.joining import weighted_mean
 
@@ -30,7 +31,8 @@ Weights = dict[str, Tensor]
 
 def run(trial: Trial, task: Task, points: int = 1) -> Result:
     """The held-out loss is measured at `points` places, the last of which is the end."""
-    measured = range(trial.count, 0, -math.ceil(trial.count / points))
+    count = len(trial.rounds)
+    measured = range(count, 0, -math.ceil(count / points))
     if trial.method != "swarm":
         return in_step(trial, task, task.build(trial.seed), measured)
     with tempfile.TemporaryDirectory(prefix="p2pd-learning-") as folder:
@@ -137,9 +139,8 @@ def _in_rounds(trial: Trial, task: Task, measured: Sequence[int], folder: Path) 
     write_weights(folder / "genesis", chains[0].files[0], first.specs)
     older = deque([head], trial.late.rounds + 1 if trial.late else 1)
     curve, errors, delta_bytes = [], [], 0
-    for round_ in range(trial.count):
-        ticks = range(round_ * trial.round_steps, (round_ + 1) * trial.round_steps)
-        window = trial.round_steps - trial.exchange_steps
+    for round_, ticks in enumerate(trial.rounds):
+        window = max(len(ticks) - trial.exchange_steps, min(len(ticks), MIN_WINDOW_STEPS))
         _train(trial, task, nodes, ticks[:window])
         for node in nodes:
             node.cut()
@@ -151,7 +152,7 @@ def _in_rounds(trial: Trial, task: Task, measured: Sequence[int], folder: Path) 
         _train(trial, task, nodes, ticks[window:])
         if trial.late:
             terms[half:] = _discounted(terms[half:], trial.late, len(older) - 1)
-        chains = _merged(chains, terms, trial.partition, (round_ + 1) / trial.count)
+        chains = _merged(chains, terms, trial.partition, ticks.stop / trial.steps)
         head = chains[0].head()
         older.append(head)
         others_head = chains[1].head() if len(chains) > 1 else older[0]

@@ -347,6 +347,7 @@ class Machine:
     def _move_to(self, now: float, head: Head, cut_first: bool) -> None:
         old, stopwatch = self._tip, self._stopwatch
         context = self._follower.tree.context(head.id)
+        self._follower.tip = head
         stopwatch.reported = reported_timing(context.line)
         has_new_pace = self._set_pace()
         if old is None or (head.epoch, head.round) != (old.epoch, old.round):
@@ -356,7 +357,6 @@ class Machine:
             self._cut_timer.rewindow(now, self._pace)
         if old is None or old.epoch != head.epoch or (head.clock_s or 0.0) > stopwatch.clock_s(now):
             stopwatch.set_clock(now, head.clock_s or 0.0)
-        self._follower.tip = head
         self._follower.reconsider()
         self._adopted_at, self._status_at, self._remaker.is_stuck = now, -NEVER, False
         in_step = self.state != "syncing" and old is not None and head.parent == old.id
@@ -380,7 +380,8 @@ class Machine:
 
     def _set_pace(self) -> bool:
         """Returns whether the window has changed."""
-        old, self._pace = self._pace, self._stopwatch.pace(self._rules.window)
+        run_s = self._rules.expected_run_s(self._tip) if self._tip else None
+        old, self._pace = self._pace, self._stopwatch.pace(self._rules.window, run_s)
         self._timeouts.note(round_s=self._pace.round_s)
         return self._pace.window_s != old.window_s
 

@@ -13,6 +13,8 @@ from p2pd.rounds.events import LearnerTimed
 from p2pd.rounds.messages import TrainerStatus
 
 ROUND_STEPS = 10
+MIN_ROUND_STEPS = 4
+WANTED_ROUNDS = 40  # a run of far fewer ends before the merge's momentum has paid off
 MIN_WINDOW_STEPS = 2
 MIN_WINDOW_EXCHANGES = 0.25  # so that the links are never busy all of the time
 ROUND_FOLLOWS = 1.25  # also for a node that nobody waits for
@@ -35,12 +37,20 @@ class Pace:
     timing: Timing | None = None
 
 
-def pace_for(timing: Timing) -> Pace:
-    """Training goes on during the exchange, so that counts towards a round's steps."""
+def steps_per_round(run_steps: float) -> float:
+    return max(MIN_ROUND_STEPS, min(ROUND_STEPS, run_steps / WANTED_ROUNDS))
+
+
+def pace_for(timing: Timing, run_s: float | None = None) -> Pace:
+    """Training goes on during the exchange, so that counts towards a round's steps.
+
+    `run_s` is how long the whole run is expected to train.
+    """
     step_s, exchange_s = timing.step_s, min(timing.exchange_s, MAX_AUTO_S)
+    steps = steps_per_round(run_s / step_s) if run_s and step_s else ROUND_STEPS
     for_links_s = max(MIN_WINDOW_EXCHANGES * exchange_s, ROUND_FOLLOWS * timing.follow_s - exchange_s)
     bounds: dict[Limit, float] = {
-        "steps": ROUND_STEPS * step_s - exchange_s,
+        "steps": steps * step_s - exchange_s,
         "exchange": max(MIN_WINDOW_STEPS * step_s, for_links_s),
         "overhead": ROUND_OVERHEADS * timing.overhead_s - exchange_s,
         "shortest": MIN_WINDOW_S,
@@ -98,12 +108,14 @@ class Stopwatch:
         self._clock_s = 0.0
         self._running_since: float | None = None
 
-    def pace(self, window: Window) -> Pace:
+    def pace(self, window: Window, run_s: float | None = None) -> Pace:
         if window != "auto":
             return Pace(window, window, "setting", self.reported)
         # Round 1 has no reports, so each node goes by itself.
         timing = self.reported or self.timing(())
-        return pace_for(timing) if timing else Pace(UNMEASURED_WINDOW_S, UNMEASURED_WINDOW_S, "unmeasured")
+        if timing is None:
+            return Pace(UNMEASURED_WINDOW_S, UNMEASURED_WINDOW_S, "unmeasured")
+        return pace_for(timing, run_s)
 
     def trainer(self, is_behind: bool = False, owes_cut: bool = False) -> TrainerStatus | None:
         if self.learner is None:

@@ -74,6 +74,13 @@ class Rules:
         spent = self.spent(head)
         return None if spent is None else min(1.0, spent[0] / spent[1])
 
+    def expected_run_s(self, head: Head) -> float | None:
+        """If it goes on as it has. None with a `count`, where shorter rounds would make a shorter run."""
+        progress = self.progress(head)
+        if self.budget.count or not progress or not head.clock_s:
+            return None
+        return head.clock_s / progress
+
     def merit(self, head: Head | TipSummary) -> tuple[int, bool, int, int]:
         """Fork choice: the greatest wins."""
         finished = self.protocol.finished_wins and self.count is not None and head.round >= self.count

@@ -57,6 +57,6 @@ def test_weighing(case):
 
 @cases("windows")
 def test_the_window(case):
-    pace = pace_for(Timing(**case["timing"]))
+    pace = pace_for(Timing(**case["timing"]), case.get("run_s"))
 
     assert (pace.window_s, pace.limit) == (case["window_s"], case["limit"])

@@ -41,6 +41,15 @@ def test_a_round_has_about_ten_steps_and_all_nodes_agree_on_the_window(step_s):
     assert not unmerged(world, 10)
 
 
+@pytest.mark.parametrize(("run_steps", "round_steps"), [(80, 4), (280, 7), (4000, 10)])
+def test_a_short_budget_gets_shorter_rounds(run_steps, round_steps):
+    world = swarm(3, work=3 * 100 * run_steps)  # a step is 100 work
+    settle(world)
+
+    assert round_s(world.hosts[0]) == pytest.approx(round_steps, rel=0.2)
+    assert len({host.view.pace.window_s for host in world.hosts}) == 1
+
+
 def test_the_machines_that_do_most_of_the_work_set_the_pace():
     world = swarm(3)
     for slow in world.hosts[1:]:

@@ -16,7 +16,7 @@ _TRANSFERS_SHOWN = 4
 _WINDOW_LIMITS = {
     "setting": "as set",
     "unmeasured": "until a learner has timed its steps",
-    "steps": "for rounds of about ten steps",
+    "steps": "for rounds of up to ten steps",
     "exchange": "limited by the exchange",
     "overhead": "limited by the cost of cutting and adopting",
     "shortest": "the shortest there is",
