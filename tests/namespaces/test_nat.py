@@ -49,6 +49,7 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
     assert "fine while one peer is reachable" in dial_back["remedy"]
 
 
+@pytest.mark.long
 def test_in_a_star_of_16_every_announcement_reaches_every_node(internet, cluster):
     hub = found(cluster, internet.host(), window="3s", count=2, min_peers=15)
     spokes = []

@@ -5,7 +5,7 @@ import pytest
 from tests.namespaces import poor_lines
 from tests.namespaces.internet import obstacle
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_with_100_ms_1_percent_loss_and_20_mbit_nearly_all_work_is_merged(internet, cluster):

@@ -15,8 +15,17 @@ NODES = ("founder", "joiner")
 ARTIFACTS = f"{HOME}/store/artifacts"
 
 
-@pytest.mark.parametrize("disk", DISKS)
-@pytest.mark.parametrize("node", NODES)
+@pytest.mark.parametrize(
+    ("node", "disk"),
+    [
+        ("founder", "only_synced"),
+        ("founder", "names_first"),
+        ("joiner", "torn"),
+        pytest.param("founder", "torn", marks=pytest.mark.long),
+        pytest.param("joiner", "only_synced", marks=pytest.mark.long),
+        pytest.param("joiner", "names_first", marks=pytest.mark.long),
+    ],
+)
 def test_a_power_cut_at_any_sync_breaks_no_promise(recordings, node, disk, tmp_path):
     problem = next(broken_promises(recordings[node], DISKS[disk], tmp_path), None)
 

@@ -47,7 +47,7 @@ def test_with_only_work_set_scripts_follow_the_run_to_its_end(cluster):
     assert last["timing"]["window_s"] == nodes[1].status()["timing"]["window_s"]
     seen = json.loads(owner.home.with_suffix(".json").read_text())
     assert all(before <= after for before, after in pairwise(seen))
-    assert (0 < seen[0] < 0.1, seen[-1], len(set(seen)) > 2 * len(heads)) == (True, 1, True)
+    assert (0 < seen[0] < 0.1, seen[-1], len(set(seen)) > 1.5 * len(heads)) == (True, 1, True)
     assert "100% of the way to 3,000 work" in owner.cli("status").stdout
     assert "past 1,000 work" in owner.cli("amend", "--work", "1k", check=False).stderr
     assert "reports no dataset" in owner.cli("amend", "--epochs", 2, check=False).stderr

@@ -15,6 +15,7 @@ def test_harmful_peers_are_left_out_and_told_why(cluster):
     }
     good, bad, (first, last) = ordeals.with_harm(cluster, list(harms.values()), sound=3, rounds=8)
 
+    assert any(peer["quarantined"] for peer in good[0].peers())  # first, since it wears off
     assert last - 1 < (first - 1) / 10
     assert set().union(*map(ordeals.authors, good[0].heads())) == {node.peer_id for node in good}
     for node, reason in zip(bad, harms, strict=True):
@@ -23,7 +24,6 @@ def test_harmful_peers_are_left_out_and_told_why(cluster):
         )
         assert reason in good[0].cli("peers").stdout
         node.wait(lambda status, reason=reason: any(reason in line for line in status["warnings"]), reason)
-    assert any(peer["quarantined"] for peer in good[0].peers())
 
 
 def test_the_trimmed_mean_learns_beside_a_peer_that_flips_its_deltas(cluster):
