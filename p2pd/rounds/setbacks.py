@@ -17,6 +17,7 @@ class OwnPart(NamedTuple):
     cap: Literal["work", "norm"] | None
     late: int
     rounds_late: int
+    candidates: frozenset[str]
 
 
 class Setbacks(NamedTuple):
@@ -91,6 +92,13 @@ class OwnWork:
             if rounds_late:
                 late, most_late = late + claimed, max(most_late, rounds_late)
         if work:
-            self._recent.append(OwnPart(work, capped, cap, late, most_late))
-            self._capped_work += capped
-            self._late_work += late
+            self._add(OwnPart(work, capped, cap, late, most_late, frozenset(own)))
+
+    def _add(self, part: OwnPart) -> None:
+        """After a fork, the chain merges candidates again that a displaced head had."""
+        undone = [each for each in self._recent if each.candidates & part.candidates]
+        for each in undone:
+            self._recent.remove(each)
+        self._recent.append(part)
+        self._capped_work += max(0, part.capped - sum(each.capped for each in undone))
+        self._late_work += max(0, part.late - sum(each.late for each in undone))

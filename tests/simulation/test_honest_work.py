@@ -149,6 +149,20 @@ def test_a_link_that_takes_three_windows_for_a_candidate_loses_no_work(direction
     assert world.kept_share == 1
 
 
+def test_work_that_a_fork_merges_twice_is_in_the_warnings_once():
+    world = steady(3)
+    lone = world.hosts[2]
+    apart(world, [lone], 1)
+    world.network.heal()
+    world.until_round(world.hosts[0].tip.round + 2)
+
+    listed = [id_ for part in lone.view.setbacks.recent for id_ in part.candidates]
+    heads = [signed for signed in world.referee.heads.values() if signed.candidates]
+    merged = [each.candidate.id for signed in heads for each in signed.candidates]
+    assert len(listed) == len(set(listed))
+    assert any(merged.count(id_) > 1 for id_ in listed)
+
+
 # Partitions
 
 
