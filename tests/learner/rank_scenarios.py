@@ -1,8 +1,9 @@
-"""What each rank of test_ranks.py runs: `python -m tests.learner.rank_scenarios FOLDER RANK SIZE DEVICE`.
+"""What each rank of test_ranks.py runs: `python -m tests.learner.rank_scenarios FOLDER SIZE DEVICE`.
 
 Starting ranks is slow, so one start runs every scenario, and leaves each one's result or traceback in a file.
 """
 
+import gc
 import re
 import sys
 import traceback
@@ -47,13 +48,14 @@ from tests.learner.support import (
 )
 from tests.texts import write_text
 
-ADAPTER = {"rank": 2}  # two rows over three ranks leave one shard empty
+# Two rows over three ranks leave one shard empty. Over two, so does one row, and three make them unequal.
+ADAPTER = {"rank": 2}
 MODELS = {
     "full": lambda folder: first_model("tiny", folder),
     "lora": lambda folder: randomize_adapters(first_model("tiny", folder, adapter=ADAPTER)),
-    "dora": lambda folder: randomize_adapters(first_model("tiny", folder, adapter=ADAPTER | {"dora": True})),
+    "dora": lambda folder: randomize_adapters(first_model("tiny", folder, adapter={"rank": 3, "dora": True})),
     "nf4": lambda folder: randomize_adapters(
-        first_model("tiny", folder, adapter=ADAPTER, model={"quantization": "nf4"})
+        first_model("tiny", folder, adapter={"rank": 1}, model={"quantization": "nf4"})
     ),
     "awq": lambda folder: randomize_adapters(
         first_model(awq_folder(folder / "awq"), folder / "b", adapter=ADAPTER)
@@ -312,7 +314,7 @@ IN_ANY_TORCH = (
 SKIPPED = {name for name in SCENARIOS if not (SHARDS_A_BASE or name.startswith(IN_ANY_TORCH))}
 
 
-def main(folder: Path, rank: int, size: int, kind: str) -> None:
+def run_rank(rank: int, folder: Path, size: int, kind: str) -> None:
     device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
     if kind == "cuda":
         torch.cuda.set_device(device)
@@ -337,4 +339,8 @@ def main(folder: Path, rank: int, size: int, kind: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    folder, size, kind = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    gc.freeze()  # or each rank's collector would go through every module, again and again
+    # Forking imports the libraries once for all ranks. Beside a GPU, bitsandbytes has started CUDA by now.
+    method = "spawn" if torch.cuda.is_initialized() else "fork"
+    torch.multiprocessing.start_processes(run_rank, (folder, size, kind), size, start_method=method)

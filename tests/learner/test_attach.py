@@ -14,7 +14,7 @@ import p2pd
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.records import Claim, Coverage
 from p2pd.learner import link
-from tests.harness import ROOT
+from tests.harness import ROOT, environment
 from tests.learner.scripted import make_home
 
 
@@ -342,4 +342,5 @@ def test_attaching_imports_no_model_library(daemon):
         "p2pd.attach(torch.nn.Linear(2, 2), sys.argv[1]).step(work=1)\n"
         "print(*{'transformers', 'peft', 'bitsandbytes', 'libp2p'} & sys.modules.keys())"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, daemon.home.path]).strip() == b""
+    command = [sys.executable, "-c", script, daemon.home.path]
+    assert subprocess.check_output(command, env=environment()).strip() == b""

@@ -146,6 +146,7 @@ def test_a_card_says_that_a_text_model_has_no_vision_tower(founded, tmp_path):
     assert "text model only" in ModelCard(*founded(zoo.checkpoint("qwen3_5_text", tmp_path / "a"))).caveat
 
 
+@pytest.mark.long
 def test_a_vision_language_base_learns_a_template_and_its_card_loads_it(cluster, tmp_path, monkeypatch):
     source = zoo.checkpoint("qwen3_5", tmp_path / "source")
     chat_tokenizer().save_pretrained(source)

@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from p2pd.core.home import Home
+from p2pd.learner.builtin.plan import SHARDS_A_BASE
 from p2pd.store.store import Store
 from tests.harness import alive, until
 from tests.learner.support import TRAIN
@@ -20,7 +21,7 @@ RUN = {"model": {"source": "tiny"}, "adapter": {"rank": 2, "dropout": 0.1}, "tra
 
 def training_node(cluster, devices):
     node = cluster.found("--data", write_text(cluster.folder / "a.txt"), "--devices", devices, **RUN)
-    node.configure(shard=True)
+    node.configure(shard=SHARDS_A_BASE)
     start_watched(node).wait_round(1)
     until((Home(node.home).learner_folder / "rank-0.pt").exists, "the first saved state")
     return node
@@ -84,6 +85,7 @@ def test_one_rank_survives_a_crash_spoilt_weights_and_a_lack_of_memory(cluster):
     assert "The learner ran out of memory. Lower `batch_size` in node.toml" in node.cli("status").stdout
 
 
+@pytest.mark.long
 def test_a_dead_rank_restarts_the_group_from_the_tip(cluster):
     node = training_node(cluster, "cpu,cpu")
     kill_and_expect_resuming(node, 1, 2, "Rank 1 of 2 was killed")

@@ -26,6 +26,7 @@ def authors(node):
     return {each["peer_id"] for head in node.heads() for each in head["candidates"]}
 
 
+@pytest.mark.long
 def test_two_trainer_scripts_end_on_one_artifact(cluster, tmp_path):
     model, text = saved(tiny_model(), tmp_path / "model"), Path(write_text(tmp_path / "a.txt"))
     text.write_text(text.read_text()[:8000])

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -26,21 +25,8 @@ pytestmark = pytest.mark.slow
 class Group:
     def __init__(self, folder, size, kind):
         self.size, self.device = size, torch.device(kind)
-        with ExitStack() as stack:
-            ranks = []
-            for rank in range(size):
-                command = [
-                    sys.executable,
-                    "-m",
-                    "tests.learner.rank_scenarios",
-                    folder,
-                    str(rank),
-                    str(size),
-                    kind,
-                ]
-                ranks.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment())))
-                stack.callback(ranks[-1].kill)
-            assert [rank.wait() for rank in ranks] == [0] * size
+        command = [sys.executable, "-m", "tests.learner.rank_scenarios", folder, str(size), kind]
+        subprocess.run(command, cwd=ROOT, env=environment(), check=True)
         self._results = [
             torch.load(folder / f"results-{rank}.pt", weights_only=False) for rank in range(size)
         ]
@@ -56,7 +42,13 @@ class Group:
 
 
 @pytest.fixture(
-    scope="module", params=[(2, "cpu"), (3, "cpu"), pytest.param((2, "cuda"), marks=NEEDS_TWO_GPUS)], ids=str
+    scope="module",
+    params=[
+        (2, "cpu"),
+        pytest.param((3, "cpu"), marks=pytest.mark.long),
+        pytest.param((2, "cuda"), marks=NEEDS_TWO_GPUS),
+    ],
+    ids=str,
 )
 def group(request, tmp_path_factory):
     return Group(tmp_path_factory.mktemp("ranks"), *request.param)

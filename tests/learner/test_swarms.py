@@ -70,7 +70,9 @@ def held_out_loss(model, tokenizer_folder, file):
     [("cpu", "cpu,cpu"), pytest.param(("cuda:0", "cuda:0,cuda:1"), marks=NEEDS_TWO_GPUS)],
     ids=["cpu", "cuda"],
 )
-@pytest.mark.parametrize(("kind", "optimizer"), [("nf4", "AdamW"), ("awq", "ShardedMuon")])
+@pytest.mark.parametrize(
+    ("kind", "optimizer"), [("nf4", "AdamW"), pytest.param("awq", "ShardedMuon", marks=pytest.mark.long)]
+)
 def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kind, optimizer, devices):
     rounds = 4
     run = example(
@@ -140,6 +142,7 @@ def documented_scripts():
     return dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.S))
 
 
+@pytest.mark.long
 def test_the_documented_scripts_share_a_run_alone_under_ddp_and_under_fsdp2(cluster, tmp_path):
     scripts = documented_scripts()
     scripts["ddp.py"], swapped = re.subn(
@@ -168,6 +171,7 @@ def test_the_documented_scripts_share_a_run_alone_under_ddp_and_under_fsdp2(clus
     model.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
 
 
+@pytest.mark.long
 def test_three_nodes_fine_tune_a_real_model(cluster, tmp_path):
     try:
         snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"], etag_timeout=30)

@@ -1,17 +1,18 @@
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from tests.harness import environment
 from tests.muon.scenarios import SCENARIOS
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4], ids="{}-ranks".format)
+# Three ranks have unequal shards, and four make a grid of replicas and shards.
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.long), 3, 4], ids="{}-ranks".format)
 def launch(request, device, tmp_path_factory):
     """Run every scenario in one group of ranks. Returns each rank's outcomes, and the finished process."""
     size = request.param
@@ -21,7 +22,7 @@ def launch(request, device, tmp_path_factory):
     process = subprocess.run(
         [sys.executable, "-m", "tests.muon.scenarios", str(size), device, str(folder)],
         cwd=request.config.rootpath,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        env=environment(),
         capture_output=True,
         text=True,
         timeout=400,

@@ -14,6 +14,18 @@ from tests.harness import ROOT
 pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd's tools")
 
 UNITS = ("p2pd.service", "p2pd@.service")
+# Stands in for scripts/environment.py, which takes half a minute for each release that it builds.
+NO_PIP = """
+import pathlib, runpy, sys
+if "--build" not in sys.argv:
+    venv, source = map(pathlib.Path, sys.argv[-2:])
+    (venv / "bin").mkdir(parents=True)
+    if "SystemExit" in (source / "setup.py").read_text():
+        sys.exit(1)
+    version = runpy.run_path(source / "p2pd/__init__.py")["__version__"]
+    (venv / "bin/p2pd").write_text(f"#!/bin/sh\\necho p2pd {version}")
+    (venv / "bin/p2pd").chmod(0o755)
+"""
 
 
 def run(*command, code=0, **options):
@@ -32,9 +44,13 @@ def test_the_units_are_hardened_alike_and_leave_the_gpu_visible():
 
 
 @pytest.mark.slow
-def test_install_again_upgrade_and_remove(tmp_path):
+@pytest.mark.parametrize("builder", ["stand-in", pytest.param("pip", marks=pytest.mark.long)])
+def test_install_again_upgrade_and_remove(tmp_path, builder):
     checkout, root = tmp_path / "checkout", tmp_path / "root"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "*.egg-info"))
+    unneeded = shutil.ignore_patterns(".*", "build", "tests", "__pycache__", "*.egg-info")
+    shutil.copytree(ROOT, checkout, ignore=unneeded)
+    if builder == "stand-in":
+        (checkout / "scripts/environment.py").write_text(NO_PIP)
     # The dependencies, which are gigabytes, are borrowed from this environment.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     borrowing = env | {"PYTHONPATH": sysconfig.get_path("purelib")}
