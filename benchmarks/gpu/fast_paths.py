@@ -1,12 +1,8 @@
 """Parts of `make gpu-check`: each fast path against the plain one, on one device."""
 
-import copy
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from unittest.mock import patch
 
 import torch
-from safetensors.torch import load_file
 from torch._inductor import metrics
 
 from benchmarks.gpu.models import SMALL
@@ -14,12 +10,11 @@ from benchmarks.gpu.sides import StockTrainer, our_trainer, random_awq, random_m
 from p2pd.learner.builtin.hardware import has_bf16
 from p2pd.learner.fast import output_head
 from p2pd.learner.fast.awq import compile_awq
+from p2pd.learner.fast.muon_stacks import can_stack
+from p2pd.learner.fast.overlap import compare as compare_overlap
 from p2pd.learner.fast.self_check import TOLERANCES, SelfCheck, difference
-from p2pd.learner.model_state import describe
 from p2pd.learner.muon import updates
 from p2pd.learner.quantized.awq import AwqLinear
-from p2pd.learner.ranks import Ranks
-from p2pd.learner.replica import Replica
 
 LENGTHS = (20, 3, 41)
 
@@ -95,14 +90,10 @@ def awq_kernel(device):
 
 
 def muon_stacks(device):
-    matrices = list(torch.randn(12, 16, 512, device=device))
-    results = []
-    for devices in ((device.type,), ()):
-        with patch.object(updates, "STACKING_DEVICES", devices):
-            results.append(updates.muon_updates(matrices))
-    error = difference(*results)
-    assert error < (0.1 if has_bf16(device) else 1e-3), f"The updates differ by {error:.1e}."
-    return {"Difference": f"{error:.1e}"}
+    check = SelfCheck(device, torch.float32)
+    with patch.object(updates, "STACKING_DEVICES", (device.type,)):
+        assert can_stack(check), check.warnings
+    return {"Difference": f"{max(check.errors.values()):.1e}"}
 
 
 def late_reading(device):
@@ -120,35 +111,10 @@ def late_reading(device):
 
 
 def overlap(device, folder):
-    """A cut and an adopt in a thread, while the weights move on, against those that block."""
-    first = random_model(SMALL | {"dtype": "float32"}, "dense", device).to(device)
-    head = {path: torch.randn(value.shape) for path, value in first.named_parameters()}
-    models = [first, copy.deepcopy(first)]
-
-    def train():
-        for ours, theirs in zip(*map(_trainable, models), strict=True):
-            theirs.data.copy_(ours.data.add_(torch.randn_like(ours)))
-
-    with closing(Ranks()) as ranks, ThreadPoolExecutor(1) as thread:
-        specs = [spec for spec in describe(first) if spec.role != "frozen"]
-        fast, plain = (Replica(model, specs, ranks, whitens=True) for model in models)
-        fast.mark(), plain.mark()
-        for _ in range(2):
-            train()
-            plain.write_delta(folder / "plain")
-            plain.mark()
-            writing = thread.submit(fast.snapshot(), folder / "fast")
-            train()
-            writing.result()
-            fast.mark_snapshot()
-            staging = thread.submit(fast.stage, head)
-            train()
-            fast.adopt(staging.result())
-            plain.adopt(head)
-            assert all(map(torch.equal, *map(_trainable, models))), "The adopted weights differ."
-    error = difference(*(list(load_file(folder / name).values()) for name in ("fast", "plain")))
-    assert error < 1e-3, f"The cuts differ by {error:.1e}."
-    return {"Difference of the cuts": f"{error:.1e}", "The adopted weights": "equal"}
+    """A cut and an adopt in a thread, on a language model. The learner's own check has a smaller one."""
+    error = compare_overlap(random_model(SMALL | {"dtype": "float32"}, "dense", device).to(device), folder)
+    assert error < TOLERANCES[torch.float32], f"The cuts or the adopted weights differ by {error:.1e}."
+    return {"Difference of the cuts and the adopted weights": f"{error:.1e}"}
 
 
 def stepping_down(device):

@@ -86,8 +86,9 @@ class RankSet:
 class Ranks(RankSet):
     """All ranks of a learner, and a process group of their own in which rank 0 decides for them."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = topology()
+    def __init__(self, *, alone: bool = False) -> None:
+        """With `alone`, this process acts as if it were the only one."""
+        self.rank, self.size = (0, 1) if alone else topology()
         # Decisions travel over gloo, so that asking for one never waits for a GPU.
         self._group = dist.new_group(backend="gloo") if self.size > 1 else None
         super().__init__([] if self._group is None else [self._group], torch.device("cpu"))

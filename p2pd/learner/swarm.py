@@ -2,41 +2,31 @@
 
 import logging
 import math
-import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 from torch.optim import Optimizer
 
-from p2pd.control.learner_messages import (
-    MAX_DATA_WARNINGS,
-    Cut,
-    Evaluated,
-    Farewell,
-    Orders,
-    Progress,
-    Reading,
-    Reset,
-)
+from p2pd.control.learner_messages import Cut, Farewell, Orders, Progress, Reading, Reset
 from p2pd.core.budget import Budget
-from p2pd.core.canonical import Record, digest
-from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.canonical import Record
+from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.extras import DatasetSize
-from p2pd.core.records import LOTS, MAX_WORK, Coverage
-from p2pd.core.text import printable
+from p2pd.core.records import MAX_WORK, Coverage
+from p2pd.learner import script_input
+from p2pd.learner.background_job import BackgroundJob
+from p2pd.learner.cutter import Cutter
 from p2pd.learner.device_report import DeviceReport
 from p2pd.learner.idle_detector import IdleDetector
 from p2pd.learner.link import DaemonLink, open_weights
+from p2pd.learner.mean_loss import MeanLoss
+from p2pd.learner.orders_channel import News, OrdersChannel
 from p2pd.learner.progress import ProgressMeter
-from p2pd.learner.reconnect import reconnect
 from p2pd.learner.replica import Replica, Weights
 
 _PROGRESS_S = 1.0
@@ -55,32 +45,8 @@ class DataClaim:
     work: int
 
 
-@dataclass(frozen=True)
-class _Job:
-    """The slow part of a cut or an adopt, in a thread, and what takes up its result between two steps."""
-
-    result: Future[Any]
-    finish: Callable[[Any], None]
-
-
-class _MeanLoss:
-    """The loss since the last `take`, weighted by work."""
-
-    def __init__(self) -> None:
-        self._sum = self._weight = 0.0
-
-    def add(self, weighted_loss: float, weight: float) -> None:
-        self._sum += weighted_loss
-        self._weight += weight
-
-    def take(self) -> float | None:
-        mean = self._sum / self._weight if self._weight else math.nan
-        self._sum = self._weight = 0.0
-        return mean if math.isfinite(mean) else None
-
-
 class Swarm:
-    """A learner's session with its daemon: the orders heard, the head adopted and the work in hand.
+    """A learner's session with its daemon: the head adopted, and when to cut and adopt again.
 
     With several ranks, rank 0 hears the daemon and all act alike, so every attribute agrees on all.
     """
@@ -93,7 +59,6 @@ class Swarm:
         orders: Orders,
         patience_s: float,
     ) -> None:
-        self._patience_s = patience_s
         self._coverage: Coverage | None = None
         self._reading: Reading | None = None
         self._data: DatasetSize | None = None
@@ -101,18 +66,19 @@ class Swarm:
         self._replica = replica
         self._optimizer = optimizer
         self._closed = self._is_done = False
-        self._resets = self._sequence = self._steps = self._total_work = self._work = 0
-        self._cut_loss, self._recent_loss = _MeanLoss(), _MeanLoss()
+        self._resets = self._steps = self._total_work = 0
+        self._recent_loss = MeanLoss()
         self._progress_due = 0.0
-        self._lost_daemon: P2pdError | None = None
-        self._job: _Job | None = None
+        self._job = BackgroundJob(self._ranks)
+        self._cutter = Cutter(link, replica, self._job, self._announce)
         self._unheeded = False  # orders have come during a job
         self._overlaps = False
         while (weights := self._open(orders)) is None:
             orders = self._ranks.decide(lambda: link.latest_orders(_PROGRESS_S)) or orders
+        self._channel = OrdersChannel(link, orders, self._job, patience_s)
         self._weights = weights
         replica.load(self._weights)
-        self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
+        self._tip, self._finished = orders.tip, orders.finished
         self._cuts_served = orders.cuts
         self._attached_at = self._counted_at = time.monotonic()
         self._waited_s = self._overhead_s = 0.0
@@ -131,10 +97,10 @@ class Swarm:
     def close(self) -> None:
         """Leave the run. Work since the last cut is not published."""
         if not self._closed:
-            if self._work and not self._finished and self._ranks.leads:
+            if self._cutter.work and not self._finished and self._ranks.leads:
                 log.warning(
                     "Work %d since the last cut is not published. To keep it, end with `swarm.settle()`.",
-                    self._work,
+                    self._cutter.work,
                 )
             with suppress(P2pdError):
                 self._say_done()
@@ -177,7 +143,7 @@ class Swarm:
     @property
     def cuts(self) -> int:
         """How many candidates this learner has cut since it attached."""
-        return self._sequence
+        return self._cutter.cuts
 
     @property
     def resets(self) -> int:
@@ -204,7 +170,7 @@ class Swarm:
         It waits only while the node is paused or its daemon is away. Raises `DaemonDownError` if it stays so.
         """
         self._require_open()
-        amount = _checked_work(work)
+        amount = script_input.work(work)
         if self._finished:
             self._replica.load(self._weights)  # a loop that runs on must not spoil the result
             return
@@ -212,7 +178,7 @@ class Swarm:
             loss = loss.detach()
         value = math.nan if loss is None else float(loss)
         weighted_loss, weight = (value * amount, amount) if math.isfinite(value) else (0, 0)
-        news = self._listen(0)
+        news = self._channel.listen(0)
         # Whether rank 0 has news rides on this sum, so that a quiet step costs one collective.
         heard = 0 if news is None else 1
         if news is not None:
@@ -228,9 +194,8 @@ class Swarm:
             self._meter.step(int(total), took_s, self._data.work if self._data else None)
             if self._steps <= _EARLY_STEPS:
                 self._progress_due = 0.0
-        self._work += int(total)
         self._total_work += int(total)
-        self._cut_loss.add(loss_sum, weight_sum)
+        self._cutter.add(int(total), loss_sum, weight_sum)
         self._recent_loss.add(loss_sum, weight_sum)
         # The sum above waits for the step's last kernels and its slowest rank, which is training time.
         self._counted_at = time.monotonic()
@@ -247,17 +212,17 @@ class Swarm:
         Without `wait`, it follows only until its own work is merged.
         """
         self._require_open()
-        self._finish_job()
-        if self._work and not self._finished:
+        self._job.finish()
+        if self._cutter.work and not self._finished:
             self._cut()
-            self._finish_job()
+            self._job.finish()
         self._say_done()
         idle_detector = IdleDetector(self._link.home, alone=not wait)
         while not self._finished:
             # Asked first, so that a head which it has seen is adopted before the end.
             over = self._ranks.decide(idle_detector.is_idle)
             self._idle()
-            if over and not self._work:
+            if over and not self._cutter.work and not self._job.is_open:
                 break
         self._replica.load(self._weights)
 
@@ -267,12 +232,12 @@ class Swarm:
         For a loop that sees its loss turn inf or NaN. Weights that do so are caught at the next cut anyway.
         """
         self._require_open()
-        self._finish_job()
+        self._job.finish()
         if self._ranks.leads:
             log.warning(
                 "Training met inf or NaN. The model goes back to the tip, with a fresh optimizer state."
             )
-        self._report(Reset(work=self._work))
+        self._report(Reset(work=self._cutter.work))
         self._restart()
 
     def evaluate(self, measure: Callable[[], SupportsFloat], sample: str | None = None) -> float:
@@ -297,11 +262,7 @@ class Swarm:
     def record_eval_loss(self, loss: float, sample: str | None = None, *, wins: float | None = None) -> None:
         """Record a loss that was measured `at_head`, and in what share of any pairs the chosen answer won."""
         if math.isfinite(loss):
-            name = None if sample is None else digest("sample", sample)
-            with _checking_data("`wins` from 0 to 1"):
-                share = None if wins is None else float(wins)
-                evaluated = Evaluated(head=self.head, loss=float(loss), sample=name, wins=share)
-            self._report(evaluated)
+            self._report(script_input.evaluated(self.head, loss, sample, wins))
 
     def claim_data(self, dataset: str, *, passes: int, taken: int) -> None:
         """Tell the peers, with every later cut, which parts of a dataset are taken after `passes` passes.
@@ -309,9 +270,7 @@ class Swarm:
         `dataset` is a fingerprint of 16 hexadecimal digits, and bit `n` of `taken` stands for part `n`.
         """
         self._require_open()
-        with _checking_data(f"16 lowercase hex digits, 0 to 2**40 passes and up to {LOTS} bits"):
-            bits = operator.index(taken)
-            self._coverage = Coverage(dataset=dataset, passes=operator.index(passes), taken=f"{bits:x}")
+        self._coverage = script_input.coverage(dataset, passes, taken)
 
     def record_dataset(self, name: str, work: SupportsIndex) -> None:
         """Say what this node trains on, and how much work one pass over it is. A budget in `epochs` needs it.
@@ -320,9 +279,7 @@ class Swarm:
         Call it before the first step, and again whenever you have a better figure.
         """
         self._require_open()
-        with _checking_data("a name, and the work of one pass as a whole number above 0"):
-            dataset = digest("dataset", [self._link.run, name])[:16]
-            self._data = DatasetSize(dataset=dataset, work=operator.index(work))
+        self._data = script_input.dataset_size(self._link.run, name, work)
 
     def record_data(
         self,
@@ -336,15 +293,7 @@ class Swarm:
     ) -> None:
         """Set the totals that `p2pd status` shows of this node's data. They stay on the node."""
         self._require_open()
-        with _checking_data("whole numbers from 0 up"):
-            self._reading = Reading(
-                passes=operator.index(passes),
-                shared_with=operator.index(shared_with),
-                skipped=operator.index(skipped),
-                truncated=operator.index(truncated),
-                empty=operator.index(empty),
-                warnings=tuple(printable(each, 500) for each in warnings[:MAX_DATA_WARNINGS]) or None,
-            )
+        self._reading = script_input.reading(passes, shared_with, skipped, truncated, empty, warnings)
 
     # For the built-in learner only
 
@@ -357,37 +306,38 @@ class Swarm:
         """Let threads write the cuts and read the heads, while training goes on. See `Replica.snapshot`."""
         self._overlaps = True
 
-    # Talking to the daemon
+    # Following the daemon's orders
+
+    @property
+    def _orders(self) -> Orders:
+        return self._channel.orders
+
+    def _report(self, report: Record) -> None:
+        self._channel.report(report)
 
     def _tell_devices(self) -> None:
         if self._orders.committed is not None:  # release 0.1.0 would end the session
             self._report(self._devices.gather())
 
     def _idle(self) -> None:
-        fresh = self._hear(self._listen(_PROGRESS_S))
+        fresh = self._hear(self._channel.listen(_PROGRESS_S))
         self._obey(fresh=fresh)
         self._show_life()
 
-    def _hear(self, own_news: Orders | P2pdError | None) -> bool:
-        """Take up what rank 0 has heard. Returns whether there are new orders."""
-        news = self._ranks.decide(lambda: own_news)
-        if isinstance(news, DaemonDownError):
-            self._lost_daemon = news
-            self._finish_job()
-            news = reconnect(self._link, news, self._patience_s)
-            self._lost_daemon, self._cuts_served = None, news.cuts
-        elif isinstance(news, P2pdError):
-            raise news
-        self._orders = news or self._orders
-        return news is not None
+    def _hear(self, own_news: News) -> bool:
+        reconnections = self._channel.reconnections
+        fresh = self._channel.take_up(own_news)
+        if self._channel.reconnections > reconnections:  # another daemon counts its cuts anew
+            self._cuts_served = self._orders.cuts
+        return fresh
 
     def _obey(self, *, fresh: bool) -> None:
         self._unheeded |= fresh
-        if self._job and not self._ranks.all(self._job.result.done()):
+        if self._job.is_at_work():
             return
-        if self._job or self._unheeded or self._orders.cuts > self._cuts_served:
+        if self._job.is_open or self._unheeded or self._orders.cuts > self._cuts_served:
             began = time.monotonic()
-            self._finish_job()
+            self._job.finish()
             self._cut_and_adopt()
             self._overhead_s += time.monotonic() - began
             self._note_progress()
@@ -404,17 +354,17 @@ class Swarm:
     def _cut_and_adopt(self) -> None:
         orders = self._orders
         goes_on = not orders.finished and orders.tip.epoch == self._tip.epoch
-        if orders.cuts > self._cuts_served and self._work and goes_on:
+        if orders.cuts > self._cuts_served and self._cutter.work and goes_on:
             self._cuts_served = orders.cuts
             self._cut()
-        if self._job:
+        if self._job.is_open:
             return  # the cut comes before an adopt
         fresh, self._unheeded = self._unheeded, False
         must_move = fresh and (orders.tip != self._tip or orders.finished)
         if not must_move or (weights := self._open(orders)) is None:
             return
         if goes_on and self._overlaps:
-            self._start_job(
+            self._job.start(
                 lambda: self._replica.stage(weights), lambda head: self._move(orders, weights, head)
             )
         else:
@@ -448,35 +398,18 @@ class Swarm:
     def _cut(self) -> None:
         if not self._replica.is_finite():
             self.reset()
-            return
-        work = self._work
-        if not self._overlaps:
-            self._publish(
-                self._hand_over(self._replica.write_delta), work, self._cut_loss, self._replica.mark
-            )
-            return
-        write, loss, self._cut_loss = self._replica.snapshot(), self._cut_loss, _MeanLoss()
-        self._start_job(
-            lambda: self._hand_over(write),
-            lambda file: self._publish(file, work, loss, self._replica.mark_snapshot),
-        )
+        elif self._overlaps:
+            self._cutter.start_cut()
+        else:
+            self._cutter.cut()
 
-    def _hand_over(self, write: Callable[[Path], None]) -> str | None:
-        try:
-            return self._link.hand_over(write)
-        except P2pdError as error:
-            log.warning("%s The work stays in hand until the next cut.", error.message)
-            return None
-
-    def _publish(self, written: str | None, work: int, loss: _MeanLoss, mark: Callable[[], None]) -> None:
-        if (file := self._ranks.decide(lambda: written)) is None:
-            return
+    def _announce(self, file: str, work: int, loss: float | None) -> bool:
         cut = Cut(
             file=file,
-            sequence=self._sequence,
+            sequence=self.cuts,
             start=self._tip,
             work=min(work, MAX_WORK),
-            loss=loss.take(),
+            loss=loss,
             coverage=self._coverage,
         )
         if self._link.protocol > 1:
@@ -484,22 +417,9 @@ class Swarm:
         self._overhead_s = self._progress_due = 0.0
         self._show_life()  # the daemon times the steps by it
         self._report(cut)
-        if not self._ranks.all(self._lost_daemon is None):
-            return  # the work stays in hand for the next daemon
-        mark()
-        self._sequence += 1
-        self._work -= work
-        self._tell_devices()
-
-    def _start_job(self, work: Callable[[], Any], finish: Callable[[Any], None]) -> None:
-        thread = ThreadPoolExecutor(1, "exchange")
-        self._job = _Job(thread.submit(work), finish)
-        thread.shutdown(wait=False)
-
-    def _finish_job(self) -> None:
-        job, self._job = self._job, None
-        if job:
-            job.finish(job.result.result())
+        if is_heard := self._channel.is_heard():
+            self._tell_devices()
+        return is_heard
 
     def _say_done(self) -> None:
         """Then `min_peers` counts this node without its candidates, so that its peers can go on."""
@@ -513,24 +433,7 @@ class Swarm:
             self._optimizer.zero_grad()
             self._optimizer.state.clear()
         self._resets += 1
-        self._work = 0
-        self._cut_loss.take()
-
-    def _listen(self, timeout_s: float) -> Orders | P2pdError | None:
-        """What rank 0 has heard. An error is returned, so that all ranks can raise it together."""
-        if not self._ranks.leads:
-            return None
-        try:
-            return self._lost_daemon or self._link.latest_orders(timeout_s)
-        except P2pdError as error:
-            return error
-
-    def _report(self, report: Record) -> None:
-        if self._ranks.leads and not self._lost_daemon:
-            try:
-                self._link.report(report)
-            except DaemonDownError as error:
-                self._lost_daemon = error
+        self._cutter.drop()
 
     def _show_life(self) -> None:
         now = time.monotonic()
@@ -562,25 +465,3 @@ class Swarm:
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError("detached", "This learner has left the run.", "Call `p2pd.attach` again.")
-
-
-@contextmanager
-def _checking_data(wanted: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValidationError):
-        raise UsageError("bad_data_report", "The data report is not valid.", f"Pass {wanted}.") from None
-
-
-def _checked_work(work: SupportsIndex) -> int:
-    try:
-        amount = operator.index(work)
-    except TypeError:
-        amount = -1
-    if not 0 <= amount <= MAX_WORK:
-        raise UsageError(
-            "bad_work",
-            f"`work` must be a whole number from 0 to 2**40, not {work!r}.",
-            "Pass the tokens or examples that this step trained on.",
-        )
-    return amount

@@ -82,7 +82,7 @@ def test_the_rate_warms_up_again_after_a_reset():
 
 def test_a_non_finite_gradient_is_skipped_but_not_for_ever(device):
     trainer = new_trainer(tiny_model(), device)
-    before = bits(trainer.model)
+    before, trainer.reads_late = bits(trainer.model), False  # or it would count one step behind
     trainer.model.get_parameter(NORM).register_hook(lambda gradient: gradient * torch.inf)
     assert [trainer.step([tokens()]) for _ in range(19)] == [None] * 19
     assert (bits(trainer.model), dict(trainer.optimizer.state)) == (before, {})

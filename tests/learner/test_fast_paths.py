@@ -9,12 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from p2pd.learner.builtin.tiny import tiny_model
-from p2pd.learner.fast import attention, output_head
+from p2pd.learner.fast import attention, late_reading, output_head
 from p2pd.learner.fast.awq import compile_awq
 from p2pd.learner.fast.lora import FusedLora
+from p2pd.learner.fast.overlap import can_overlap
 from p2pd.learner.fast.self_check import SelfCheck
 from p2pd.learner.muon import ShardedMuon, updates
 from p2pd.learner.quantized.awq import AwqLinear, unpack
+from p2pd.learner.replica import Replica
 from tests.learner import architectures, zoo
 from tests.learner.rank_scenarios import new_trainer
 from tests.learner.support import mixed_model, packed_row, random_awq, randomize_adapters, tokens
@@ -142,6 +144,52 @@ def test_a_fast_path_that_is_wrong_gives_way(monkeypatch):
     assert (
         "The fused LoRA product is off on cpu, since its result differs from the plain one by 0.02" in warning
     )
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_loss_is_read_late_only_if_the_device_skips_a_bad_step(device, monkeypatch, is_sound):
+    monkeypatch.setattr("p2pd.learner.builtin.trainer._LATE_DEVICES", (device.type,))
+    if not is_sound:
+        monkeypatch.setattr(late_reading, "skip_unless_finite", lambda *_: None)
+    trainer = new_trainer(tiny_model(), device)
+    assert trainer.reads_late == is_sound
+    assert ("Reading the loss late is off" in str(trainer.warnings)) != is_sound
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_muon_takes_stacks_only_if_they_give_its_updates(device, monkeypatch, is_sound):
+    def orthogonalize(matrix, dtype, real=updates.orthogonalize):
+        dimensions.add(matrix.ndim)
+        return real(matrix if is_sound or matrix.ndim == 2 else matrix.flip(0), dtype)
+
+    dimensions = set()
+    monkeypatch.setattr(updates, "STACKING_DEVICES", (device.type,))
+    monkeypatch.setattr(updates, "orthogonalize", orthogonalize)
+    trainer = new_trainer(tiny_model(), device, optimizer="muon")
+    dimensions.clear()
+    trainer.step([tokens()])
+    assert dimensions == {3 if is_sound else 2}
+    assert ("Muon in stacks is off" in str(trainer.warnings)) != is_sound
+
+
+@pytest.mark.parametrize("broken", [None, "mark_snapshot", "stage"])
+def test_cuts_overlap_only_if_they_equal_those_that_block(device, monkeypatch, broken):
+    if broken:
+        monkeypatch.setattr(Replica, broken, lambda _, head=(): {path: 2 * head[path] for path in head})
+    check = SelfCheck(device, torch.bfloat16)
+    assert can_overlap(check) == (not broken)
+    assert ("its result differs" in str(check.warnings)) == bool(broken)
+
+
+def test_awq_may_be_unpacked_more_exactly_than_its_scales(monkeypatch):
+    def in_float32(qweight, qzeros, scales, shifts, dtype):
+        """As the compiler's kernel, which rounds only its result."""
+        return unpack(qweight, qzeros, scales.float(), shifts, dtype)
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: in_float32)
+    layer, check = AwqLinear(*random_awq(64, 64, 32)), SelfCheck(CPU, torch.float32)
+    compile_awq(layer, check)
+    assert (layer.unpack, check.warnings) == (in_float32, [])
 
 
 def test_without_a_compiler_awq_is_unpacked_plainly(monkeypatch):

@@ -107,6 +107,23 @@ def test_each_step_down_needs_less_and_sharding_takes_a_restart(sizes, tmp_path)
     assert not start().plan.sharded
 
 
+def test_a_plan_that_is_predicted_no_smaller_is_tried_before_giving_up(sizes):
+    fit = fit_on(sizes["1b"], 80, train={"sequence_length": 64})
+    first = fit.plan
+    fit.step_down()
+    assert fit.footprint.peak_bytes(fit.plan) >= fit.footprint.peak_bytes(first)
+    assert (first.checkpointing, fit.plan.checkpointing) == (False, True)
+
+
+def test_an_update_that_runs_out_of_memory_is_not_blamed_on_the_batch(device):
+    trainer = new_trainer(tiny_model(), device)
+    trainer.optimizer.register_step_pre_hook(
+        lambda *_: torch.empty(1 << 60, dtype=torch.uint8, device=device)
+    )
+    with pytest.raises(P2pdError, match=r"out of memory while updating the weights.* larger `devices`"):
+        trainer.step([tokens()])
+
+
 @pytest.mark.parametrize("tables", [{}, {"adapter": {"modules_to_save": ["norm"]}}, QLORA], ids=str)
 def test_the_size_from_a_configuration_is_that_of_the_model(tmp_path, tables):
     source = saved(architectures.llama().bfloat16(), tmp_path / "source")
@@ -155,6 +172,21 @@ def test_a_scale_that_overflows_is_lowered_and_is_no_sign_of_spoilt_weights(devi
     assert (bits(trainer.model), trainer.skipped) == (before, 0)
     assert "A step overflowed float16, and was skipped. The loss scale is now 8388608." in caplog.text
     assert any(trainer.step([tokens()]) for _ in range(30))
+
+
+@pytest.mark.parametrize("reads_late", [False, True])
+def test_the_scale_comes_back_when_spoilt_weights_have_run_it_down(device, reads_late):
+    trainer, spoilt = new_trainer(tiny_model(), device, {"precision": "fp16"}), False
+    trainer.reads_late = reads_late
+    trainer.model.get_parameter(NORM).register_hook(lambda each: each * torch.inf if spoilt else each)
+    assert trainer.step([tokens(1, 32)])
+    first, spoilt = trainer._scale.value, True
+    while trainer.skipped < 3:
+        trainer.step([tokens(1, 32)])
+    assert first > trainer._scale.value == 1
+    spoilt = False
+    losses = [trainer.step([tokens(1, 32)]) for _ in range(4)]
+    assert (all(losses[1:]), trainer._scale.value) == (True, first)
 
 
 def test_reading_late_takes_the_same_steps_and_skips_the_same(device):

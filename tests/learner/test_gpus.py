@@ -1,17 +1,22 @@
 """Naming why a GPU cannot be used. The broken machines are folders and records."""
 
 import json
+import math
 import os
 from dataclasses import replace
 
 import pytest
+import structlog
 import torch
 
+from p2pd.cli.doctor import peer_genesis
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.home import Home
 from p2pd.learner.gpus import choice
 from p2pd.learner.gpus.diagnosis import diagnose
 from p2pd.learner.gpus.findings import Card, CudaFindings, run_probe
 from p2pd.learner.gpus.machine import GpuHost, survey
+from p2pd.store.store import Store
 from tests.harness import program
 from tests.texts import write_text
 
@@ -124,17 +129,17 @@ def test_the_probe_reports_what_pytorch_sees():
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs a PyTorch without CUDA")
-def test_doctor_and_status_say_that_the_gpu_is_idle(cluster, monkeypatch):
+def test_doctor_and_status_say_that_the_gpu_is_idle_and_a_joiner_is_told_what_fits(cluster, monkeypatch):
     program(cluster.folder / "nvidia-smi", "echo '550.54.15, 8.9'")
     monkeypatch.setenv("PATH", f"{cluster.folder}:{os.environ['PATH']}")
     run = {"model": {"source": "tiny"}, "train": {"sequence_length": 32}}
     node = cluster.found("--data", write_text(cluster.folder / "a.txt"), **run)
 
-    def checks(name):
+    def checks(node, name):
         report = json.loads(node.cli("doctor", "--json", check=False).stdout)
         return [check for check in report["checks"] if check["name"] == name]
 
-    (check,) = checks("devices")
+    (check,) = checks(node, "devices")
     assert (check["outcome"], check["reason"]) == ("fail", "torch_without_cuda")
     assert "+cu126" in check["remedy"]
     status = node.start().wait(lambda status: status["warnings"], "a warning")
@@ -143,8 +148,31 @@ def test_doctor_and_status_say_that_the_gpu_is_idle(cluster, monkeypatch):
     assert (device["device"], device["rows_per_pass"], device["precision"]) == ("cpu", 4, "fp32")
     assert 1e8 < device["peak_bytes"] < device["memory_bytes"]
     assert "4 row(s) a pass, fp32" in node.cli("status").stdout
-    node.stop()
-    node.configure(devices=["cpu"], memory_limit="1MB")
-    (check,) = checks("memory")
+
+    joiner = cluster.join("--data", cluster.folder / "a.txt", "--devices", "cpu")
+    joiner.configure(memory_limit="1MB")
+    (check,) = checks(joiner, "memory")  # before its daemon has ever run
     assert (check["outcome"], check["reason"]) == ("fail", "out_of_memory")
     assert "of the 1.0 MB that is free, with 1 row a pass, fp32, checkpointing" in check["message"]
+    assert not list((joiner.home / "store/artifacts").glob("*"))
+
+
+@pytest.mark.slow
+def test_doctor_does_without_a_genesis_that_it_cannot_get(cluster, monkeypatch):
+    monkeypatch.setattr(structlog, "configure", lambda **_: None)  # this process has other tests to run
+    monkeypatch.setattr(peer_genesis, "_PATIENCE_S", math.inf)  # so it must see that none will come
+    owner = cluster.found().start()
+    joiner = cluster.join()
+
+    def ask(node):
+        home = Home(node.home)
+        with Store(home) as store:
+            return peer_genesis.ask_for_genesis(home, home.settings(), store), store.ledger.manifest()
+
+    genesis, manifest = ask(joiner)
+    assert (genesis, manifest.settings.name) == (None, "test")
+    with monkeypatch.context() as patch:
+        patch.delattr(peer_genesis, "Network")  # beside its daemon, a node must dial nobody
+        assert ask(owner)[0] is None
+    owner.stop()
+    assert ask(joiner)[0] is None

@@ -100,6 +100,22 @@ def test_a_cut_that_cannot_be_written_stays_in_hand(daemon, model, caplog):
         assert (cut["work"], cut["tensors"]["0.weight"].unique().tolist()) == (2, [2])
 
 
+def test_a_cut_that_finds_the_device_full_is_written_between_two_steps(daemon, model, monkeypatch):
+    def whitened(_replica, batch):
+        if threading.current_thread() is not threading.main_thread():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return batch
+
+    monkeypatch.setattr(Replica, "_whitened", whitened)
+    with p2pd.attach(model, daemon.home.path) as swarm:
+        swarm.overlap()
+        daemon.order_cut()
+        train(swarm, model, 3)
+        wait_for(swarm, lambda: swarm.cuts)
+        cut = daemon.next_report("cut")
+        assert (cut["work"], cut["tensors"]["0.weight"].unique().tolist()) == (1, [1])
+
+
 def test_a_reset_during_a_cut_drops_only_the_steps_after_it(daemon, model):
     with p2pd.attach(model, daemon.home.path) as swarm:
         swarm.overlap()

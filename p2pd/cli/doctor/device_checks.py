@@ -56,7 +56,11 @@ def _devices(settings: NodeSettings, choice: "Choice") -> Iterator[Check]:
 def _memory(home: Home, settings: NodeSettings, store: Store, choice: "Choice") -> Iterator[Check]:
     from p2pd.learner.builtin import prediction
 
-    manifest, signed = store.ledger.manifest(), store.ledger.genesis()
+    if (signed := store.ledger.genesis()) is None and not settings.model_source:
+        from p2pd.cli.doctor.peer_genesis import ask_for_genesis  # imports libp2p
+
+        signed = ask_for_genesis(home, settings, store)
+    manifest = store.ledger.manifest()  # a peer that was asked has brought it
     if manifest and manifest.settings.model is None:
         return
     if manifest and signed:
@@ -68,7 +72,7 @@ def _memory(home: Home, settings: NodeSettings, store: Store, choice: "Choice") 
             yield Check.of("memory", error, "warn")
             return
     else:
-        message = "Not predicted: this node learns the model's size within seconds of starting `p2pd run`."
+        message = "Not predicted: no peer has told this node the model's size yet."
         yield Check("memory", "ok", message)
         return
     try:

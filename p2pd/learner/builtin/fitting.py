@@ -89,14 +89,16 @@ class Fit:
         log.warning("The learner ran out of memory with %s. It goes on with %s.", self.plan, lower)
         self.plan, self._stepped_down = lower, True
 
-    def failure_to_load(self) -> P2pdError:
-        """No pass has been made, so only sharding can help."""
+    def failure_outside_a_pass(self, when: str) -> P2pdError:
+        """No activations were held, so only sharding can help."""
         sharded = [plan for plan in self._plans if plan.sharded and not self.plan.sharded]
-        return self._failure("while loading the model", self._below(sharded))
+        return self._failure(when, self._below(sharded))
 
     def _below(self, plans: list[Plan]) -> Plan | None:
+        """The prediction has just been wrong, so a plan that it thinks no smaller is still worth a try."""
         peak_bytes = self.footprint.peak_bytes
-        return next((plan for plan in plans if peak_bytes(plan) < peak_bytes(self.plan)), None)
+        smaller = [plan for plan in plans if peak_bytes(plan) < peak_bytes(self.plan)]
+        return next(iter(smaller or plans), None)
 
     def _failure(self, when: str, lower: Plan | None) -> P2pdError:
         remedy = self.remedy

@@ -1,8 +1,10 @@
 """One rank's model and optimizer, and a training step on them."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,12 +28,16 @@ from p2pd.learner.builtin.process import is_out_of_memory
 from p2pd.learner.builtin.update import LossScale, Outcome, average_gradients
 from p2pd.learner.builtin.weighting import Weighting, joined, split_up
 from p2pd.learner.fast.awq import compile_awq
+from p2pd.learner.fast.late_reading import can_read_late, skip_unless_finite
+from p2pd.learner.fast.muon_stacks import can_stack
 from p2pd.learner.fast.self_check import SelfCheck
+from p2pd.learner.muon import ShardedMuon, updates
 from p2pd.learner.ranks import Ranks, RankSet, is_sharded, local
 from p2pd.learner.schedule import Schedule
 from p2pd.learner.swarm import Swarm
 
 _MAX_SKIPPED_STEPS = 20
+_LATE_DEVICES = ("cuda",)  # where the host runs ahead of the arithmetic
 
 T = TypeVar("T")
 
@@ -73,7 +79,8 @@ class Trainer:
         self.forward = Forward(model, self.check)
         self._checkpoints = self._has_measured = False
         self._follow_plan()
-        self._place()
+        with self._outside_a_pass("while loading the model"):
+            place(model, device, self.check.dtype, sharded=plan.sharded)
         self._reduction = Reduction(model)
         model.train()
         self.isolation = Isolation(model, self.forward, settings.sequence_length, self.check, self._lockstep)
@@ -81,8 +88,9 @@ class Trainer:
         self._alternation = Alternation(model) if settings.alternate else None
         self._scale = LossScale(self.check.dtype)
         self.optimizer = self._new_optimizer()
-        # The fused kernel skips a bad step by itself, so the host need not wait to see it.
-        self.reads_late = device.type == "cuda" and settings.optimizer == "adamw" and not plan.sharded
+        could_read_late = device.type in _LATE_DEVICES and settings.optimizer == "adamw" and not plan.sharded
+        # Ranks that saw a bad step at different times would go on to different collectives.
+        self.reads_late = could_read_late and self._ranks.all(can_read_late(self.check))
         self._latest: Outcome | None = None
 
     @property
@@ -98,14 +106,15 @@ class Trainer:
         """
         weighting = Weighting(batches, self._ranks)
         loss = self._within_memory(lambda: self._accumulate(batches, weighting))
-        norm = self._finish_gradients()
-        outcome = Outcome(loss, norm, self._scale.value)
-        if self.reads_late:
-            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-            self._update()
-            outcome, self._latest = self._latest or outcome, outcome
-        elif outcome.loss() is not None:
-            self._update()
+        with self._outside_a_pass("while updating the weights"):  # the first update makes the moments
+            norm = self._finish_gradients()
+            outcome = Outcome(loss, norm, self._scale.value)
+            if self.reads_late:
+                skip_unless_finite(self.optimizer, norm)
+                self._update()
+                outcome, self._latest = self._latest or outcome, outcome
+            elif outcome.loss() is not None:
+                self._update()
         self.optimizer.zero_grad()
         self._note(outcome)
         return outcome.loss()
@@ -131,15 +140,17 @@ class Trainer:
             # Only out here has the error let go of the pass's tensors.
             self.fit.step_down()
             self.optimizer.zero_grad()
+            gc.collect()  # a pass that broke off may leave its tensors in cycles
             torch.cuda.empty_cache()
             self._follow_plan()
 
-    def _place(self) -> None:
+    @contextmanager
+    def _outside_a_pass(self, when: str) -> Iterator[None]:
         try:
-            place(self.model, self.device, self.check.dtype, sharded=self.fit.plan.sharded)
+            yield
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise self.fit.failure_to_load() from None
+                raise self.fit.failure_outside_a_pass(when) from None
             raise
 
     def _follow_plan(self) -> None:
@@ -258,9 +269,10 @@ class Trainer:
     def _new_optimizer(self) -> Optimizer:
         rate, decay, betas = self._settings.learning_rate, self._settings.weight_decay, self._settings.betas
         if self._settings.optimizer == "muon":
-            from p2pd.learner.muon import ShardedMuon
-
             # What it updates is float32 in every precision, so those tensors are the master weights.
-            return ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=betas)
+            muon = ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=betas)
+            if self.device.type in updates.STACKING_DEVICES:
+                muon.stacks = self._ranks.all(can_stack(self.check))
+            return muon
         # Unfused, it would make a copy of all its second moments at each step.
         return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay, betas=betas, fused=True)

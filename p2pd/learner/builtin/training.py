@@ -26,6 +26,7 @@ from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.spools import spool_files
 from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
+from p2pd.learner.fast.overlap import can_overlap
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import fingerprint
 from p2pd.learner.ranks import Ranks, topology
@@ -74,7 +75,7 @@ def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> Non
         closing(Ranks()) as ranks,
     ):
         trainer.swarm = swarm
-        if not settings.alternate and ranks.all(_should_overlap(trainer.fit)):
+        if not settings.alternate and ranks.all(_should_overlap(trainer.fit) and can_overlap(trainer.check)):
             swarm.overlap()
         bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches)
         bookmark.restore(swarm.epoch, swarm.round)

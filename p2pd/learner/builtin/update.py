@@ -28,9 +28,17 @@ class LossScale:
         self._is_needed = dtype == torch.float16
         self.value = _FIRST_SCALE if self._is_needed else 1.0
         self._good_steps = 0
+        self._last_good = self.value
+        self._was_blameless = False
 
     def note(self, used: float, *, finite: bool) -> None:
         self._good_steps = self._good_steps + 1 if finite else 0
+        if finite and self._was_blameless:
+            # Growing back from 1 would take thousands of steps, in which small gradients vanish.
+            self.value = self._last_good
+        elif finite:
+            self._last_good = used
+        self._was_blameless = not finite and used == 1  # so it was the weights, which a reset mends
         if not finite and used > 1:
             self.value = min(self.value, used / 2)
             log.warning("A step overflowed float16, and was skipped. The loss scale is now %d.", self.value)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -23,6 +24,8 @@ from p2pd.learner.fast.self_check import SelfCheck, difference
 NAME = "Attention by example"
 KERNEL_NAME = "The variable-length attention kernel"
 _IMPLEMENTATION = "p2pd_by_example"
+# Not cuDNN's, which PyTorch may prefer on the newest cards: it builds a plan for each length that it meets.
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # From `[tokens, heads, width]` of queries, keys and values, with the scale, to the same of the output.
 Kernel = Callable[[Tensor, Tensor, Tensor, "Examples", float | None], Tensor]
@@ -88,10 +91,11 @@ def in_turn(query: Tensor, key: Tensor, value: Tensor, examples: Examples, scale
     """One call for each example, which works on every device."""
     parts = (torch.split(each.transpose(0, 1)[None], examples.lengths, 2) for each in (query, key, value))
     shares_heads = key.shape[1] != query.shape[1]
-    outputs = [
-        scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=shares_heads)
-        for q, k, v in zip(*parts, strict=True)
-    ]
+    with sdpa_kernel(_FOR_ANY_LENGTH):
+        outputs = [
+            scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=shares_heads)
+            for q, k, v in zip(*parts, strict=True)
+        ]
     return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
 

@@ -23,7 +23,9 @@ def compile_awq(model: nn.Module, check: SelfCheck) -> None:
         errors = [_compare(layer, kernel, check) for layer in samples.values()]
         return float(torch.tensor(errors).max())
 
-    if check.passes(NAME, compare):
+    # The plain way rounds each weight to the type of its scale, and the compiler leaves that out.
+    dtypes = {check.dtype, *(layer.scale_dtype for layer in layers)}
+    if check.passes(NAME, compare, max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)):
         for layer in layers:
             layer.unpack = kernel
 

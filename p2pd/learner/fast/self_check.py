@@ -31,8 +31,13 @@ class SelfCheck:
         self.errors: dict[str, float] = {}  # of those that passed
         self.warnings: list[str] = []
 
-    def passes(self, name: str, compare: Callable[[], float]) -> bool:
-        """`compare` gives the `difference`. It may draw random numbers, and may fail in any way."""
+    def passes(
+        self, name: str, compare: Callable[[], float], dtype: torch.dtype | None = None, roundings: int = 1
+    ) -> bool:
+        """`compare` gives the `difference`. It may draw random numbers, and may fail in any way.
+
+        `dtype` is the coarsest that the path rounds to, if that is not the learner's own.
+        """
         try:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 error = compare()
@@ -40,7 +45,7 @@ class SelfCheck:
             cause = printable(" ".join(str(failure).split()), 200).rstrip(".")
             self.give_way(name, f"it fails with {type(failure).__name__}: {cause}")
             return False
-        if not error <= TOLERANCES[self.dtype]:
+        if not error <= roundings * TOLERANCES[dtype or self.dtype]:
             self.give_way(name, f"its result differs from the plain one by {error:.2g}")
             return False
         self.errors[name] = error

@@ -1,6 +1,7 @@
 """The optimizer: check on every rank, then update."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -44,6 +45,7 @@ class ShardedMuon(torch.optim.Optimizer):
         self._model = unwrap(model)
         self._ranks = ranks_of(model)
         self._master_weights = bool(master_weights)
+        self.stacks = True  # on a GPU, matrices of one shape share their kernels
         with self._ranks.together() as facts:
             checks.read_settings(defaults)
             self._weights = find_weights(self._model)
@@ -103,14 +105,15 @@ class ShardedMuon(torch.optim.Optimizer):
 
     def _step_muon(self, weights: list[Weight], settings: updates.Settings) -> None:
         sizes = [weight.parameter.numel() for weight in weights]
+        muon_updates = partial(updates.muon_updates, stacks=self.stacks)
         for owners in shards.batches([weight.split for weight in weights], sizes):
             batch = [weights[index] for index in owners]
             states, gradients = zip(*map(self._advance, batch), strict=True)
             directions = updates.nesterov(states, gradients, settings)
             if splits := [weight.split for weight in batch if weight.split]:
-                results = shards.map_whole(updates.muon_updates, directions, splits, list(owners.values()))
+                results = shards.map_whole(muon_updates, directions, splits, list(owners.values()))
             else:
-                results = updates.muon_updates(directions)
+                results = muon_updates(directions)
             self._descend(batch, results, settings)
 
     def _advance(self, weight: Weight) -> tuple[updates.State, Tensor]:

@@ -53,23 +53,27 @@ def nesterov(states: Sequence[State], gradients: Sequence[Tensor], settings: Set
     return directions
 
 
-def muon_updates(matrices: Sequence[Tensor]) -> list[Tensor]:
+def muon_updates(matrices: Sequence[Tensor], *, stacks: bool = True) -> list[Tensor]:
     """Each matrix with its singular values brought close to one another, at the size of an AdamW update."""
     alike = defaultdict(list)
     for index, matrix in enumerate(matrices):
         alike[matrix.shape, matrix.dtype, matrix.device].append(index)
     results: dict[int, Tensor] = {}
     for (shape, dtype, device), indexes in alike.items():
-        # bfloat16 is precise enough, and fast on a GPU that has it. Most CPUs would emulate it.
-        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        inner = torch.bfloat16 if has_bf16 and dtype == torch.float32 else dtype
+        inner = inner_dtype(dtype, device)
         size = ADAMW_RMS * math.sqrt(max(shape))
-        if device.type in STACKING_DEVICES:
+        if stacks and device.type in STACKING_DEVICES:
             stack = orthogonalize(torch.stack([matrices[index] for index in indexes]), inner)
             results |= dict(zip(indexes, stack.contiguous().mul_(size).unbind(), strict=True))
         else:
             results |= {index: orthogonalize(matrices[index], inner).mul_(size) for index in indexes}
     return [results[index] for index in range(len(matrices))]
+
+
+def inner_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """bfloat16 is precise enough, and fast on a GPU that has it. Most CPUs would emulate it."""
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if has_bf16 and dtype == torch.float32 else dtype
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:

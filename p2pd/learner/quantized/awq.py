@@ -33,7 +33,7 @@ class AwqLinear(QuantizedLinear):
         components = {"qweight": qweight, "qzeros": qzeros, "scale_bits": bits}
         super().__init__((scales.shape[1], qweight.shape[0]), components, bias)
         self.unpack: Unpack = unpack
-        self._scale_dtype = scales.dtype
+        self.scale_dtype = scales.dtype
         shifts = torch.tensor(_SHIFTS, dtype=torch.int32, device=qweight.device)
         self.register_buffer("shifts", shifts, persistent=False)
 
@@ -42,7 +42,7 @@ class AwqLinear(QuantizedLinear):
 
     def unpacked_by(self, kernel: Unpack, components: Sequence[Tensor], dtype: torch.dtype | None) -> Tensor:
         qweight, qzeros, scale_bits = (each.detach() for each in components)
-        scales, shifts = scale_bits.view(self._scale_dtype), self.get_buffer("shifts").to(qweight.device)
+        scales, shifts = scale_bits.view(self.scale_dtype), self.get_buffer("shifts").to(qweight.device)
         # A compiled kernel would be compiled again for each state of autocast and autograd.
         with (
             torch.no_grad(),
