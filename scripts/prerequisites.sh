@@ -53,6 +53,9 @@ check_test() {
     command -v tc >/dev/null || lacks "tc" "iproute2" "iproute-tc"
     command -v vde_switch >/dev/null || lacks "vde_switch" "vde-switch" "vde2"
     command -v wirefilter >/dev/null || lacks "wirefilter" "vde-wirefilter" "vde2"
+    command -v nginx >/dev/null || lacks "nginx" "nginx-light" "nginx"
+    command -v tinyproxy >/dev/null || lacks "tinyproxy" "tinyproxy-bin" "tinyproxy"
+    command -v microsocks >/dev/null || lacks "microsocks" "microsocks" "microsocks"
     find /usr/lib /usr/lib64 /usr/local/lib -maxdepth 3 -name libfaketime.so.1 2>/dev/null | grep -q . ||
         lacks "libfaketime" "libfaketime" "libfaketime"
 }

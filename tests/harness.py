@@ -25,9 +25,15 @@ PATIENCE_S = 180  # only a failing test waits this long
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "COLUMNS": "120"}
 
 
+def is_proxy_variable(name):
+    """Nodes obey these, and no test may dial the machine's own proxy."""
+    return name.lower().endswith("_proxy")
+
+
 def environment():
     unwanted = ("P2PD_HOME", "PYTHONDONTWRITEBYTECODE")  # hundreds of processes would each compile p2pd
-    return {name: value for name, value in os.environ.items() if name not in unwanted} | ENVIRONMENT
+    kept = (name for name in os.environ if name not in unwanted and not is_proxy_variable(name))
+    return {name: os.environ[name] for name in kept} | ENVIRONMENT
 
 
 def p2pd(*args, check=True, prefix=(), **options):

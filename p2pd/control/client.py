@@ -59,7 +59,7 @@ class Client:
         self.call(messages.Resume(), messages.Done)
 
     def connect(self, address: str) -> None:
-        """Have the daemon dial a member. Raises why that failed."""
+        """Have the daemon link to a member, by its address or its peer id. Raises why that failed."""
         self.call(Connect(address=address), messages.Done, _DIAL_S)
 
     def call(self, request: Record, result: type[ResultT], timeout_s: float = 30) -> ResultT:

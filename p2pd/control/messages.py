@@ -144,6 +144,8 @@ class PeerReport(Record):
     connected: bool  # False for a peer that is listed only for its refusals
     address: str | None
     inbound: bool  # the peer dialled this node, so `address` is where it called from
+    route: str | None = None  # direct, relayed or proxied
+    via: str | None = None  # the relay's peer id, or this node's proxy
     round: int | None
     head: str | None
     holds_tip: bool

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from p2pd.core.canonical import Record
+from p2pd.core.canonical import Record, added
 from p2pd.core.keys import PeerId
 
 MAX_PINGS = 20
@@ -18,6 +18,9 @@ class LinkReport(Record):
     peer_id: str
     address: str
     inbound: bool  # the peer dialled this node
+    route: str | None = added()  # direct, relayed or proxied
+    via: str | None = added()  # the relay's peer id, or this node's proxy
+    punched: bool | None = added()  # direct, through a hole in both sides' routers
 
 
 class LinksReport(Record):
@@ -26,7 +29,7 @@ class LinksReport(Record):
 
 class Connect(Record):
     op: Literal["connect"] = "connect"
-    address: str
+    address: str  # or a member's peer id alone
 
 
 class PingPeer(Record):

@@ -88,6 +88,7 @@ class Home:
             tables = (each.replace(path=str(self.path / expanded(each.path))) for each in settings.data)
             settings = settings.replace(data=tuple(tables))
         paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
+        paths |= {"tls_certificate": settings.tls_certificate, "tls_key": settings.tls_key}
         if settings.chat_template and (self.path / expanded(settings.chat_template)).exists():
             paths["chat_template"] = settings.chat_template  # else it is a hub id, or a template's name
         return settings.replace(

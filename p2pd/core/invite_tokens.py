@@ -62,7 +62,9 @@ class Token:
         except ValidationError as error:
             raise UsageError("bad_invite", f"Cannot make this invite: {first_problem(error)}.") from None
         addresses = dict.fromkeys(parse_address(address, peer=True) for address in bootstrap)
-        places = tuple(addresses)[:MAX_ADDRESSES]
+        # Release 0.1.0 reads tokens of protocol 1, and would call one with a WebSocket address malformed.
+        readable = (each for each in addresses if protocol > 1 or not Address.parse(each).web)
+        places = tuple(readable)[:MAX_ADDRESSES]
         return cls(owner.public, grant, places, owner.sign(grant.id), invite.seed, protocol)
 
     @property

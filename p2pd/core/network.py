@@ -5,12 +5,14 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote, unquote
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from p2pd.core.canonical import Record
+from p2pd.core.canonical import Name, Record, added
 from p2pd.core.errors import UsageError
 from p2pd.core.keys import PEER_ID
+from p2pd.core.proxy import check_proxy_setting
 from p2pd.core.text import printable
 from p2pd.core.units import scaled
 
@@ -21,7 +23,18 @@ MIN_RATE_BYTES = 32_000
 
 _DEFAULT_LISTEN = f"/ip4/0.0.0.0/tcp/{DEFAULT_PORT}"
 _HOST_PORT = re.compile(r"(?:\[(?P<ip6>[^\]]+)\]|(?P<ip4>[0-9.]+)|(?P<dns>[^:/\[\]]+))(?::(?P<port>[^:/]*))?")
+_WEB_PORTS = {"ws": 80, "wss": 443}
+_WEB_PEER = r"(?:/p2p/(?P<peer>[^/]+))?"
+_WEB_URL = re.compile(rf"(?P<web>(?i:wss?))://(?P<place>[^/]*)(?:/(?P<path>.*?))??{_WEB_PEER}")
+_WEB_SUFFIX = re.compile(
+    rf"(?P<place>/[^/]+/[^/]+/tcp/[^/]*|[^/]+)/(?P<web>wss?|tls/ws)(?:/http-path/(?P<path>[^/]+))?{_WEB_PEER}"
+)
+_WEB_PATH = re.compile(r"[A-Za-z0-9._~/-]{0,100}")
 _LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
+_PRIVATE = [
+    ipaddress.ip_network(text)
+    for text in ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+]
 _BITS = {"bit": 1, "kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _RATES = (
     {f"{unit}{per}": bits / 8 for unit, bits in _BITS.items() for per in ("", "/s")}
@@ -32,19 +45,39 @@ _RATES = (
 
 @dataclass(frozen=True)
 class Address:
-    """A TCP address. `str` gives its multiaddr."""
+    """A TCP address, perhaps with WebSocket over it. `str` gives its multiaddr."""
 
     family: str  # ip4, ip6, dns, dns4 or dns6
     host: str
     port: int
     peer_id: str | None = None
+    web: str = ""  # ws or wss. Release 0.1.0 can read neither.
+    path: str = ""  # of the WebSocket's URL, without the first slash
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read a multiaddr or `host:port`, either with an optional `/p2p/ID`. Raises `ValueError`."""
+        """Read a multiaddr, `host:port` or a WebSocket URL, perhaps with `/p2p/ID`. Raises `ValueError`."""
         if len(text) > MAX_ADDRESS_CHARS:
             raise ValueError("it is too long")
-        place, marker, peer_id = text.strip().rstrip("/").partition("/p2p/")
+        text = text.strip().rstrip("/")
+        match = _WEB_URL.fullmatch(text) or _WEB_SUFFIX.fullmatch(text)
+        if match is None:
+            return cls._parse_tcp(text, DEFAULT_PORT)
+        web, path = match["web"].lower().replace("tls/ws", "wss"), unquote(match["path"] or "").strip("/")
+        if "@" in match["place"]:
+            raise ValueError("an address is passed to every member, so it takes no user or password")
+        if not _WEB_PATH.fullmatch(path):
+            raise ValueError("the path may hold up to 100 letters, digits and `._~/-`")
+        tail = f"/p2p/{match['peer']}" if match["peer"] else ""
+        default_port = _WEB_PORTS[web] if match.re is _WEB_URL or web == "wss" else DEFAULT_PORT
+        address = replace(cls._parse_tcp(match["place"] + tail, default_port), web=web, path=path)
+        if len(str(address.of("1" * 52))) > MAX_ADDRESS_CHARS:  # as a multiaddr, which is how it is stored
+            raise ValueError("it is too long")
+        return address
+
+    @classmethod
+    def _parse_tcp(cls, text: str, default_port: int) -> Self:
+        place, marker, peer_id = text.partition("/p2p/")
         if marker and not PEER_ID.fullmatch(peer_id):
             raise ValueError("what follows /p2p/ is not a whole peer id")
         if place.startswith("/"):
@@ -52,7 +85,9 @@ class Address:
         elif match := _HOST_PORT.fullmatch(place):
             family = next(name for name in ("ip6", "ip4", "dns") if match[name])
             host = match[family]
-            port = str(DEFAULT_PORT) if match["port"] is None else match["port"]
+            port = str(default_port) if match["port"] is None else match["port"]
+        elif place.lower().startswith(("http://", "https://")):
+            raise ValueError("a node behind a web server is dialled with ws:// or wss://")
         else:
             raise ValueError("it is neither host:port nor a multiaddr (an IPv6 host goes in brackets)")
         if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
@@ -61,6 +96,10 @@ class Address:
 
     def __str__(self) -> str:
         place = f"/{self.family}/{self.host}/tcp/{self.port}"
+        if self.web:
+            place += f"/{self.web}"
+        if self.path:
+            place += f"/http-path/{quote(self.path, safe='')}"
         return f"{place}/p2p/{self.peer_id}" if self.peer_id else place
 
     def of(self, peer_id: str | None) -> Self:
@@ -71,12 +110,21 @@ class Address:
         return f"[{self.host}]:{self.port}" if self.family == "ip6" else f"{self.host}:{self.port}"
 
     @property
+    def place(self) -> str:
+        """As people write it, without the peer id."""
+        return f"{self.web}://{self.host_port}/{self.path}".rstrip("/") if self.web else self.host_port
+
+    @property
     def is_name(self) -> bool:
         return self.family.startswith("dns")
 
     @property
     def is_loopback(self) -> bool:
         return self.host == "localhost" if self.is_name else ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def is_private(self) -> bool:
+        return not self.is_name and any(ipaddress.ip_address(self.host) in each for each in _PRIVATE)
 
     @property
     def is_wildcard(self) -> bool:
@@ -98,7 +146,7 @@ def _split_multiaddr(text: str) -> tuple[str, str, str]:
             case [("ip4" | "ip6" | "dns" | "dns4" | "dns6" as family, str(host)), ("tcp", str(port))]:
                 if text == f"/{family}/{host}/tcp/{port}":  # it overlooks spare slashes
                     return family, host, port
-    raise ValueError("p2pd speaks TCP over /ip4, /ip6 or /dns only")
+    raise ValueError("p2pd speaks TCP over /ip4, /ip6 or /dns, and /ws or /wss over that")
 
 
 def _canonical_host(family: str, host: str) -> str:
@@ -129,8 +177,9 @@ def parse_address(text: str, *, peer: bool) -> str:
             raise ValueError("nobody can dial a wildcard host or port 0")
     except ValueError as error:
         tail = "/p2p/ID" if peer else ""
-        # A token pasted in the wrong place must not end up in a log.
-        shown = "a token" if looks_like_token(text) else f"`{printable(text, 120)}`"
+        # A token or a proxy's password, pasted in the wrong place, must not end up in a log.
+        harmless = text.rpartition("@")[2].partition("?")[0]
+        shown = "a token" if looks_like_token(text) else f"`{printable(harmless, 120)}`"
         raise UsageError(
             "bad_address",
             f"Cannot use {shown} as an address: {error}.",
@@ -155,6 +204,12 @@ def _announce(text: str) -> str:
     return address
 
 
+def _tcp(text: str) -> str:
+    if Address.parse(text).web:
+        raise ValueError("only a plain TCP address may stand here")
+    return text
+
+
 def _rate(value: Any) -> Any:
     if isinstance(value, str):
         value = int(scaled(value, _RATES, '"20Mbit/s" or "2.5MB/s"'))
@@ -167,6 +222,8 @@ BytesPerSecond = Annotated[int, BeforeValidator(_rate)]
 _ListenAddress = Annotated[str, AfterValidator(lambda text: _setting(text, peer=False))]
 _PeerAddress = Annotated[str, AfterValidator(lambda text: _setting(text, peer=True))]
 DialableAddress = Annotated[str, AfterValidator(_announce)]
+TcpAddress = Annotated[DialableAddress, AfterValidator(_tcp)]  # for all that release 0.1.0 reads
+_File = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class NetworkSettings(Record):
@@ -177,6 +234,24 @@ class NetworkSettings(Record):
     download_limit: BytesPerSecond | None = None
     max_peers: Annotated[int, Field(ge=2, le=1024)] = 128
     transport: Literal["fast", "stock"] = "fast"
+    proxy: Annotated[str, AfterValidator(check_proxy_setting)] | None = Field(
+        default=None, exclude_if=lambda value: value is None, repr=False
+    )
+    no_proxy: Annotated[tuple[Name, ...], Field(max_length=256)] | None = added()
+    relay: bool | None = added()  # unless false, it carries links between its neighbours
+    tls_certificate: _File | None = added()
+    tls_key: _File | None = added()
+
+    @model_validator(mode="after")
+    def _tls_has_a_certificate(self) -> Self:
+        # Not `Address.parse`, which would make every command load multiaddr for the default.
+        secure = any(re.search(r"/tcp/[0-9]+/wss", each) for each in self.listen)
+        if (secure or self.tls_key) and not self.tls_certificate:
+            raise ValueError(
+                "to serve TLS itself a node needs `tls_certificate` in node.toml. Behind a reverse proxy, "
+                "leave `listen` plain and put the wss:// address in `announce`"
+            )
+        return self
 
     def bootstrap_for(self, own_id: str) -> list[Address]:
         """A fleet may share one node.toml, whose bootstrap list then names this node too."""

@@ -7,10 +7,10 @@ from pydantic import Field, StringConstraints
 from p2pd.core.canonical import Count, Id, Record, digest
 from p2pd.core.descriptor import MAX_CHUNKS
 from p2pd.core.errors import P2pdError, Refusal
-from p2pd.core.keys import Key, Signature, signed_by
+from p2pd.core.keys import Key, PeerId, Signature, signed_by
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Chain, Chains, Credential
-from p2pd.core.network import MAX_ADDRESSES, DialableAddress
+from p2pd.core.network import MAX_ADDRESSES, DialableAddress, TcpAddress
 
 VERSION = 1
 
@@ -20,6 +20,12 @@ MESSAGES = "/p2pd/messages/1"
 CHUNKS = "/p2pd/chunks/1"
 SPEED = "/p2pd/speed/1"
 GOSSIP = "/meshsub/1.1.0"
+# Release 0.1.0 declines these.
+ROUTES = "/p2pd/routes/1"
+HOP = "/libp2p/circuit/relay/0.2.0/hop"
+STOP = "/libp2p/circuit/relay/0.2.0/stop"
+DCUTR = "/libp2p/dcutr"
+IDENTIFY = "/ipfs/id/1.0.0"
 
 MAX_STREAMS = 32
 MAX_GREETING_BYTES = 96 << 10
@@ -28,11 +34,13 @@ MAX_RECORDS_PER_NOTE = 16
 MAX_INDEXES_PER_NOTE = 4096
 MAX_WANTS = 1024
 MAX_GETS = 64
+MAX_RELAYS = 4
 
 Purpose = Literal["control", "bulk", "probe"]
 Nonce = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]
 Index = Annotated[int, Field(ge=0, lt=MAX_CHUNKS)]
 Addresses = Annotated[tuple[DialableAddress, ...], Field(max_length=MAX_ADDRESSES)]
+Serial = Annotated[int, Field(ge=0, lt=1 << 62)]
 
 
 class Problem(Record):
@@ -50,8 +58,8 @@ class PeerRecord(Record):
     version: Literal[1] = 1
     credential: Credential
     instance: Nonce
-    sequence: Annotated[int, Field(ge=0, lt=1 << 62)]
-    addresses: Addresses
+    sequence: Serial
+    addresses: Annotated[tuple[TcpAddress, ...], Field(max_length=MAX_ADDRESSES)]
     signature: Signature
 
     @classmethod
@@ -84,6 +92,54 @@ class PeerRecord(Record):
 
 
 PeerRecords = Annotated[tuple[PeerRecord, ...], Field(max_length=MAX_RECORDS_PER_NOTE)]
+
+
+class RouteRecord(Record):
+    """The ways to a member that its peer record cannot hold. It has that record's instance and sequence."""
+
+    version: Literal[1] = 1
+    credential: Credential
+    instance: Nonce
+    sequence: Serial
+    revision: Serial
+    addresses: Addresses
+    relays: Annotated[tuple[PeerId, ...], Field(max_length=MAX_RELAYS)]
+    signature: Signature
+
+    @classmethod
+    def sign(
+        cls, key: Key, beside: PeerRecord, revision: int, addresses: tuple[str, ...], relays: tuple[str, ...]
+    ) -> Self:
+        signed = [beside.credential.grant.id, beside.instance, beside.sequence, revision, addresses, relays]
+        return cls(
+            credential=beside.credential,
+            instance=beside.instance,
+            sequence=beside.sequence,
+            revision=revision,
+            addresses=addresses,
+            relays=relays,
+            signature=key.sign(digest("routes", signed)),
+        )
+
+    @property
+    def peer_id(self) -> str:
+        return self.credential.peer_id
+
+    @property
+    def rank(self) -> tuple[int, str, int]:
+        return self.sequence, self.instance, self.revision
+
+    def verify(self, run: str, owner: str) -> None:
+        self.credential.check(run, owner)
+        grant = self.credential.grant.id
+        signed = [grant, self.instance, self.sequence, self.revision, self.addresses, self.relays]
+        if not signed_by(self.peer_id, digest("routes", signed), self.signature):
+            raise Refusal("bad_signature", "The signature on a route record is wrong.")
+
+
+class RouteNote(Record):
+    records: Annotated[tuple[RouteRecord, ...], Field(max_length=MAX_RECORDS_PER_NOTE)]
+    proxied: bool | None = None  # the sender dialled this link through a proxy
 
 
 class Hello(Record):

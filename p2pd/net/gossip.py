@@ -126,7 +126,9 @@ class Gossip:
         log.debug("gossip heard", number=message.seqno.hex(), author=short(author), via=short(link.peer_id))
         if not self._validate(link.peer_id, author, message.data):
             return
-        others = [other for other in self._outboxes if other.peer_id not in (link.peer_id, author)]
+        # A relay is a neighbour of both ends, and passes gossip on itself.
+        direct = (other for other in self._outboxes if not other.relay)
+        others = [other for other in direct if other.peer_id not in (link.peer_id, author)]
         if self._budget.take(message.ByteSize() * len(others)):
             self._send(message, others)
         else:

@@ -1,6 +1,6 @@
 """Everything between this node and one admitted peer.
 
-A link is two TCP connections. Chunks travel on the bulk one and all else on the control one, because
+A link is two connections. Chunks travel on the bulk one and all else on the control one, because
 nothing can overtake bytes that a connection has already queued or lost. If either ends, the link ends.
 """
 
@@ -20,7 +20,7 @@ from p2pd.net.errors import LinkError, too_many_streams
 from p2pd.net.frames import Hello, Note, NoteBody, OperatorNotice, Ping, Pong, Problem
 from p2pd.net.transport.connection import LINGER_S, Connection, Stream
 from p2pd.net.transport.pacing import Pacer, TokenBucket
-from p2pd.net.transport.sockets import BandwidthCaps
+from p2pd.net.transport.pipe import BandwidthCaps
 
 PING_INTERVAL_S = 5.0
 SILENCE_S = 30.0
@@ -35,6 +35,7 @@ MESSAGE_BURST = 5000
 NOTES_PER_S = 10_000
 
 _BATCH_BYTES = 64 << 10
+_MANY_STREAMS = (frames.HOP, frames.STOP)  # one for each circuit
 
 Handler = Callable[[Stream], Awaitable[None]]
 
@@ -79,6 +80,8 @@ class Link:
         self.control = control
         self.hello = hello
         self.peer_id = control.peer_id
+        self.relay = control.pipe.relay
+        self.peer_uses_proxy = False
         self.rtt_s: float | None = None
         self.ended = trio.Event()
         self.tasks: list[Callable[[], Awaitable[None]]] = []
@@ -99,6 +102,16 @@ class Link:
         control.trust(CONTROL_WINDOW_BYTES)
 
     @property
+    def introduced(self) -> bool:
+        """It runs through a relay, or began so. That says nothing of whether either side can be dialled."""
+        return bool(self.relay) or self.control.pipe.punched
+
+    @property
+    def dialled(self) -> bool:
+        """This node dialled one of the peer's addresses."""
+        return self.control.outbound and not self.introduced
+
+    @property
     def traffic(self) -> tuple[int, int]:
         """Bytes sent and received."""
         pipes = [connection.pipe for connection in (self.control, self._bulk) if connection]
@@ -116,7 +129,8 @@ class Link:
         if self._bulk or not self.is_open:
             raise LinkError("duplicate", "The link needs no bulk connection.")
         connection.trust(BULK_WINDOW_BYTES)
-        connection.pipe.caps = caps
+        if not connection.pipe.capped_below:
+            connection.pipe.caps = caps
         self._bulk = connection
         self._bulk_attached.set()
 
@@ -168,6 +182,10 @@ class Link:
             self.send(last_message)
         else:
             self.post(OperatorNotice(problem=Problem.of(why)))
+        self.retire(why)
+
+    def retire(self, why: P2pdError) -> None:
+        """As `dismiss`, without a word."""
         self._leaving = LinkError(why.reason, why.message)
         self._scope.deadline = min(self._scope.deadline, trio.current_time() + LINGER_S)
 
@@ -214,9 +232,10 @@ class Link:
         async def handle(stream: Stream) -> None:
             protocol = await connection.agree(stream, handlers)
             if protocol and protocol not in serving:
-                serving.add(protocol)
+                if protocol not in _MANY_STREAMS:
+                    serving.add(protocol)
                 await handlers[protocol](stream)
-                serving.remove(protocol)
+                serving.discard(protocol)
             await stream.reset()
             accepted.remove(stream)
 
@@ -248,6 +267,10 @@ class Link:
             self.rtt_s = await self.ping(SILENCE_S / 4)
         while trio.current_time() - self.control.pipe.heard_at < SILENCE_S:
             await trio.sleep(PING_INTERVAL_S)
+            pipe = self.control.pipe
+            # Proxies close an idle connection, and bulk is idle for most of a round.
+            if self._bulk and not self.relay and (pipe.proxy or pipe.remote.web or pipe.punched):
+                await self._bulk.keep_alive()
             if (rtt_s := await self.ping(PING_INTERVAL_S)) is not None:
                 self.rtt_s = rtt_s if self.rtt_s is None else 0.7 * self.rtt_s + 0.3 * rtt_s
         raise LinkError("silent", f"The peer was silent for {SILENCE_S:g} s.")

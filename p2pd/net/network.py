@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -11,7 +11,7 @@ import structlog
 import trio
 
 from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.errors import P2pdError, Refusal
+from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Credential, Revocations
@@ -22,18 +22,28 @@ from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import MESSAGES, SPEED, Hello, OperatorNotice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
+from p2pd.net.link_info import LinkInfo as LinkInfo
 from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, Revoked, rejection
 from p2pd.net.peers.connections import ConnectionManager
+from p2pd.net.peers.cut_links import CutLinks
 from p2pd.net.peers.dialer import Dialer
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
+from p2pd.net.peers.route_book import RouteBook
+from p2pd.net.relay.circuits import Circuits
+from p2pd.net.relay.dialer import RelayDialer
+from p2pd.net.relay.punching import HolePuncher
+from p2pd.net.relay.service import RelayService
 from p2pd.net.transfer.download import Transfer
 from p2pd.net.transfer.fetcher import Fetcher
 from p2pd.net.transfer.seeder import Seeder
 from p2pd.net.transport.connection import Connection, Stream
 from p2pd.net.transport.handshake import Transport
 from p2pd.net.transport.pacing import Pacer
-from p2pd.net.transport.sockets import BandwidthCaps, Port
+from p2pd.net.transport.pipe import BandwidthCaps
+from p2pd.net.transport.proxy_choice import ProxyChoice
+from p2pd.net.transport.sockets import open_ports
+from p2pd.net.transport.tls import server_context
 from p2pd.net.warnings import NetworkWarnings
 from p2pd.store.store import Store
 
@@ -49,7 +59,10 @@ class Listener(Protocol):
     """Called on the trio thread, so be quick. An `OSError` is logged, and any other error ends `run`."""
 
     def connected(self, peer_id: str) -> None:
-        """Both sides are admitted, and the manifest is in the ledger."""
+        """Both sides are admitted, and the manifest is in the ledger.
+
+        It comes again, with no `disconnected` between, when a direct link replaces a relayed one.
+        """
 
     def disconnected(self, peer_id: str) -> None: ...
 
@@ -63,15 +76,12 @@ class Listener(Protocol):
         """A member broke a rule of the wire, or `received` or `gossiped` refused."""
 
 
-@dataclass(frozen=True)
-class LinkInfo:
-    peer_id: str
-    address: str
-    invite_name: str | None
-    rtt_s: float | None
-    sent_bytes: int
-    received_bytes: int
-    inbound: bool  # the peer dialled this node
+class LinkService(Protocol):
+    """Adds its tasks and handlers to each new link. `detach` may come twice."""
+
+    def attach(self, link: Link) -> None: ...
+
+    def detach(self, link: Link) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -99,23 +109,37 @@ class Network:
         self._gossip = Gossip(key, identity.run, self._validate_gossip)
         self._fetcher = Fetcher(store.artifacts)
         self._seeder = Seeder(store.artifacts, self._fetcher.downloads)
-        self._services = (self._book, self._gossip, self._fetcher, self._seeder)
-        self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial)
+        self._routes = RouteBook(key, identity, store.ledger, self._book)
         self._caps = BandwidthCaps()
+        self._relay = RelayService(self._links, self._caps)
+        self._services: list[LinkService] = [self._book, self._gossip, self._fetcher, self._seeder]
+        self._services += [self._routes, self._relay]
+        self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial, self._routes.addresses)
+        self._cut_links = CutLinks(self._warnings)
+        self._transport: Transport | None = None
         self.reconfigure(settings)
+        self._routes.on_addresses = self._dialer.heard_of
         self._admission.suggested = self._book.learn
         self._admission.heard_proof = lambda peer, proof: self._call(self._listener.gossiped, peer, proof)
-        self._book.on_news = self._dialer.heard_of
+        self._book.on_news = self._heard_of
         self._book.on_copy = self._on_copy
         self._fetcher.on_progress = self._seeder.changed.set
 
     def reconfigure(self, settings: NetworkSettings) -> None:
-        """Take up the bootstrap list and the caps. The other settings need a restart."""
+        """Take up the settings, but for `listen`, `announce`, `max_peers` and `transport`."""
         for peer_id in self._dialer.bootstrap:
             self._warnings.clear(peer_id)
         self._dialer.set_bootstrap(settings.bootstrap_for(self._identity.peer_id))
         self._caps.upload = Pacer(settings.upload_limit) if settings.upload_limit else None
         self._caps.download = Pacer(settings.download_limit) if settings.download_limit else None
+        self._relay.enabled = settings.relay is not False
+        self._proxies = ProxyChoice.of(settings)
+        if self._transport:
+            self._transport.proxies = self._proxies
+            try:
+                self._transport.tls = server_context(settings)
+            except UsageError as error:
+                self._warnings.report("tls", error.reason, f"{error} The certificate in use stays.")
 
     async def connect(self, address: Address) -> None:
         """Dial a member now. Raises why that failed."""
@@ -124,6 +148,18 @@ class Network:
             failure = await self._connections.dial(peer_id, [address])
             if failure and peer_id not in self._links:
                 raise failure
+
+    async def link_to(self, peer_id: str) -> None:
+        """Link to any member now, directly or through a relay. Raises why that failed."""
+        if peer_id in self._links:
+            return
+        if self._book.is_revoked(peer_id) or peer_id not in (*self._book.peer_ids(), *self._dialer.bootstrap):
+            message = f"This node knows no member {short(peer_id)}."
+            raise LinkError("unknown_peer", message, "Give its address, or check the id.")
+        if len(self._links) >= self._settings.max_peers:
+            message = f"This node has its {self._settings.max_peers} peers already."
+            raise LinkError("full", message, "Raise `max_peers` in node.toml.")
+        await self._relay_dialer.link_to(peer_id)
 
     def transfers(self) -> list[Transfer]:
         return [download.progress() for download in self._fetcher.downloads.values()]
@@ -134,20 +170,10 @@ class Network:
 
     @property
     def dials_only(self) -> bool:
-        return all(link.control.outbound for link in self._links.values())
+        return all(link.control.outbound or link.introduced for link in self._links.values())
 
     def neighbours(self) -> list[LinkInfo]:
-        return [
-            LinkInfo(
-                link.peer_id,
-                str(link.control.pipe.remote),
-                link.hello.credential.grant.name,
-                link.rtt_s,
-                *link.traffic,
-                inbound=not link.control.outbound,
-            )
-            for link in self._links.values()
-        ]
+        return [LinkInfo.of(link) for link in self._links.values()]
 
     def warnings(self) -> list[str]:
         if self._admission.revoked.cover(self._identity.credential):
@@ -183,8 +209,7 @@ class Network:
                 self._admission.check_revoked(link.hello)
             except Revoked as refusal:
                 link.dismiss(refusal, refusal.proof)
-                for service in self._services:
-                    service.detach(link)
+                self._detach(link)
         for peer_id in filter(self._book.is_revoked, self._dialer.bootstrap):
             self._warnings.clear(peer_id)
 
@@ -205,33 +230,53 @@ class Network:
         self._listener = listener
         settings = self._settings
         with ExitStack() as stack:
-            places = dict.fromkeys(settings.listen)
-            ports = [stack.enter_context(closing(await Port.open(each))) for each in places]
-            listening = Listening(setting=settings.listen, bound=tuple(str(port.address) for port in ports))
+            tls = server_context(settings)
+            ports, bound = await open_ports(settings.listen, stack)
+            listening = Listening(setting=settings.listen, bound=bound)
             with suppress(OSError):  # a node with a full disk can still serve
                 await trio.to_thread.run_sync(self._store.ledger.set_fact, LISTENING_FACT, listening)
             self._find_addresses(listening)
             async with trio.open_nursery() as self._nursery:
-                self._connections = ConnectionManager(
-                    self._identity.peer_id,
-                    Transport(self._key, self._nursery, stock=settings.transport == "stock"),
-                    self._admission,
-                    self._book,
-                    self._warnings,
-                    self._caps,
-                    settings.max_peers,
-                    self._links,
-                    self._open_link,
-                )
+                self._transport = Transport(self._key, self._nursery, stock=settings.transport == "stock")
+                self._transport.tls, self._transport.proxies = tls, self._proxies
+                if self._proxies.problem:
+                    self._warnings.report("proxy", "bad_proxy", self._proxies.problem)
+                self._start_services(self._transport)
                 for port in ports:
                     self._nursery.start_soon(self._connections.listen, port)
-                for service in (*self._services, self._dialer):
-                    self._nursery.start_soon(service.run)
                 task_status.started()
                 while True:
                     await trio.sleep(INTERFACE_POLL_S)
                     with suppress(OSError):  # out of files, for now
                         self._find_addresses(listening)
+
+    def _start_services(self, transport: Transport) -> None:
+        self._connections = connections = ConnectionManager(
+            self._identity.peer_id,
+            transport,
+            self._admission,
+            self._book,
+            self._warnings,
+            self._caps,
+            self._settings.max_peers,
+            self._links,
+            self._open_link,
+            self._nursery,
+        )
+        circuits = Circuits(self._routes, connections.answer, self._nursery)
+        self._relay_dialer = RelayDialer(self._links, self._routes, self._dialer, connections, circuits)
+        self._routes.on_relays = self._relay_dialer.heard_of
+        self._services += [circuits, self._relay_dialer]
+        if self._settings.listen:  # else it wants no connection from outside, by whatever way
+            self._services.append(HolePuncher(connections, circuits))
+        books, dialers = (self._book, self._routes), (self._dialer, self._relay_dialer)
+        for each in (*books, *dialers, self._gossip, self._fetcher, self._seeder):
+            self._nursery.start_soon(each.run)
+
+    def _heard_of(self, peer_id: str) -> None:
+        self._dialer.heard_of(peer_id)
+        if self._transport:
+            self._relay_dialer.heard_of(peer_id)
 
     def _find_addresses(self, listening: Listening) -> None:
         before, self._hosts = self._hosts, set(own_hosts())
@@ -239,7 +284,8 @@ class Network:
             if link.control.pipe.local.host in before - self._hosts:  # sooner than its silence would tell
                 link.close(LinkError("moved", "This machine's address changed."))
         self._addresses = dialable(self._settings, listening.bound)
-        self._book.set_own(self._admission.instance, self._addresses)
+        self._routes.set_own_addresses(each for each in self._addresses if each.web)
+        self._book.set_own(self._admission.instance, (each for each in self._addresses if not each.web))
 
     async def _dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
         failure = await self._connections.dial(peer_id, addresses)
@@ -257,6 +303,9 @@ class Network:
 
     def _open_link(self, connection: Connection, hello: Hello) -> Link:
         link = Link(connection, hello, partial(self._refused, connection.peer_id))
+        if relayed := self._links.get(link.peer_id):
+            relayed.retire(LinkError("replaced", "A direct link took its place."))
+            self._detach(relayed)
         self._links[link.peer_id] = link
         link.control_handlers[MESSAGES] = partial(self._read_messages, link)
         link.bulk_handlers[SPEED] = speed.serve
@@ -265,18 +314,26 @@ class Network:
             service.attach(link)
         self._warnings.clear(link.peer_id)
         self._warnings.clear_lasting()  # bootstrap peers are only a way in
+        self._cut_links.opened(link)
         self._nursery.start_soon(self._run_link, link)
         return link
 
-    async def _run_link(self, link: Link) -> None:
-        peer_id, opened_at = link.peer_id, trio.current_time()
-        log.info("peer connected", peer=short(peer_id), address=link.control.pipe.remote.host_port)
-        self._call(self._listener.connected, peer_id)
-        why = await link.run()
+    def _detach(self, link: Link) -> None:
         for service in self._services:
             service.detach(link)
-        del self._links[peer_id]
+
+    async def _run_link(self, link: Link) -> None:
+        peer_id, opened_at = link.peer_id, trio.current_time()
+        route, address = LinkInfo.of(link).route, link.control.pipe.remote.place
+        log.info("peer connected", peer=short(peer_id), address=address, route=route)
+        self._call(self._listener.connected, peer_id)
+        why = await link.run()
+        self._detach(link)
         link.ended.set()
+        if self._links.get(peer_id) is not link:
+            return
+        del self._links[peer_id]
+        self._cut_links.ended(link, why, trio.current_time() - opened_at)
         log.info("peer disconnected", peer=short(peer_id), reason=why.reason)
         if isinstance(why, Refusal):
             self._refused(peer_id, why)

@@ -1,5 +1,6 @@
 """A small internet of network namespaces. Nothing joins it to the machine's own network."""
 
+import copy
 import ctypes
 import os
 import re
@@ -87,6 +88,15 @@ class Host:
         """A firewall that answers nothing, and lets this host dial out."""
         self.filter("input", "iifname eth0 tcp flags & (syn | ack) == syn drop")
 
+    def let_out_only_to(self, other):
+        self.filter("output", f"oifname eth0 ip daddr != {other.address} drop")
+
+    def knowing(self, hosts_file):
+        """This host, for a program that is to resolve the names in that file. The mount is that program's alone."""
+        known = copy.copy(self)
+        known.prefix = (*self.prefix, "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts_file))
+        return known
+
     def open_up(self):
         self.run("nft", "flush", "ruleset")
 
@@ -166,7 +176,7 @@ class Internet:
         host.ip(f"address add {host.address}/24 dev eth0", "link set dev eth0 up")
         return host
 
-    def behind_nat(self):
+    def behind_nat(self, keeps_ports=False):
         """A machine behind a home router of its own. All such homes use the same private addresses."""
         router, host = self.host(), self._namespace()
         host.address, host.outside = "192.168.1.2", router.address
@@ -179,7 +189,8 @@ class Internet:
             "address add 192.168.1.2/24 dev eth0", "link set dev eth0 up", "route add default via 192.168.1.1"
         )
         router.run("sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
-        router.filter("postrouting", "oifname eth0 masquerade random", kind="nat", priority=100)
+        masquerade = "oifname eth0 masquerade" + ("" if keeps_ports else " random")
+        router.filter("postrouting", masquerade, kind="nat", priority=100)
         router.filter("forward", "iifname eth0 ct state new drop")
         router.drop_incoming()
         return host

@@ -42,6 +42,14 @@ def wait_linked(node, *others):
     node.wait(lambda _: neighbours(node) >= {other.peer_id for other in others}, "its peers")
 
 
+def link_between(node, other):
+    return next((peer for peer in node.peers() if peer["peer_id"] == other.peer_id and peer["connected"]), {})
+
+
+def wait_route(node, other, route):
+    node.wait(lambda _: link_between(node, other).get("route") == route, f"a {route} link")
+
+
 def wait_warning(node, words):
     node.wait(lambda status: any(words in warning for warning in status["warnings"]), f"the warning: {words}")
 

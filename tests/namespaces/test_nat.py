@@ -14,6 +14,7 @@ from tests.namespaces.support import (
     neighbours,
     start,
     wait_linked,
+    wait_route,
     wait_warning,
 )
 
@@ -38,12 +39,15 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
         len({(node.home / "store/artifacts" / last["artifact"]).read_bytes() for node in cluster.nodes}) == 1
     )
     assert authors(hub) == {owner.peer_id, friend.peer_id}
-    assert neighbours(owner) == neighbours(friend) == {hub.peer_id}
+    wait_route(owner, friend, "relayed")
+    assert neighbours(owner) - {friend.peer_id} == neighbours(friend) - {owner.peer_id} == {hub.peer_id}
     assert {peer["address"].split("/")[2] for peer in hub.peers()} == {home.outside for home in homes}
     assert hub.status()["warnings"] == []
     # On a busy machine its candidates may come a round late.
     assert all("late, and counts for less" in line for line in friend.status()["warnings"])
-    dial_back = doctor(friend)["dial back"]
+    checks = doctor(friend)
+    assert (checks["router"]["reason"], homes[1].outside in checks["router"]["remedy"]) == ("changes_ports", True)
+    dial_back = checks["dial back"]
     assert (dial_back["outcome"], dial_back["reason"]) == ("warn", "no_answer")
     assert f"{homes[1].outside}:{PORT}" in dial_back["message"]
     assert "fine while one peer is reachable" in dial_back["remedy"]
@@ -51,6 +55,7 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
 
 def test_in_a_star_of_16_every_announcement_reaches_every_node(internet, cluster):
     hub = found(cluster, internet.host(), window="3s", count=2, min_peers=15)
+    hub.configure(relay=False)
     spokes = []
     for _ in range(15):
         host = internet.host()

@@ -6,6 +6,7 @@ Promise.withResolvers ??= () => { // Node 20 lacks it
 }
 const { createLibp2p } = await import('libp2p')
 const { tcp } = await import('@libp2p/tcp')
+const { webSockets } = await import('@libp2p/websockets')
 const { noise } = await import('@chainsafe/libp2p-noise')
 const { yamux } = await import('@chainsafe/libp2p-yamux')
 const { multiaddr } = await import('@multiformats/multiaddr')
@@ -19,8 +20,8 @@ async function echo (stream) {
 }
 
 const host = await createLibp2p({
-  addresses: { listen: ['/ip4/127.0.0.1/tcp/0'] },
-  transports: [tcp()],
+  addresses: { listen: [`/ip4/127.0.0.1/tcp/0${process.env.WEB}`] },
+  transports: [tcp(), webSockets()],
   connectionEncrypters: [noise()],
   streamMuxers: [yamux()]
 })

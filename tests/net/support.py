@@ -6,18 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import trio
 from blake3 import blake3
 
 from p2pd.core.descriptor import Chunk, Descriptor
-from p2pd.core.errors import Refusal
+from p2pd.core.errors import P2pdError, Refusal
 from p2pd.core.home import Home, Identity
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.membership import Credential
-from p2pd.core.network import NetworkSettings
-from p2pd.net.network import Network
+from p2pd.core.network import Address, NetworkSettings
+from p2pd.net.network import LinkInfo, Network
 from p2pd.store.store import Store
 
 PATIENCE_S = 60
@@ -103,6 +104,24 @@ class Node:
     def peers(self) -> set[str]:
         return {neighbour.peer_id for neighbour in self.network.neighbours()}
 
+    @property
+    def port(self) -> int:
+        return Address.parse(self.address).port
+
+    def link(self, other: "Node") -> LinkInfo | None:
+        return next((each for each in self.network.neighbours() if each.peer_id == other.id), None)
+
+    async def failure_to_dial(self, address: str) -> P2pdError:
+        with pytest.raises(P2pdError) as caught:
+            await self.network.connect(Address.parse(address))
+        return caught.value
+
+    async def fetches_from(self, other: "Node", size_bytes: int = 3_000_001) -> None:
+        data = noise(size_bytes, random.getrandbits(32))
+        descriptor = other.hold(data)
+        assert await self.network.fetch(descriptor.ref, patience_s=PATIENCE_S, prefer=other.id)
+        assert self.read(descriptor) == data
+
     def warns(self, words: str) -> bool:
         return any(words in warning for warning in self.network.warnings())
 
@@ -186,8 +205,8 @@ class Run:
         return first, second
 
     async def star(self, spokes: int, **hub_settings) -> tuple[Node, list[Node]]:
-        """Spokes listen nowhere, as if behind NAT."""
-        hub = await self.member().start(**hub_settings)
+        """Spokes listen nowhere, as if behind NAT. Unless the hub relays, each has no other link."""
+        hub = await self.member().start(**{"relay": False} | hub_settings)
         nodes = [await self.node().start(hub, listen=()) for _ in range(spokes)]
         await hub.linked(*nodes)
         return hub, nodes

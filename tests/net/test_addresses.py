@@ -25,7 +25,7 @@ HOSTS = [
     *("\u212a", "a b", "a\n", "a=b", "a" * 63, "a" * 64, ".".join(["a" * 63] * 4)),
 ]
 PORTS = ["0", "1", "080", "65535", "65536", "000001", "", "+1", "1_0", " 1", "\u0661", "tcp"]
-TAILS = ["", "/", "//", PEER, f"/{PEER}", f"{PEER}/", PEER[:-1], PEER * 2, f"/ipfs{PEER[4:]}", "/ws", "\n"]
+TAILS = ["", "/", "//", PEER, f"/{PEER}", f"{PEER}/", PEER[:-1], PEER * 2, f"/ipfs{PEER[4:]}", "/udp", "\n"]
 FAMILIES = ["/ip4/", "/ip6/", "/dns/", "/dns4/", "/dns6/", "/dnsaddr/", "//ip4/", "/ip4=", "/IP4/", "ip4/"]
 
 

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.skipif(not PACKAGES, reason="needs js-libp2p; `make tes
 
 @pytest.mark.parametrize("stock", [False, True], ids=["fast", "stock"])
 @pytest.mark.parametrize("js_dials", [False, True], ids=["dialling", "dialled"])
-async def test_many_windows_of_bytes_come_back_unchanged(nursery, stock, js_dials):
+@pytest.mark.parametrize("web", ["", "/ws"], ids=["tcp", "websocket"])
+async def test_many_windows_of_bytes_come_back_unchanged(nursery, stock, js_dials, web):
     key = Key.generate()
     transport = Transport(key, nursery, stock=stock)
     with trio.fail_after(PATIENCE_S), closing(await Port.open(LOOPBACK)) as port:
@@ -34,7 +35,7 @@ async def test_many_windows_of_bytes_come_back_unchanged(nursery, stock, js_dial
                 trio.run_process,
                 ["node", "--input-type=module", "--eval", SCRIPT],
                 cwd=PACKAGES,
-                env=os.environ | {"DIAL": str(port.address.of(key.public)) if js_dials else ""},
+                env=os.environ | {"WEB": web, "DIAL": f"{port.address}{web}/p2p/{key.public}" if js_dials else ""},
                 stdout=subprocess.PIPE,
             )
         )
@@ -46,7 +47,7 @@ async def test_many_windows_of_bytes_come_back_unchanged(nursery, stock, js_dial
         else:
             connection = await transport.dial(address)
             stream = await connection.open(ECHO)
-        assert connection.peer_id == address.peer_id
+        assert (connection.peer_id, connection.pipe.remote.web) == (address.peer_id, web[1:])
         connection.trust(CONTROL_WINDOW_BYTES)
         await stream.widen(CONTROL_WINDOW_BYTES)
         for seed, size_bytes in enumerate([1, 70_000, *[1 << 20] * 8]):

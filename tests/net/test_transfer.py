@@ -89,7 +89,7 @@ async def test_a_donor_that_connects_later_is_used(run, nursery):
 
 
 async def test_a_hub_serves_chunks_on_before_it_has_them_all(run, nursery):
-    hub = await run.member().start()
+    hub = await run.member().start(relay=False)
     author = await run.node().start(hub, listen=(), upload_limit=SLOW)
     taker = await run.node().start(hub, listen=())
     await hub.linked(author, taker)
@@ -139,7 +139,7 @@ async def test_a_chunk_that_takes_longer_than_the_patience_is_still_progress(run
 
 
 async def test_so_is_a_chunk_that_a_hub_is_still_receiving(run, nursery):
-    hub = await run.member().start()
+    hub = await run.member().start(relay=False)
     author = await run.node().start(hub, listen=(), upload_limit=SLOW)
     taker = await run.node().start(hub, listen=())
     await hub.linked(author, taker)

@@ -13,8 +13,9 @@ def is_told(status):
 
 @pytest.mark.parametrize("owner_is_up", [True, False])
 def test_a_revoked_hub_passes_on_its_own_revocation(cluster, owner_is_up):
-    hub = cluster.found(rounds={"window": "0.3s"}).start()
-    hub.learn()
+    hub = cluster.found(rounds={"window": "0.3s"})
+    hub.configure(relay=False)  # so that the news can pass only by the hub's own doing
+    hub.start().learn()
     owner, spoke = cluster.join(), cluster.join()
     for node in (owner, spoke):
         node.configure(listen=[])  # as behind NAT: nobody can dial them

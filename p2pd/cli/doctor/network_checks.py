@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import trio
 
+from p2pd.cli.doctor import route_checks
 from p2pd.cli.doctor.local_checks import Check, CheckOutcome
 from p2pd.control.net_messages import LinkReport
 from p2pd.core.config import NodeSettings
@@ -27,6 +28,8 @@ def examine(
     findings = trio.run(probe, key, identity, settings, store.ledger, revoked, links is not None)
     yield listening(settings, findings)
     yield from bootstrap(findings, links or ())
+    yield from route_checks.ways_out(findings)
+    yield from route_checks.router(settings, findings, links or ())
     yield from dial_back(settings, findings, links or ())
 
 
@@ -35,7 +38,7 @@ def listening(settings: NetworkSettings, findings: Findings) -> Check:
         return Check.of("listen", findings.listen_error)
     if not settings.listen:
         return Check("listen", "ok", "This node listens nowhere, and only dials out.")
-    places = ", ".join(address.host_port for address in findings.addresses)
+    places = ", ".join(address.place for address in findings.addresses)
     if all(address.is_loopback for address in findings.addresses):
         remedy = 'For other machines to dial it, set listen = ["0.0.0.0:4710"] in node.toml.'
         message = f"Only this machine can dial {places or 'it'}."
@@ -52,9 +55,10 @@ def bootstrap(findings: Findings, links: Sequence[LinkReport]) -> Iterator[Check
         yield Check("bootstrap", "ok", message)
     has_way_in = bool(links or findings.dialled_back_by) or any(not a.error for a in findings.bootstrap)
     for attempt in findings.bootstrap:
-        place = f"{attempt.address.host_port} ({short(str(attempt.address.peer_id))})"
+        place = f"{attempt.address.place} ({short(str(attempt.address.peer_id))})"
         if (error := attempt.error) is None:
-            yield Check("bootstrap", "ok", f"{place}: resolve, connect, handshake and admission all work.")
+            first = "proxy" if attempt.proxy else "resolve"
+            yield Check("bootstrap", "ok", f"{place}: {first}, connect, handshake and admission all work.")
             continue
         # A token lists every address of its node, and some are bound to be of no use from here.
         outcome: CheckOutcome = "warn" if has_way_in and attempt.failed_at != "admission" else "fail"
@@ -67,7 +71,8 @@ def dial_back(settings: NetworkSettings, findings: Findings, links: Sequence[Lin
     if not settings.listen or findings.listen_error:
         return
     if findings.dialled_back_by is None or not findings.dial_back:
-        if callers := [short(link.peer_id) for link in links if link.inbound]:
+        inbound = [link for link in links if link.inbound and link.route != "relayed" and not link.punched]
+        if callers := [short(link.peer_id) for link in inbound]:
             yield Check("dial back", "ok", f"Peers have dialled this node: {', '.join(callers)}.")
         else:
             message = "Not tried: there is no peer to ask."
@@ -77,9 +82,9 @@ def dial_back(settings: NetworkSettings, findings: Findings, links: Sequence[Lin
     tried = {Address.parse(result.address): result.problem for result in findings.dial_back}
     reached = [address for address, problem in tried.items() if problem is None]
     if told := [address for address in reached if address in findings.addresses]:
-        yield Check("dial back", "ok", f"{who} reaches this node at {told[0].host_port}.")
+        yield Check("dial back", "ok", f"{who} reaches this node at {told[0].place}.")
     elif reached:
-        place = reached[0].host_port
+        place = reached[0].place
         message = f"{who} reaches this node at {place}, but peers are told other addresses."
         remedy = f'Set announce = ["{place}"] in node.toml.'
         yield Check("dial back", "warn", message, remedy, "not_announced")
@@ -91,6 +96,8 @@ def dial_back(settings: NetworkSettings, findings: Findings, links: Sequence[Lin
         remedy = (
             f"To be reachable, open TCP port {address.port} in the firewall, or forward it on the router."
         )
+        if address.web:
+            remedy = "Check the reverse proxy and its certificate."
         if settings.announce:
             remedy = f"{remedy} Or correct `announce` in node.toml."
         else:

@@ -53,6 +53,10 @@ def _node_table(
     bootstrap: Annotated[
         list[str] | None, address_option(help="A peer to dial, ending in /p2p/ID. Repeatable.")
     ] = None,
+    proxy: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="An HTTP or SOCKS5 proxy to dial through. Default: $https_proxy."),
+    ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="What peers see this node as.")] = None,
 ) -> dict[str, Any]:
     """The options that `init` and `join` share, as node.toml has them."""
@@ -60,6 +64,7 @@ def _node_table(
     settings = check_settings(reading, DataSettings, "The options")
     table = reading | {"listen": listen, "announce": announce, "bootstrap": bootstrap, "name": name}
     table |= {
+        "proxy": proxy,
         "script": script and script_words(script),
         "data": data_setting(data or [], share or [], settings),
         "eval_data": eval_data and data_path(eval_data, settings.replace(eval_split=None)),

@@ -122,7 +122,8 @@ def create(
     home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here
     try:
         key.save(home.node_key_file)
-        write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode())
+        mode = 0o640 if settings.proxy else 0o666  # it may hold a password
+        write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode(), mode)
         with Store(home, key.public) as store:
             if founding:
                 owner_key, manifest = founding

@@ -63,7 +63,13 @@ def invite(
             raise no_manifest()
         token = Token.issue(key, identity.run, addresses, name, expires_at, manifest.version)
         roster.record_invite(place, store.ledger, token.grant)
-    if not token.bootstrap:
+    web = [each for each in map(Address.parse, addresses) if each.web]
+    if web and token.protocol == 1:
+        warn(
+            "A token of protocol 1 cannot name a WebSocket address, since release 0.1.0 must read it. "
+            f"To use one, give `p2pd join` --bootstrap {web[0].place}/p2p/{web[0].peer_id}"
+        )
+    elif not token.bootstrap:
         warn(
             "The token names no address, since this node's is not known yet. Start the daemon and invite "
             "again, or give `p2pd join` one with --bootstrap."

@@ -9,7 +9,19 @@ from p2pd.core.text import duration_text, short, size_text
 
 Row = tuple[object, ...]
 
-PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "SHARE", "REFUSED", "RTT", "TRAFFIC", "ADDRESS")
+PEER_COLUMNS = (
+    "PEER",
+    "NAME",
+    "STATE",
+    "ROUND",
+    "TIP",
+    "SHARE",
+    "REFUSED",
+    "RTT",
+    "TRAFFIC",
+    "LINK",
+    "ADDRESS",
+)
 HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "ALL-WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
 _NAME_CHARACTERS = 16
 _TRANSFERS_SHOWN = 4
@@ -174,6 +186,7 @@ def peer_row(peer: PeerReport) -> Row:
         peer.last_refusal and peer.last_refusal.reason,
         _rtt_text(peer),
         size_text(peer.sent_bytes + peer.received_bytes).replace(" ", ""),
+        peer.route,
         _address_text(peer),
     )
 
@@ -191,6 +204,7 @@ def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tu
         ("peer id", peer.peer_id),
         ("name", peer.name),
         ("state", _peer_state(peer)),
+        ("link", f"{peer.route}, through {peer.via}" if peer.via else peer.route),
         ("address", _address_text(peer)),
         ("round trip", _rtt_text(peer)),
         ("traffic", f"{size_text(peer.sent_bytes)} sent to it, {size_text(peer.received_bytes)} received"),

@@ -32,7 +32,7 @@ def resume(home: HomeOption = None) -> None:
 
 def connect(
     address: Annotated[
-        str, typer.Argument(metavar="ADDRESS", help="As `p2pd status` shows it on that node.")
+        str, typer.Argument(metavar="ADDRESS", help="As `p2pd status` shows it on that node, or its peer id.")
     ],
     home: HomeOption = None,
 ) -> None:

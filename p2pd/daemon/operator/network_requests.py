@@ -8,6 +8,7 @@ from p2pd.control.net_messages import Connect, GetLinks, LinkReport, LinksReport
 from p2pd.control.server import ControlConnection, Handler
 from p2pd.core.canonical import Record
 from p2pd.core.errors import UsageError
+from p2pd.core.keys import PEER_ID
 from p2pd.core.network import Address, parse_address
 from p2pd.net.network import Network
 
@@ -21,17 +22,19 @@ def handlers(network: Network, own_id: str) -> dict[type[Record], Handler]:
 
 
 async def _links(network: Network, _request: GetLinks, _connection: ControlConnection) -> LinksReport:
-    neighbours = network.neighbours()
-    return LinksReport(
-        links=tuple(LinkReport(peer_id=n.peer_id, address=n.address, inbound=n.inbound) for n in neighbours)
+    links = (
+        LinkReport(**{name: getattr(link, name) for name in LinkReport.model_fields})
+        for link in network.neighbours()
     )
+    return LinksReport(links=tuple(links))
 
 
 async def _connect(network: Network, own_id: str, request: Connect, _connection: ControlConnection) -> Done:
-    address = Address.parse(parse_address(request.address, peer=True))
-    if address.peer_id == own_id:
+    peer_id = request.address.strip().removeprefix("/p2p/")
+    address = None if PEER_ID.fullmatch(peer_id) else Address.parse(parse_address(request.address, peer=True))
+    if (address.peer_id if address else peer_id) == own_id:
         raise UsageError("own_peer", "That is this node's own address.", "Give another node's.")
-    await network.connect(address)
+    await (network.connect(address) if address else network.link_to(peer_id))
     return Done()
 
 

@@ -37,6 +37,8 @@ def _peer(
         connected=link is not None,
         address=link.address if link else None,
         inbound=link.inbound if link else False,
+        route=link.route if link else None,
+        via=link.via if link else None,
         round=tip.round if tip else None,
         head=tip.id if tip else None,
         holds_tip=bool(tip and view and view.tip and tip.id == view.tip.id),

@@ -27,13 +27,14 @@ class AddressBook:
     def __init__(self, key: Key, identity: Identity, ledger: Ledger) -> None:
         self.on_news: Callable[[str], None] = lambda peer_id: None
         self.on_copy: Callable[[PeerRecord], None] = lambda record: None
+        self.on_issue: Callable[[], None] = lambda: None
         self._key = key
         self._identity = identity
         self._ledger = ledger
         saved = saved_book(ledger)
         self._sequence = saved.sequence
         self._known = {known.record.peer_id: known for known in saved.known}
-        self._own: PeerRecord | None = None
+        self.own: PeerRecord | None = None
         self.revoked = Revocations()
         self._unshared: dict[Link, set[str]] = {}
         self._overtaken = 0
@@ -65,15 +66,15 @@ class AddressBook:
 
     def set_own(self, instance: str, addresses: Iterable[Address]) -> None:
         texts = tuple(map(str, addresses))
-        if self._own is None or self._own.addresses != texts:
+        if self.own is None or self.own.addresses != texts:
             self._issue(instance, texts)
         self._outrank_others()
 
     def attach(self, link: Link) -> None:
         self._unshared[link] = set(self.peer_ids()) - {link.peer_id}
         link.note_handlers[Peers] = lambda peers: self.learn(peers.records, link)
-        if self._own:
-            link.post(Peers(records=(self._own,)))
+        if self.own:
+            link.post(Peers(records=(self.own,)))
         self._wake_sharer.set()
 
     def detach(self, link: Link) -> None:
@@ -102,7 +103,7 @@ class AddressBook:
         if source and direct:
             new = new.replace(met=True)
             remote = source.control.pipe.remote
-            if source.control.outbound and remote.is_dialable:  # a name may resolve to a wildcard
+            if source.dialled and remote.is_dialable and not remote.web:  # a name may resolve to a wildcard
                 new = new.replace(reached_at=str(remote))
         if new == old:
             return
@@ -131,7 +132,7 @@ class AddressBook:
         return oldest is not None
 
     def _heard_own_record(self, record: PeerRecord) -> None:
-        own = self._own
+        own = self.own
         if own is None or record.instance == own.instance or record.sequence < own.sequence:
             return
         # Once may be a record from before a restore. Again and again, it is a copy that is running now.
@@ -143,15 +144,16 @@ class AddressBook:
 
     def _outrank_others(self) -> None:
         """Two running copies do this in turn for as long as they both run, so it is rationed."""
-        if self._own and self._behind and self._reissue_rate.take():
-            self._issue(self._own.instance, self._own.addresses)
+        if self.own and self._behind and self._reissue_rate.take():
+            self._issue(self.own.instance, self.own.addresses)
 
     def _issue(self, instance: str, addresses: tuple[str, ...]) -> None:
         self._sequence, self._behind = min(self._sequence + 1, (1 << 62) - 1), False
-        self._own = PeerRecord.sign(self._key, self._identity.credential, instance, self._sequence, addresses)
+        self.own = PeerRecord.sign(self._key, self._identity.credential, instance, self._sequence, addresses)
         for link in self._unshared:
-            link.post(Peers(records=(self._own,)))
+            link.post(Peers(records=(self.own,)))
         self._wake_saver.set()
+        self.on_issue()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

@@ -1,6 +1,6 @@
 """Turning connections, dialled or accepted, into at most one link for each member."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -13,13 +13,14 @@ from p2pd.core.text import short
 from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import Hello, OperatorNotice, Problem
 from p2pd.net.link import Link
-from p2pd.net.peers import dialback
+from p2pd.net.peers import dialback, observation
 from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, TooManyPeers
 from p2pd.net.peers.pending import PendingConnections
 from p2pd.net.transport.connection import Connection
 from p2pd.net.transport.handshake import Transport, first_connection
-from p2pd.net.transport.sockets import BandwidthCaps, Pipe, Port
+from p2pd.net.transport.pipe import BandwidthCaps, Pipe
+from p2pd.net.transport.sockets import Port
 from p2pd.net.warnings import NetworkWarnings
 
 ALIVE_TIMEOUT_S = 8.0
@@ -44,42 +45,66 @@ class ConnectionManager:
     max_peers: int
     links: Mapping[str, Link]
     open_link: Callable[[Connection, Hello], Link]
+    nursery: trio.Nursery
     _pending: PendingConnections = field(default_factory=PendingConnections)
     _probes: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(MAX_PROBES))
     _admitting: dict[str, tuple[Connection, trio.Event]] = field(default_factory=dict)
 
     async def listen(self, port: Port) -> None:
-        async with trio.open_nursery() as nursery:
-            while True:
-                pipe = await port.accept()
-                self._pending.enter(pipe)
-                nursery.start_soon(self._answer, pipe)
+        while True:
+            pipe = await port.accept()
+            self._pending.enter(pipe)
+            self.nursery.start_soon(self.answer, pipe)
+
+    def is_meeting(self, peer_id: str) -> bool:
+        """Whether a connection with that peer stands, and is yet to become a link."""
+        return peer_id in self._admitting or peer_id in self.transport.greeting
 
     async def dial(self, peer_id: str, addresses: list[Address]) -> P2pdError | None:
         """Make a link, or return why not."""
+        made: list[Connection] = []
+
+        async def connect(bulk: bool) -> Connection:
+            if bulk:  # the way that worked
+                return await self.transport.dial_by(made[0].pipe.proxy, made[0].pipe.remote.of(peer_id))
+            made.append(await first_connection(self.transport.dial, addresses))
+            return made[0]
+
+        return await self.establish(peer_id, connect)
+
+    async def establish(
+        self, peer_id: str, connect: Callable[[bool], Awaitable[Connection]]
+    ) -> P2pdError | None:
+        """As `dial`. `connect(False)` gives the control connection, and then `connect(True)` the bulk one."""
         connection = link = None
         try:
-            connection = await first_connection(self.transport.dial, addresses)
-            if peer_id in self.links or peer_id in self._admitting:
+            connection = await connect(False)
+            old = self.links.get(peer_id)
+            if peer_id in self._admitting or (old and not _is_better(connection, old)):
                 raise LinkError("duplicate", "The peer dialled first.")
             async with self._turn(connection):
                 hello, _ = await self.admission.request(connection, "control")
+                if old and old.is_open and old.hello.instance != hello.instance:
+                    raise LinkError("duplicate", "Another process with that identity is linked.")
                 link = self._link(connection, hello)
-            connection = await self.transport.dial(connection.pipe.remote.of(peer_id))
+            connection = await connect(True)
             await self.admission.request(connection, "bulk")
             link.attach_bulk(connection, self.caps)
         except (LinkError, Refusal) as error:
-            self._report(peer_id, connection.pipe.remote if connection else addresses[0], error)
+            if connection:
+                self._report(peer_id, connection.pipe.remote, error)
             for made in (connection, link):
                 if made:
                     made.close(LinkError(error.reason, error.message))
             return error
         return None
 
-    async def _answer(self, pipe: Pipe) -> None:
-        connection = None
+    async def answer_secured(self, connection: Connection) -> None:
+        await self.answer(connection.pipe, connection)
+
+    async def answer(self, pipe: Pipe, connection: Connection | None = None) -> None:
         try:
-            connection = await self.transport.upgrade(pipe, dialer=False)
+            connection = connection or await self.transport.upgrade(pipe, dialer=False)
             if await self._admit(connection):
                 return
         except (LinkError, Refusal) as error:
@@ -103,14 +128,17 @@ class ConnectionManager:
                         self._link(connection, hello)
                     else:
                         link = self.links.get(connection.peer_id)
-                        if link is None or link.hello.instance != hello.instance:
+                        fits = link is not None and link.relay == connection.pipe.relay
+                        if link is None or not fits or link.hello.instance != hello.instance:
                             raise Refusal("no_link", "There is no link for this bulk connection.")
                         await self.admission.admit(connection, stream, hello)
                         link.attach_bulk(connection, self.caps)
                 return True
+            if connection.pipe.relay:  # it would be answered as if it came from the relay
+                raise Refusal("malformed", "A probe cannot go through a relay.")
             await self.admission.admit(connection, stream, hello)
-        async with self._probes:
-            await dialback.serve(self.transport, connection, stream)
+        self.nursery.start_soon(observation.serve, connection)
+        await dialback.serve(self.transport, connection, stream, self._probes)
         return False
 
     @asynccontextmanager
@@ -133,6 +161,8 @@ class ConnectionManager:
         """A second connection from a member is a restart if the first one is dead, and else a copy."""
         peer_id = connection.peer_id
         if old := self.links.get(peer_id):
+            if _is_better(connection, old) and old.hello.instance == hello.instance:
+                return
             if await old.ping(ALIVE_TIMEOUT_S) is None:
                 old.close(LinkError("replaced", "The peer connected again."))
                 await old.ended.wait()
@@ -162,3 +192,8 @@ class ConnectionManager:
             remedy = REMEDIES[error.reason] if error.reason in ("copied_identity", "other_version") else ""
             text = f"Refused node {short(peer_id)} at {address.host}: {error.message} {remedy}"
             self.warnings.report(peer_id, error.reason, text.strip())
+
+
+def _is_better(connection: Connection, link: Link) -> bool:
+    """A direct connection takes the place of a relayed link."""
+    return bool(link.relay) and not connection.pipe.relay

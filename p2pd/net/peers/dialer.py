@@ -1,7 +1,7 @@
 """Whom to dial, and when."""
 
 import random
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import trio
@@ -9,6 +9,7 @@ import trio
 from p2pd.core.errors import P2pdError
 from p2pd.core.network import Address
 from p2pd.core.wakeup import Wakeup
+from p2pd.net.link import Link
 from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import Revoked
 
@@ -36,12 +37,15 @@ class Dialer:
 
     A peer whose link was lost is dialled again even when there are enough. Otherwise the two halves of a
     partition would each fill up with their own, and never meet again.
+
+    Links that a relay brought about take no place in the mesh, and a relayed peer is still dialled.
     """
 
     book: AddressBook
     max_peers: int
-    linked: Collection[str]
+    linked: Mapping[str, Link]
     dial: Callable[[str, list[Address]], Awaitable[P2pdError | None]]  # makes the link, or returns why not
+    web_addresses: Callable[[str], list[Address]] = lambda peer_id: []
     bootstrap: dict[str, list[Address]] = field(default_factory=dict)
     _dialling: set[str] = field(default_factory=set)
     _lost: set[str] = field(default_factory=set)
@@ -54,6 +58,17 @@ class Dialer:
         for address in addresses:
             self.bootstrap.setdefault(str(address.peer_id), []).append(address)
             self.heard_of(str(address.peer_id))
+
+    def addresses(self, peer_id: str) -> list[Address]:
+        known = [
+            *self.bootstrap.get(peer_id, ()),
+            *self.book.addresses(peer_id),
+            *self.web_addresses(peer_id),
+        ]
+        return list(dict.fromkeys(known))
+
+    def _is_reachable(self, peer_id: str) -> bool:
+        return self.book.was_reached(peer_id) or bool(self.web_addresses(peer_id))
 
     def heard_of(self, peer_id: str) -> None:
         """A new record means a restart or a new address, so past failures say nothing."""
@@ -78,17 +93,19 @@ class Dialer:
 
     def _choose(self, now: float) -> list[tuple[str, list[Address]]]:
         known = {*self.bootstrap, *self.book.peer_ids()}
-        self._lost = {peer for peer in self._lost & known if peer not in self.linked}
+        direct = {peer for peer, link in self.linked.items() if not link.relay}
+        self._lost = (self._lost & known) - direct
         self._backoffs = {peer: backoff for peer, backoff in self._backoffs.items() if peer in known}
         waiting = {peer for peer, backoff in self._backoffs.items() if backoff.due_at > now}
-        idle = known.difference(self.linked, self._dialling, waiting)
+        idle = known.difference(direct, self._dialling, waiting)
         # A revoked hub may be the only way to other members, so it is dialled until it has heard why.
         untold = self.bootstrap.keys() - self._told
         due = [peer for peer in idle if peer in untold or not self.book.is_revoked(peer)]
         random.shuffle(due)
-        due.sort(key=lambda peer: (peer not in self.bootstrap, not self.book.was_reached(peer)))
+        due.sort(key=lambda peer: (peer not in self.bootstrap, not self._is_reachable(peer)))
         # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
-        links = len(self.linked) + len(self._dialling.difference(self._backoffs))
+        introduced = sum(link.introduced for link in self.linked.values())
+        links = len(self.linked) - introduced + len(self._dialling.difference(self._backoffs))
         dials = len(self._dialling.difference(self.bootstrap))
         chosen = []
         for peer in due:
@@ -98,9 +115,9 @@ class Dialer:
                 break
             else:
                 limit = min(self.max_peers, 2 * TARGET_LINKS if peer in self._lost else TARGET_LINKS)
-            if links >= limit:
+            if links >= limit or (links + introduced >= self.max_peers and peer not in self.linked):
                 continue
-            if addresses := list(dict.fromkeys([*self.bootstrap.get(peer, ()), *self.book.addresses(peer)])):
+            if addresses := self.addresses(peer):
                 chosen.append((peer, addresses))
                 if peer not in self._backoffs:
                     links += 1
@@ -122,7 +139,7 @@ class Dialer:
         now = trio.current_time()
         backoff = self._backoffs.setdefault(peer_id, _Backoff(now, now))
         # A peer that was never reached is probably behind NAT, and will do the dialling.
-        reachable = peer_id in self.bootstrap or self.book.was_reached(peer_id)
+        reachable = peer_id in self.bootstrap or self._is_reachable(peer_id)
         share = _RETRY_SHARE if reachable or peer_id in self._lost else 1.0
         most_s = _MAX_RETRY_S if reachable else _MAX_UNREACHED_RETRY_S
         wait_s = min(most_s, max(least_s, share * (now - backoff.failing_since)))

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import ifaddr
@@ -12,10 +13,7 @@ from p2pd.core.network import MAX_ADDRESSES, Address, NetworkSettings
 
 LISTENING_FACT = "net.listening"
 
-_PRIVATE = [
-    ipaddress.ip_network(text)
-    for text in ("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
-]
+_NOT_REACHED = ("port_closed", "unreachable", "no_answer", "no_handshake", "wrong_peer_id", "unresolved")
 
 
 class Listening(Record):
@@ -33,7 +31,7 @@ def dialable(settings: NetworkSettings, bound: Iterable[str]) -> list[Address]:
     found: list[Address] = []
     for address in map(Address.parse, bound):
         hosts = _interface_hosts(address.family) if address.is_wildcard else [address.host]
-        found += [Address(address.family, host, address.port) for host in hosts if address.port]
+        found += [replace(address, host=host) for host in hosts if address.port]
     found.sort(key=lambda address: (address.is_loopback, not is_public(address)))
     return list(dict.fromkeys(found))[:MAX_ADDRESSES]
 
@@ -45,14 +43,12 @@ def last_known(settings: NetworkSettings, listening: Listening | None) -> list[A
 
 
 def is_public(address: Address) -> bool:
-    if address.is_loopback or address.is_name:
-        return not address.is_loopback
-    return not any(ipaddress.ip_address(address.host) in network for network in _PRIVATE)
+    return not (address.is_loopback or address.is_private)
 
 
 def remedy_for(address: Address, error: P2pdError) -> str:
     """For a failed dial. A token often names addresses that mean something only where it was made."""
-    if is_public(address):
+    if is_public(address) or error.reason not in _NOT_REACHED:
         return error.remedy
     reach = "on its own machine" if address.is_loopback else "inside its own network"
     return (

@@ -4,7 +4,7 @@ from collections import Counter
 from ipaddress import ip_network
 
 from p2pd.net.errors import LinkError
-from p2pd.net.transport.sockets import Pipe
+from p2pd.net.transport.pipe import Pipe
 
 MAX_WAITING = 128
 _NEGOTIATION_BYTES = 32

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from p2pd.core.canonical import Record
-from p2pd.core.network import Address, DialableAddress
+from p2pd.core.network import Address, TcpAddress
 from p2pd.net.frames import PeerRecord
 from p2pd.store.ledger import Ledger
 
@@ -16,7 +16,7 @@ MAX_KNOWN = 1024
 class KnownPeer(Record):
     record: PeerRecord
     met: bool = False  # this node has admitted it
-    reached_at: DialableAddress | None = None  # may be missing from the record, as a forwarded port is
+    reached_at: TcpAddress | None = None  # may be missing from the record, as a forwarded port is
 
     @property
     def addresses(self) -> list[Address]:

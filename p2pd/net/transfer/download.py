@@ -13,7 +13,10 @@ from p2pd.net.link import BULK_WINDOW_BYTES, Link
 
 MIN_AHEAD_BYTES = 2 << 20
 MAX_PROMISED_S = 300.0  # how long neighbours' word can stand in for bytes
+SPARE_HUB_S = 10.0  # after this a hub helps, since its line is probably faster than an author's
 
+_FIRST_OFFERS_S = 0.5
+_QUIET_S = 3.0
 _AHEAD_S = 0.25  # of a donor's rate, beyond its round trip
 _OVERDUE_S = 1.0
 _UNTRIED_OVERDUE_S = 3.0
@@ -41,6 +44,10 @@ class Donor:
     answered_at: float = -math.inf
     progress_at: float = -math.inf
     progress_bytes: int = 0
+
+    @property
+    def is_hub(self) -> bool:
+        return self.link.dialled and not self.link.control.pipe.remote.is_private
 
     @property
     def has_room(self) -> bool:
@@ -98,8 +105,8 @@ class DownloadState:
         self.offers: dict[Donor, Offer] = {}
         self.want_again_at: dict[Donor, float] = {}  # infinity for a donor that sent wrong bytes
         self.deliver, self.deliveries = trio.open_memory_channel[tuple[Donor, Part, bytes]](2)
-        self.progress_at = trio.current_time()
-        self.promised_at = -math.inf
+        self.began_at = self.progress_at = trio.current_time()
+        self.promised_at = self.held_back_at = -math.inf
         self.waiters = 0
         self.scope = trio.CancelScope()
         self.done = trio.Event()
@@ -129,6 +136,28 @@ class DownloadState:
                     return [part]
         return []
 
+    def usable_donors(self, punched: Donor | None, now: float) -> list[Donor]:
+        """Those with an offer, less those whose bytes would burden a hub for no gain.
+
+        `punched` is the preferred donor, if a hole was punched to it.
+        """
+
+        def is_lively(donor: Donor, *times: float) -> bool:
+            return now - max(self.began_at, donor.progress_at, *times) < _QUIET_S
+
+        usable = list(self.offers)
+        if any(donor.link.relay for donor in usable):
+            # What a relay holds, it need not be sent again in order to pass it on.
+            direct = [donor for donor in usable if not donor.link.relay]
+            awaits_offers = now < self.began_at + _FIRST_OFFERS_S
+            if awaits_offers or any(is_lively(donor, self.promised_at) for donor in direct):
+                usable = direct
+        if punched and is_lively(punched) and now < self.began_at + SPARE_HUB_S:
+            usable = [each for each in usable if not each.is_hub]
+        if len(usable) < len(self.offers):
+            self.held_back_at = now
+        return usable
+
     def lacks(self, part: Part) -> bool:
         return part in self.unasked or part in self.asked
 
@@ -147,4 +176,4 @@ class DownloadState:
             return trio.current_time()  # only this node's disk is left to wait for
         own_at = max(self.progress_at, self.bytes_at())
         # A hub can pass a chunk on only when it has all of it, and meanwhile says that it is coming.
-        return max(own_at, min(self.promised_at, own_at + MAX_PROMISED_S))
+        return max(own_at, min(max(self.promised_at, self.held_back_at), own_at + MAX_PROMISED_S))

@@ -252,8 +252,10 @@ class Fetcher:
         """Make one request for the download whose turn it is, of the donor with the shortest queue."""
         if sum(donor.ahead_bytes for donor in self._donors.values()) >= MAX_AHEAD_BYTES:
             return False
+        punched = {link.peer_id: donor for link, donor in self._donors.items() if link.control.pipe.punched}
         for download in self.downloads.values():
-            free = [donor for donor in download.offers if donor.has_room]
+            usable = download.usable_donors(punched.get(download.prefer or ""), now)
+            free = [donor for donor in usable if donor.has_room]
             free.sort(key=lambda donor: (donor.ahead_bytes, donor.link.peer_id != download.prefer))
             for donor in free:
                 for part in download.next_parts(donor, now):

@@ -13,7 +13,7 @@ from libp2p.utils.varint import encode_uvarint, read_varint_prefixed_bytes_limit
 
 from p2pd.core.errors import P2pdError, Refusal
 from p2pd.net.errors import LinkError, stream_closed
-from p2pd.net.transport.sockets import Pipe
+from p2pd.net.transport.pipe import Pipe
 
 FIRST_WINDOW_BYTES = 256 << 10  # set by yamux
 MAX_PLAIN_BYTES = 65519  # in one Noise record
@@ -52,10 +52,19 @@ class Stream(ABC):
     async def read(self, n: int) -> bytes: ...
 
     @abstractmethod
-    async def write(self, data: bytes) -> None: ...
+    async def read_some(self, limit_bytes: int) -> list[memoryview]:
+        """At least one byte, in the pieces that it came in."""
+
+    @abstractmethod
+    async def write(self, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
     async def reset(self) -> None: ...
+
+    async def abandon(self) -> None:
+        """`reset`, for a `finally` block."""
+        with trio.CancelScope(deadline=trio.current_time() + LINGER_S, shield=True):
+            await self.reset()
 
     async def send(self, *frames: bytes) -> None:
         parts = [part for frame in frames for part in (encode_uvarint(len(frame)), frame)]
@@ -93,6 +102,10 @@ class Connection(ABC):
         """Lift a stranger's limit, and let each stream hold this much unread."""
 
     @abstractmethod
+    async def keep_alive(self) -> None:
+        """Send a yamux ping, whose answer makes it traffic both ways."""
+
+    @abstractmethod
     async def accept(self) -> Stream: ...
 
     @abstractmethod
@@ -123,7 +136,10 @@ class Connection(ABC):
         stream = await self._new_stream()
         try:
             await negotiate(stream, [protocol], dialer=True)
-        except Exception:  # noqa: BLE001 (whatever the peer's bytes made libp2p raise)
+        except BaseException as error:
+            await stream.abandon()
+            if not isinstance(error, Exception):  # else it is whatever the peer's bytes made libp2p raise
+                raise
             self.require_open()
             raise stream_closed() from None
         return stream

@@ -16,7 +16,7 @@ from p2pd.net.frames import MAX_STREAMS
 from p2pd.net.transport.byte_queue import ByteQueue
 from p2pd.net.transport.connection import FIRST_WINDOW_BYTES, PIECE_BYTES, Connection, Stream
 from p2pd.net.transport.noise_records import NoiseRecords
-from p2pd.net.transport.sockets import Pipe
+from p2pd.net.transport.pipe import Pipe
 
 HEADER = struct.Struct("!BBHII")  # version, kind, flags, stream, length
 DATA, WINDOW, PING, GO_AWAY = range(4)
@@ -68,6 +68,19 @@ class FastStream(Stream):
         self.window_bytes = window_bytes
 
     async def read(self, n: int) -> bytes:
+        return b"".join(await self._take(n))
+
+    async def read_some(self, limit_bytes: int) -> list[memoryview]:
+        await trio.lowlevel.checkpoint()
+        await self._wait_for(1)
+        return await self._take(min(limit_bytes, self._unread.size_bytes))
+
+    async def _take(self, n: int) -> list[memoryview]:
+        await self._wait_for(n)
+        self._wanted_bytes = self._claimed_bytes = 0
+        return self._unread.take(n)
+
+    async def _wait_for(self, n: int) -> None:
         self._wanted_bytes = n
         self._claim()
         while self._unread.size_bytes < n:
@@ -75,10 +88,8 @@ class FastStream(Stream):
             if self.finished:
                 raise stream_closed()
             await self._changed.park()
-        self._wanted_bytes = self._claimed_bytes = 0
-        return b"".join(self._unread.take(n))
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         rest, connection = memoryview(data), self._connection
         await trio.lowlevel.checkpoint_if_cancelled()
         while rest:
@@ -118,6 +129,9 @@ class FastConnection(Connection):
 
     def put(self, kind: int, flags: int, number: int, length: int, body: bytes | memoryview = b"") -> None:
         self._records.put(HEADER.pack(0, kind, flags, number, length) + body)
+
+    async def keep_alive(self) -> None:
+        self.put(PING, SYN, 0, 0)
 
     def forget(self, stream: FastStream) -> None:
         del self._streams[stream.number]

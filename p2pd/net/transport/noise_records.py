@@ -10,7 +10,7 @@ from libp2p.abc import ISecureConn
 from p2pd.net.errors import LinkError
 from p2pd.net.libp2p_internals import take_cipher_states
 from p2pd.net.transport.connection import MAX_PLAIN_BYTES
-from p2pd.net.transport.sockets import Pipe
+from p2pd.net.transport.pipe import Pipe
 
 _NONCE = struct.Struct("<4xQ")
 

@@ -1,39 +1,26 @@
-"""TCP: listening, resolving, connecting, and the counted, paced pipe that libp2p's layers sit on."""
+"""TCP: listening, resolving and connecting."""
 
 import errno
 import ipaddress
 import socket
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 import trio
 
-from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.errors import UsageError
 from p2pd.core.network import Address
-from p2pd.core.wakeup import Wakeup
 from p2pd.net.errors import LinkError
-from p2pd.net.transport.byte_queue import ByteQueue
-from p2pd.net.transport.pacing import Pacer
+from p2pd.net.transport.carriers import Carrier, SocketCarrier
+from p2pd.net.transport.pipe import STEP_BYTES, Pipe
 
 RESOLVE_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 8.0
 MAX_RESOLVED = 8
 
 _BACKLOG = 4096
-_STEP_BYTES = 256 << 10
-_BULK_STEP_BYTES = 1 << 20
-_PACED_STEPS_PER_S = 50
-_MAX_UNSENT_BYTES = 8 << 20
 _FAMILIES = {"4": socket.AF_INET, "6": socket.AF_INET6}
-
-
-@dataclass
-class BandwidthCaps:
-    """Shared by every link, so that a change reaches them all."""
-
-    upload: Pacer | None = None
-    download: Pacer | None = None
 
 
 def _address_of(name: tuple[str, int]) -> Address:
@@ -41,123 +28,16 @@ def _address_of(name: tuple[str, int]) -> Address:
     return Address(f"ip{host.version}", str(host), name[1])
 
 
-def _step_bytes(pacer: Pacer | None) -> int:
-    if pacer is None:
-        return _BULK_STEP_BYTES
-    return min(_STEP_BYTES, max(2048, int(pacer.per_s / _PACED_STEPS_PER_S)))
+def tune(sock: trio.socket.SocketType) -> None:
+    with suppress(OSError):  # a socket that is already reset says so at the first read
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Otherwise the kernel takes megabytes that a slow link needs minutes to send.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, STEP_BYTES)
 
 
-class Pipe:
-    """Owns a socket and its buffers. Once it has failed, every call raises `LinkError`."""
-
-    def __init__(self, sock: trio.socket.SocketType, remote: Address) -> None:
-        self.remote = remote
-        self.local = _address_of(sock.getsockname())
-        self.caps = BandwidthCaps()
-        self.inspect: Callable[[], None] = lambda: None  # runs before each read from the socket
-        self.sent_bytes = self.received_bytes = 0
-        self.heard_at = trio.current_time()
-        self.failure: P2pdError | None = None
-        self.closed = trio.Event()
-        self._socket = sock
-        self._buffer = self._unread = memoryview(bytearray())
-        self._filled_bytes = 0
-        self._unsent = ByteQueue()
-        self._written = Wakeup()
-        self._room = trio.lowlevel.ParkingLot()
-        with suppress(OSError):  # a socket that is already reset says so at the first read
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Otherwise the kernel takes megabytes that a slow link needs minutes to send.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _STEP_BYTES)
-
-    def fail(self, why: P2pdError) -> LinkError:
-        """Close the socket. The first cause is the one that counts, and is returned for raising."""
-        if self.failure is None:
-            self.failure = why
-            self._socket.close()
-            self.closed.set()
-            self._written.set()
-            self._room.unpark_all()
-        return LinkError(self.failure.reason, self.failure.message, self.failure.remedy)
-
-    async def read(self, n: int) -> bytes:
-        """Exactly `n` bytes, which is what every reader above asks for."""
-        return bytes(await self.view(n))
-
-    async def view(self, n: int) -> memoryview:
-        """As `read`, without the copy. The next read overwrites it."""
-        while len(self._unread) < n:
-            await self._receive(n)
-        view, self._unread = self._unread[:n], self._unread[n:]
-        return view
-
-    async def _receive(self, wanted_bytes: int) -> None:
-        held = len(self._unread)
-        # The buffer grows with what the connection carries, so quiet ones and strangers cost little.
-        size = max(wanted_bytes, min(2 * self._filled_bytes, _BULK_STEP_BYTES))
-        if size > len(self._buffer):
-            self._buffer = memoryview(bytearray(size))
-        self._buffer[:held] = self._unread
-        self._unread = self._buffer[:held]
-        try:
-            self.inspect()
-            count = await self._socket.recv_into(self._buffer[held : held + _step_bytes(self.caps.download)])
-        except P2pdError as error:
-            raise self.fail(error) from None
-        except (OSError, trio.ClosedResourceError):
-            count = 0
-        if not count:
-            raise self.fail(LinkError("closed", "The peer closed the connection."))
-        self.received_bytes += count
-        self.heard_at = trio.current_time()
-        self._filled_bytes = held + count
-        self._unread = self._buffer[: self._filled_bytes]
-        if self.caps.download:
-            await self.caps.download.spend(count)
-
-    async def write(self, data: bytes) -> None:
-        self.put(data)
-
-    def put(self, *parts: bytes) -> None:
-        """Never waits, so a cancelled writer cannot leave half a Noise record. Pace with `wait_for_room`."""
-        if self.failure or self._unsent.size_bytes > _MAX_UNSENT_BYTES:
-            raise self.fail(LinkError("stalled", "The peer stopped reading."))
-        for part in parts:
-            self._unsent.add(part)
-        self._written.set()
-
-    async def wait_for_room(self) -> None:
-        full_bytes = 2 * _step_bytes(self.caps.upload) if self.caps.upload else _BULK_STEP_BYTES
-        while self._unsent.size_bytes >= full_bytes and not self.failure:
-            await self._room.park()
-
-    async def close(self) -> None:
-        self.fail(LinkError("closed", "The connection was closed."))
-
-    async def pump(self) -> None:
-        """Send what is written, until the pipe fails."""
-        try:
-            while not self.failure:
-                await self._written.wait()
-                while self._unsent.size_bytes and not self.failure:
-                    await self._send_step()
-        except (OSError, trio.ClosedResourceError):
-            pass
-        finally:
-            self.fail(LinkError("closed", "The peer closed the connection."))
-
-    async def _send_step(self) -> None:
-        step = self._unsent.take(_step_bytes(self.caps.upload))
-        self._room.unpark_all()
-        if self.caps.upload:
-            await self.caps.upload.spend(sum(map(len, step)))
-        while step:
-            sent = await self._socket.sendmsg(step)
-            self.sent_bytes += sent
-            while step and sent >= len(step[0]):
-                sent -= len(step.pop(0))
-            if step:
-                step[0] = step[0][sent:]
+def pipe_on(sock: trio.socket.SocketType, remote: Address, carrier: Carrier | None = None) -> Pipe:
+    tune(sock)
+    return Pipe(carrier or SocketCarrier(sock), remote.of(None), _address_of(sock.getsockname()))
 
 
 async def resolve(address: Address) -> list[Address]:
@@ -181,18 +61,33 @@ async def resolve(address: Address) -> list[Address]:
     )
 
 
-async def connect(address: Address) -> Pipe:
-    """Connect to an IP address. The error tells a closed port from dropped packets from a missing route."""
+async def connect(address: Address, source: Address | None = None) -> Pipe:
+    return pipe_on(await open_socket(address, source), address)
+
+
+async def _bind_shared(sock: trio.socket.SocketType, address: Address) -> None:
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        sock.setsockopt(socket.SOL_SOCKET, option, 1)
+    await sock.bind((address.host, address.port))
+
+
+async def open_socket(address: Address, source: Address | None = None) -> trio.socket.SocketType:
+    """Connect to an IP address. The error tells a closed port from dropped packets from a missing route.
+
+    Several connections may share a `source`, which is what hole punching rests on.
+    """
     place = address.host_port
     try:
         with trio.move_on_after(CONNECT_TIMEOUT_S):
             sock = trio.socket.socket(_FAMILIES[address.family[-1]], socket.SOCK_STREAM)
             try:
+                if source:
+                    await _bind_shared(sock, source)
                 await sock.connect((address.host, address.port))
             except BaseException:
                 sock.close()
                 raise
-            return Pipe(sock, address.of(None))
+            return sock
     except ConnectionRefusedError:
         raise LinkError(
             "port_closed",
@@ -214,7 +109,7 @@ async def connect(address: Address) -> Pipe:
 
 
 class Port:
-    """Owns a listening socket. It is not shared: a second listener on the port is an error."""
+    """Owns a listening socket."""
 
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self._socket = sock
@@ -222,6 +117,7 @@ class Port:
 
     @classmethod
     async def open(cls, text: str) -> "Port":
+        """Not shared: a second listener on the port is an error."""
         try:
             address = (await resolve(Address.parse(text)))[0]
             (listener,) = await trio.open_tcp_listeners(address.port, host=address.host, backlog=_BACKLOG)
@@ -231,6 +127,18 @@ class Port:
             raise _cannot_listen(address, error) from None
         return cls(listener.socket)
 
+    @classmethod
+    async def shared(cls, address: Address) -> "Port":
+        """On a port that connections are dialled from. Raises `OSError`."""
+        sock = trio.socket.socket(_FAMILIES[address.family[-1]], socket.SOCK_STREAM)
+        try:
+            await _bind_shared(sock, address)
+            sock.listen()
+        except BaseException:
+            sock.close()
+            raise
+        return cls(sock)
+
     async def accept(self) -> Pipe:
         while True:
             try:
@@ -238,10 +146,22 @@ class Port:
             except OSError:  # out of files, or the caller already left
                 await trio.sleep(0.1)
             else:
-                return Pipe(sock, _address_of(name))
+                return pipe_on(sock, _address_of(name))
 
     def close(self) -> None:
         self._socket.close()
+
+
+async def open_ports(listen: Iterable[str], stack: ExitStack) -> tuple[list[Port], tuple[str, ...]]:
+    """The ports, and `listen` as it was bound. A port takes TCP and WebSocket, so it may come twice."""
+    ports: dict[str, Port] = {}
+    bound = []
+    for address in map(Address.parse, dict.fromkeys(listen)):
+        place = str(replace(address, web="", path=""))
+        if place not in ports:
+            ports[place] = stack.enter_context(closing(await Port.open(place)))
+        bound.append(str(replace(ports[place].address, web=address.web, path=address.path)))
+    return list(ports.values()), tuple(bound)
 
 
 def _cannot_listen(address: Address, error: OSError) -> UsageError:

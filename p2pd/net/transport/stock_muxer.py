@@ -10,9 +10,16 @@ from libp2p.stream_muxer.yamux.yamux import Yamux, YamuxStream
 
 from p2pd.net.errors import LinkError, past_window, stream_closed, too_many_streams
 from p2pd.net.frames import MAX_STREAMS
-from p2pd.net.libp2p_internals import grant_window, read_buffered, unread_sizes, writable_bytes
+from p2pd.net.libp2p_internals import (
+    grant_window,
+    read_buffered,
+    reset_and_forget,
+    send_ping,
+    unread_sizes,
+    writable_bytes,
+)
 from p2pd.net.transport.connection import PIECE_BYTES, Connection, Stream
-from p2pd.net.transport.sockets import Pipe
+from p2pd.net.transport.pipe import Pipe
 
 
 class StockStream(Stream):
@@ -30,6 +37,16 @@ class StockStream(Stream):
         self.window_bytes = window_bytes
 
     async def read(self, n: int) -> bytes:
+        await self._wait_for(n)
+        data = bytes(memoryview(self._unread)[:n])
+        del self._unread[:n]
+        return data
+
+    async def read_some(self, limit_bytes: int) -> list[memoryview]:
+        await self._wait_for(1)
+        return [memoryview(await self.read(min(limit_bytes, len(self._unread))))]
+
+    async def _wait_for(self, n: int) -> None:
         while len(self._unread) < n:
             with self._connection.using():
                 data = await read_buffered(self._stream)
@@ -38,11 +55,8 @@ class StockStream(Stream):
                 if self._unreturned_bytes >= self.window_bytes // 4:
                     returned, self._unreturned_bytes = self._unreturned_bytes, 0
                     await grant_window(self._stream, returned)
-        data = bytes(memoryview(self._unread)[:n])
-        del self._unread[:n]
-        return data
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         with self._connection.using():
             while rest:
@@ -53,7 +67,7 @@ class StockStream(Stream):
 
     async def reset(self) -> None:
         with suppress(LinkError), self._connection.using():
-            await self._stream.reset()
+            await reset_and_forget(self._stream)
 
 
 class StockConnection(Connection):
@@ -88,6 +102,10 @@ class StockConnection(Connection):
             self._users.discard(scope)
         self.require_open()
         raise stream_closed()
+
+    async def keep_alive(self) -> None:
+        with self.using():
+            await send_ping(self._muxer)
 
     async def accept(self) -> Stream:
         with self.using():
