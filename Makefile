@@ -54,7 +54,7 @@ test-oldest:
 
 test-js: install
 	npm install --prefix $(JS_LIBP2P) --silent --save-exact libp2p@3.5.2 @libp2p/tcp@11.0.30 \
-		@chainsafe/libp2p-noise@17.0.0 @chainsafe/libp2p-yamux@8.0.1
+		@libp2p/websockets@10.1.21 @chainsafe/libp2p-noise@17.0.0 @chainsafe/libp2p-yamux@8.0.1
 	P2PD_JS_LIBP2P=$(JS_LIBP2P) $(BIN)/pytest -q tests/net/test_js_libp2p.py
 
 simulate: install

@@ -16,7 +16,7 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.speed import footprint, restarts, rounds, transfers
+from benchmarks.speed import footprint, restarts, rounds, routes, transfers
 from benchmarks.speed.figures import Row, print_table
 from benchmarks.speed.rig import Rig
 
@@ -24,6 +24,7 @@ PARTS = {
     "fetch": transfers.fetch,
     "donors": transfers.donors,
     "distance": transfers.distance,
+    "routes": routes.routes,
     "round": rounds.round_,
     "adapter": rounds.adapter,
     "disk": rounds.disk,

@@ -11,6 +11,7 @@ from tests.mixed_releases.support import (
     train_to,
     two_nodes,
 )
+from tests.net.support import free_port
 from tests.scripted_learner import held_out_loss
 
 pytestmark = pytest.mark.slow
@@ -61,3 +62,28 @@ def test_two_releases_train_steer_and_serve_one_run(cluster, pair):
     assert weights[0] == weights[1]
     assert founder.json(latecomer, "verify")["heads"] == count + 1
     assert_no_refusals([owner, latecomer])
+
+
+@pytest.mark.long
+def test_an_old_node_trains_beside_websocket_and_relayed_links(cluster, old, new):
+    listen = ("--listen", "127.0.0.1:0", "--listen", "127.0.0.1:0/ws")
+    hub = new.found(cluster, *listen, rounds={"window": "0.3s", "count": 4, "min_peers": 4}).start()
+    invited = hub.cli("invite")
+    web = invited.stderr.split("--bootstrap ")[1].split()[0]
+    nodes = elder, one, other = [each.join(cluster, token=invited.stdout.strip()) for each in (old, new, new)]
+    one.configure(bootstrap=[web], listen=[])
+    other.configure(listen=["127.0.0.1:0/ws"], announce=[f"ws://127.0.0.1:{free_port()}"])
+    for node in nodes:
+        node.start(wait=False)
+    for node in nodes:
+        node.wait_until_up()
+    one.wait(lambda _: "relayed" in {peer["route"] for peer in one.peers()}, "a relayed link")
+    elder.wait(lambda status: status["peers"] == 3, "every new node to dial it")
+
+    train_to(4, [hub, *nodes])
+
+    assert_one_history(nodes)
+    assert elder.events("peer disconnected") == elder.events("network trouble") == []
+    other.configure(bootstrap=[elder.status()["addresses"][0]])
+    other.cli("doctor", check=False)
+    assert elder.events("network trouble") == []

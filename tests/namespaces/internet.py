@@ -92,9 +92,15 @@ class Host:
         self.filter("output", f"oifname eth0 ip daddr != {other.address} drop")
 
     def knowing(self, hosts_file):
-        """This host, for a program that is to resolve the names in that file. The mount is that program's alone."""
+        """This host, for a program that is to resolve the names in that file. The mount is its alone."""
         known = copy.copy(self)
-        known.prefix = (*self.prefix, "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts_file))
+        known.prefix = (
+            *self.prefix,
+            "sh",
+            "-c",
+            'mount --bind "$0" /etc/hosts && exec "$@"',
+            str(hosts_file),
+        )
         return known
 
     def open_up(self):

@@ -46,7 +46,10 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
     # On a busy machine its candidates may come a round late.
     assert all("late, and counts for less" in line for line in friend.status()["warnings"])
     checks = doctor(friend)
-    assert (checks["router"]["reason"], homes[1].outside in checks["router"]["remedy"]) == ("changes_ports", True)
+    assert (checks["router"]["reason"], homes[1].outside in checks["router"]["remedy"]) == (
+        "changes_ports",
+        True,
+    )
     dial_back = checks["dial back"]
     assert (dial_back["outcome"], dial_back["reason"]) == ("warn", "no_answer")
     assert f"{homes[1].outside}:{PORT}" in dial_back["message"]

@@ -4,6 +4,7 @@ Promise.withResolvers ??= () => { // Node 20 lacks it
   parts.promise = new Promise((resolve, reject) => Object.assign(parts, { resolve, reject }))
   return parts
 }
+globalThis.WebSocket ??= (await import('ws')).WebSocket // and this
 const { createLibp2p } = await import('libp2p')
 const { tcp } = await import('@libp2p/tcp')
 const { webSockets } = await import('@libp2p/websockets')

@@ -35,7 +35,8 @@ async def test_many_windows_of_bytes_come_back_unchanged(nursery, stock, js_dial
                 trio.run_process,
                 ["node", "--input-type=module", "--eval", SCRIPT],
                 cwd=PACKAGES,
-                env=os.environ | {"WEB": web, "DIAL": f"{port.address}{web}/p2p/{key.public}" if js_dials else ""},
+                env=os.environ
+                | {"WEB": web, "DIAL": f"{port.address}{web}/p2p/{key.public}" if js_dials else ""},
                 stdout=subprocess.PIPE,
             )
         )

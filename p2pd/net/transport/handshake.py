@@ -63,6 +63,7 @@ class Transport:
             with trio.move_on_after(HANDSHAKE_TIMEOUT_S), suppress(Exception):  # a stranger's bytes
                 if not dialer and not pipe.punched:
                     await answer_websocket(pipe, self.tls)
+                    await pipe.wait_for_bytes()  # js-libp2p can miss a message that comes with the upgrade
                 connection = await self._shake_hands(pipe, dialer)
                 self._nursery.start_soon(connection.run)
                 return connection

@@ -92,6 +92,10 @@ class Pipe:
         view, self._unread = self._unread[:n], self._unread[n:]
         return view
 
+    async def wait_for_bytes(self) -> None:
+        while not self._unread:
+            await self._receive(1)
+
     async def _receive(self, wanted_bytes: int) -> None:
         held = len(self._unread)
         # The buffer grows with what the connection carries, so quiet ones and strangers cost little.
