@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from p2pd import __version__
+from p2pd.cli.container.commands import health, up
 from p2pd.cli.data import data
 from p2pd.cli.demo.story import demo
 from p2pd.cli.doctor.commands import doctor, ping
@@ -31,6 +32,7 @@ _COMMANDS: tuple[tuple[str, list[Callable[..., None]]], ...] = (
     ("Steer", [revoke, pin]),
     ("Inspect", [status, peers, heads, events, top, report, verify, doctor, ping, export, adapters]),
     ("Steer", [pause, resume, connect, wait, amend, rollback]),
+    ("Containers and batch jobs", [up, health]),
     ("Tensor files", [inspect, convert, merge]),
 )
 _EXAMPLES = {

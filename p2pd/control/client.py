@@ -10,10 +10,12 @@ from typing import Self, TypeVar
 
 from p2pd.control import messages, wire
 from p2pd.control.net_messages import Connect
+from p2pd.control.socket_place import is_planted
 from p2pd.core.canonical import Record
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.events import Event
 from p2pd.core.home import SERVICE_HOME, Home
+from p2pd.core.lease import refuse_if_elsewhere
 
 ResultT = TypeVar("ResultT", bound=Record)
 
@@ -108,6 +110,8 @@ class Client:
         file, self._buffer = self._home.socket_file, bytearray()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
+            if is_planted(file):
+                raise ConnectionRefusedError
             with wire.socket_address(file) as address:
                 self._socket.connect(address)
         except PermissionError:
@@ -117,6 +121,7 @@ class Client:
             ) from None
         except OSError:
             self.close()
+            refuse_if_elsewhere(self._home)
             raise self._down("is not running") from None
 
     def _down(self, how: str) -> DaemonDownError:

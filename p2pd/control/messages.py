@@ -100,6 +100,7 @@ class StatusReport(Record):
     run_name: str | None
     addresses: tuple[str, ...]
     state: State
+    healthy: bool | None = None
     peers: int
     round: int | None
     head: str | None

@@ -1,7 +1,6 @@
 """The daemon's end of the control socket. Each client has a task of its own, so none can hold up another."""
 
 import json
-import socket
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from p2pd.control import wire
 from p2pd.control.callers import caller_sees, check_caller
+from p2pd.control.socket_place import listening
 from p2pd.core.canonical import Record, first_problem
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
@@ -85,7 +85,7 @@ async def serve(
     handlers: Mapping[type[Record], Handler],
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """The caller holds the home's lock, so any socket file that is there already is stale."""
+    """The caller holds the home's lock."""
     by_op = {kind.model_fields["op"].default: (TypeAdapter(kind), call) for kind, call in handlers.items()}
     clients, group = trio.CapacityLimiter(MAX_CLIENTS), home.path.stat().st_gid
 
@@ -116,14 +116,6 @@ async def serve(
                 P2pdError("os_error", f"The daemon met an error: {error}.", "Check its disk.")
             )
 
-    home.socket_file.unlink(missing_ok=True)
-    with trio.socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as listener:
-        with wire.socket_address(home.socket_file) as address:
-            await listener.bind(address)
-        try:
-            home.socket_file.chmod(0o660)  # before it listens, so nobody else gets in meanwhile
-            listener.listen(MAX_CLIENTS)
-            task_status.started()
-            await trio.serve_listeners(talk, [trio.SocketListener(listener)])
-        finally:
-            home.socket_file.unlink(missing_ok=True)
+    with listening(home, MAX_CLIENTS) as listener:
+        task_status.started()
+        await trio.serve_listeners(talk, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])

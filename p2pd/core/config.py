@@ -235,9 +235,13 @@ class RunFile(RunSettings):
         return Manifest(version=self.protocol, owner=owner, settings=self.shared())
 
 
+def settings_text(path: Path) -> str:
+    return _PASTED.sub(lambda match: match[1] or " ", _read_text(path))
+
+
 def load_settings(path: Path, kind: type[SettingsT]) -> SettingsT:
     try:
-        table = tomllib.loads(_PASTED.sub(lambda match: match[1] or " ", _read_text(path)))
+        table = tomllib.loads(settings_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError("bad_config", f"{path} is not valid TOML: {error}.", "Correct that line.") from None
     return check_settings(table, kind, str(path))

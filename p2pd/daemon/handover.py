@@ -26,6 +26,7 @@ log = structlog.get_logger()
 _HEADS_KEPT = 3
 _MODE = 0o2770  # a learner may be another user in the group
 _MAX_NOTE_BYTES = 1 << 16
+_NO_HARD_LINK = (errno.EPERM, errno.EACCES, errno.EXDEV, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 class Handover:
@@ -135,7 +136,7 @@ class Handover:
         try:
             os.link(source, draft)
         except OSError as error:
-            if error.errno not in (errno.EPERM, errno.EACCES, errno.EXDEV):  # no hard link is possible
+            if error.errno not in _NO_HARD_LINK:
                 raise
             shutil.copyfile(source, draft)
         draft.replace(path)

@@ -16,6 +16,7 @@ from p2pd.core.canonical import Record
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 from p2pd.core.lock import locked
+from p2pd.core.stopping import daemon_signals
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
@@ -61,8 +62,8 @@ def run(home: Home) -> None:
     home.identity()  # it has the home's version, so it is read first
     settings = LiveSettings(home)
     with (
-        Store(home) as store,
         locked(home),
+        Store(home) as store,
         closing(EventLog(store.events)) as event_log,
         closing(SharedMemory(home)) as memory,
         store.artifacts.working_in(WorkingFiles(home.store_folder, memory)),
@@ -106,7 +107,7 @@ async def _serve(
             network.reconfigure(settings.current)
             logs.configure(settings.current.log_level, event_log.note)
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*daemon_signals()) as signals:
         async with trio.open_nursery() as nursery:
             runtime = Runtime(nursery)
             events = EventQueue(runtime)

@@ -10,6 +10,7 @@ from p2pd.core.descriptor import ArtifactRef, Descriptor
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.genesis import Genesis
 from p2pd.core.home import Home
+from p2pd.core.lease import refuse_if_elsewhere
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedHead
 from p2pd.core.text import short
@@ -52,6 +53,7 @@ class Store:
             peer_id = home.identity().peer_id
             if not home.ledger_file.exists():
                 raise damaged(home.ledger_file, "is missing")
+        refuse_if_elsewhere(home)
         self._database = Database(home.ledger_file)
         self.ledger = Ledger(self._database, peer_id)
         self.events = Events(self._database)

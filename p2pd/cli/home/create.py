@@ -11,6 +11,7 @@ from p2pd.cli.data import HUB_ID, template_path
 from p2pd.cli.home.ownership import hand_to_owner, make_folder, unreadable_warnings
 from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.file_system import check_file_system
 from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home, Identity
 from p2pd.core.invite_tokens import Token
@@ -119,6 +120,7 @@ def create(
     identity = Identity(owner=token.owner, founder=founding is not None, credential=token.enrol(key.public))
     shown = settings.model_dump(include=settings.model_fields_set | {"version", "listen", "bootstrap"})
     make_folder(home)
+    check_file_system(home.path)
     home.node_key_file.touch(mode=0o600, exist_ok=False)  # of two commands that race, one stops here
     try:
         key.save(home.node_key_file)

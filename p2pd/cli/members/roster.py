@@ -34,8 +34,8 @@ def issued(ledger: Ledger) -> tuple[Issued, ...]:
 
 
 def record_invite(home: Home, ledger: Ledger, grant: Grant) -> None:
-    with home.identity_file.open("rb") as lock:  # a script may run several `invite`s at once
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with home.identity_file.open("r+b") as lock:  # a script may run several `invite`s at once
+        fcntl.flock(lock, fcntl.LOCK_EX)  # which NFS grants only on a file that is open for writing
         invites = (*issued(ledger), Issued(grant=grant, issued_at=int(time.time())))
         ledger.set_fact(INVITES_FACT, IssuedInvites(invites=invites))
 

@@ -14,7 +14,9 @@ import trio
 from p2pd.control import wire
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
+from p2pd.core.redaction import redacted
 from p2pd.core.scripts import script_command
+from p2pd.core.stopping import stop_times
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.learner.founding import Founder
@@ -28,7 +30,6 @@ FIRST_BACK_OFF_S = 1.0
 MAX_BACK_OFF_S = 300.0
 HEALTHY_S = 600.0  # a learner that lived this long starts the back-off afresh
 LOAD_S = 1800.0
-STOP_S = 10.0
 _WATCH_S = 0.25
 _WATCHDOG = "p2pd.daemon.learner.parent_watchdog"
 _MAX_LINE_BYTES = 1 << 16
@@ -141,7 +142,7 @@ class Supervisor:
             try:
                 hung = await self._watch(process, scripted, end)
             finally:
-                await _stop(process)
+                await _stop(process, scripted)
                 self.pid = None
                 nursery.cancel_scope.relative_deadline = 2
         if hung:
@@ -174,14 +175,14 @@ class Supervisor:
                 return True
 
 
-async def _stop(process: trio.Process) -> None:
-    """End the learner and every rank that it started."""
+async def _stop(process: trio.Process, scripted: bool) -> None:
+    """End the learner and every rank that it started. The built-in one has nothing to tidy up."""
     with trio.CancelScope(shield=True):
-        for number in (signal.SIGTERM, signal.SIGKILL):
+        for number in (signal.SIGTERM, signal.SIGKILL) if scripted else (signal.SIGKILL,):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
                 os.killpg(process.pid, signal.SIGCONT)
-            with trio.move_on_after(STOP_S):
+            with trio.move_on_after(stop_times().script_s):
                 await process.wait()
 
 
@@ -192,7 +193,7 @@ async def _read_lines(stream: trio.abc.ReceiveStream, last: deque[str], logged: 
             *lines, pending = (pending + data).split(b"\n")
             lines = [line.rstrip().rpartition(b"\r")[2] for line in lines]  # a progress bar's last state
             pending = pending[-_MAX_LINE_BYTES:]
-            for line in filter(None, (each.decode(errors="replace").rstrip() for each in lines)):
+            for line in filter(None, (redacted(each.decode(errors="replace").rstrip()) for each in lines)):
                 last.append(line)
                 if logged:
                     log.info("learner says", line=line)

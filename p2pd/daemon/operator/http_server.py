@@ -26,7 +26,7 @@ def _answer(reporter: StatusReporter, peers: Peers, request: h11.Request) -> tup
     status = reporter.report()
     if path == b"/metrics":
         return 200, metrics.CONTENT_TYPE, metrics.render(status, peers().peers)
-    ok = status.state != "diverged" and status.learner.state != "restarting" and not reporter.disk_trouble
+    ok = status.healthy
     body = json.dumps({"ok": ok, "state": status.state, "round": status.round, "warnings": status.warnings})
     return 200 if ok else 503, "application/json", body.encode() + b"\n"
 

@@ -41,8 +41,9 @@ class StatusReporter:
     _home_warnings: Callable[[], list[str]]
 
     @property
-    def disk_trouble(self) -> bool:
-        return self._disk.trouble is not None
+    def is_healthy(self) -> bool:
+        has_diverged = self._state(self._driver.view()) == "diverged"
+        return not (has_diverged or self._disk.trouble or self._learner().state == "restarting")
 
     def headline(self) -> str:
         view = self._driver.view()
@@ -64,6 +65,7 @@ class StatusReporter:
             run_name=manifest.settings.name if manifest else None,
             addresses=tuple(self._network.addresses),
             state=self._state(view),
+            healthy=self.is_healthy,
             peers=len(self._network.neighbours()),
             round=head.round if head else None,
             head=head.id if head else None,

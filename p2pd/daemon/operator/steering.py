@@ -6,6 +6,7 @@ import trio
 from p2pd.control.messages import Done, Pause, Resume, SubmitAmendment
 from p2pd.control.server import ControlConnection
 from p2pd.core.errors import P2pdError
+from p2pd.core.stopping import STOP_TIMEOUT, stop_times
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.loop import Driver
 from p2pd.rounds.events import OperatorPaused
@@ -14,7 +15,6 @@ from p2pd.store.store import Store
 
 log = structlog.get_logger()
 
-LEAVE_S = 30.0
 _POLL_S = 0.05
 _TAKEN_S = 10.0
 
@@ -26,6 +26,7 @@ class Steering:
         self._store = store
         self._driver = driver
         self._disk = disk
+        self._leave_s = stop_times().leave_s
 
     async def pause(self, _request: Pause, _connection: ControlConnection) -> Done:
         if not self._driver.has_genesis.is_set():
@@ -45,8 +46,8 @@ class Steering:
         return Done()
 
     async def leave(self) -> None:
-        """Publish the work in hand, and stay until a peer holds it, or for `LEAVE_S` at most."""
-        with trio.move_on_after(LEAVE_S) as waited:
+        """Publish the work in hand, and stay until a peer holds it, or the time for that is up."""
+        with trio.move_on_after(self._leave_s) as waited:
             while not self._disk.trouble:
                 view = self._driver.view()
                 if view is None or (view.paused and not view.handing_over):
@@ -54,7 +55,11 @@ class Steering:
                 self._driver.events.post(OperatorPaused(True))
                 await trio.sleep(_POLL_S)
         if waited.cancelled_caught:
-            log.warning("leaving without handing over the last work", waited_s=LEAVE_S)
+            why = (
+                "Steps that were not cut are lost, and a cut that no peer holds waits for the next start."
+                f" {STOP_TIMEOUT} allows more time."
+            )
+            log.warning("leaving without handing over the last work", waited_s=self._leave_s, why=why)
 
     async def _set_paused(self, paused: bool) -> bool:
         """Returns whether that is a change."""
