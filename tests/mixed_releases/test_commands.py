@@ -5,6 +5,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
+from tests.containers.support import NO_SOCKETS
 from tests.mixed_releases.support import WINDOW, assert_one_history, chain, train_to
 
 pytestmark = pytest.mark.slow
@@ -95,3 +96,11 @@ def test_commands_report_on_and_steer_the_other_releases_daemon(cluster, pair, o
         (invite,) = [each for each in invites if each["name"] == "guest"]
         assert invite["state"] == "revoked"
         assert [each["peer_id"] for each in invite["members"]] == [member.peer_id]
+
+
+def test_old_commands_find_a_new_daemon_whose_home_can_hold_no_socket(cluster, old, new):
+    node = new.found(cluster).start(launcher=("-c", NO_SOCKETS))
+    assert (node.home / "control.sock").is_symlink()
+    assert old.json(node, "status")["peer_id"] == node.peer_id
+    assert f"process {node.daemon.pid}" in old.cli(node, "run", check=False).stderr
+    node.stop()
