@@ -45,15 +45,15 @@ PartitionName=all Nodes=ALL Default=YES
 # Slurm resolves no address on a machine that has only the loopback one.
 BOOT = """
 hostname localhost && ip link set lo up
-ip link add a type veth peer name b && ip address add 192.0.2.1/24 dev a
+ip link add name one type veth peer name two && ip address add 192.0.2.1/24 dev one
 slurmctld -D & slurmd -D & wait
 """
 
 
 class Slurm:
-    def __init__(self, folder, first_pid):
+    def __init__(self, folder, pid):
         self.folder = folder
-        self.prefix = ("nsenter", f"--target={first_pid}", "--net", "--uts")
+        self.prefix = ("nsenter", f"--target={pid}", "--net", "--uts")
 
     def run(self, *command, check=True, **variables):
         env = plain_environment(SLURM_CONF=self.folder / "slurm.conf", **variables)
@@ -62,6 +62,9 @@ class Slurm:
         return subprocess.run(
             [*self.prefix, *map(str, command)], stdout=subprocess.PIPE, text=True, **options
         )
+
+    def is_ready(self):
+        return "idle " in self.run("sinfo", check=False).stdout
 
     def submit(self, node, **variables):
         # This cluster has no GPU to ask for.
@@ -80,7 +83,7 @@ def slurm(tmp_path):
         pytest.skip("needs iproute2, slurmctld, slurmd and slurm-client")
     need_namespaces()
     folder = tmp_path / "slurm"
-    folder.mkdir()
+    (folder / "spool").mkdir(parents=True)
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder))
     program(folder / "p2pd", f'exec {sys.executable} -m p2pd "$@"')
     command = [*OWN_PROCESSES, "--net", "--uts", "sh", "-c", BOOT]
@@ -92,8 +95,10 @@ def slurm(tmp_path):
         ) as machine,
     ):
         try:
-            made = Slurm(folder, until(lambda: children(machine.pid), "the namespaces")[0])
-            until(lambda: "idle " in made.run("sinfo", check=False).stdout, "Slurm")
+            until(lambda: children(machine.pid), "the namespaces")
+            made = Slurm(folder, machine.pid)
+            until(lambda: machine.poll() is not None or made.is_ready(), "Slurm")
+            assert machine.poll() is None, (folder / "log").read_text()
             yield made
         finally:
             machine.kill()
