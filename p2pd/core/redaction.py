@@ -11,3 +11,8 @@ _SECRETS = re.compile(
 
 def redacted(text: str) -> str:
     return _SECRETS.sub("***", text)
+
+
+def may_hold_secret(text: str) -> bool:
+    """Also `user:password@host` with no scheme, which a log could not tell from other text."""
+    return redacted(text) != text or re.search(r":\S{1,256}@", text) is not None

@@ -47,11 +47,12 @@ def steps_taken(status):
         ({}, "Set P2PD_TOKEN or P2PD_TOKEN_FILE to join a run"),
         ({"P2PD_TOKEN": STRANGERS_TOKEN, "P2PD_DATA": "/absent.txt"}, "/absent.txt: No such file"),
         (
-            {"P2PD_TOKEN": STRANGERS_TOKEN, "P2PD_JOIN_ARGS": "http://me:hunter2@proxy"},
+            {"P2PD_TOKEN": STRANGERS_TOKEN, "P2PD_JOIN_ARGS": "me:hunter2@proxy"},
             "not take P2PD_JOIN_ARGS",
         ),
+        ({"P2PD_INIT_ARGS": OWN_CODE, "P2PD_DATA": ROOT / "LICENSE"}, "has no [model] table"),
     ],
-    ids=["no token", "no data", "wrong arguments"],
+    ids=["no token", "no data", "wrong arguments", "data for no model"],
 )
 def test_a_refused_start_says_why_and_leaves_no_node(tmp_path, variables, words):
     said = refusal(tmp_path / "home", **variables)

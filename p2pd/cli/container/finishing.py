@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from p2pd.cli.steering.commands import wait
 from p2pd.control.client import Client
 from p2pd.control.messages import PeerReport, StatusReport
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 
 _POLL_S = 1.0
-# A node that starts on a finished run must have time to hear of a raised budget, or of the next run.
+# A node that starts on a finished run must have time to hear of a raised budget.
 _LINGER_S = 15.0
 _SERVE_S = 300.0
 
@@ -34,6 +35,7 @@ def wait_until_finished(home: Home) -> None:
             status = client.status()
             if is_finished(status) and status.head == head:
                 if may_leave(time.monotonic() - since, client.peers()):
+                    wait(timeout="1s", home=home.path)  # it raises unless that was the node's last round
                     return
                 continue
             head = status.head

@@ -22,7 +22,7 @@ from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
 from p2pd.core.lease import LEASE_S
 from p2pd.core.lock import locked
-from p2pd.core.redaction import redacted
+from p2pd.core.redaction import may_hold_secret, redacted
 from p2pd.data.mixing import every_dataset
 
 _LOCK_WAIT_S = 2 * LEASE_S  # an NFS server keeps a dead machine's lock for 90 s
@@ -42,7 +42,7 @@ def prepare(home: Home) -> None:
     refuse_to_run_as_root(home)
     with _wait_for_lock(home):
         if not home.identity_file.exists():
-            _make_home(home, token)
+            _make_home(home, token, given)
         (home.path / _UNFINISHED).unlink(missing_ok=True)
         apply_settings(home, given, token.bootstrap if token else ())
     for dataset in every_dataset(home.settings()):
@@ -115,7 +115,7 @@ def _daemon_answers(home: Home) -> bool:
     return False
 
 
-def _make_home(home: Home, token: Token | None) -> None:
+def _make_home(home: Home, token: Token | None, given: dict[str, Any]) -> None:
     unfinished = home.path / _UNFINISHED
     ledger = [home.ledger_file.with_name(home.ledger_file.name + end) for end in ("", "-wal", "-shm")]
     made = [home.node_key_file, home.owner_key_file, home.settings_file, *ledger]
@@ -128,7 +128,7 @@ def _make_home(home: Home, token: Token | None) -> None:
         if token:
             _run_command(home, ["join", "-", *variables.arguments(JOIN_ARGS)], token.text())
         else:
-            _run_command(home, ["init", *variables.arguments(INIT_ARGS)], "")
+            _run_command(home, ["init", *_init_arguments(given)], "")
     except typer.Exit:
         if not any(file.exists() for file in made):
             unfinished.unlink(missing_ok=True)
@@ -136,6 +136,28 @@ def _make_home(home: Home, token: Token | None) -> None:
     if file_system_of(home.path) == "overlay":
         loss = "it joins as a new node" if token else "the owner's key is lost"
         warn(f"{home.path} is on no volume. Once this container is removed, {loss}. Mount one there.")
+
+
+def _init_arguments(given: dict[str, Any]) -> list[str]:
+    """A run's settings are for good, so `init` must see the data that it checks them against."""
+    node, arguments = (
+        check_settings(given, NodeSettings, "The P2PD_ variables"),
+        variables.arguments(INIT_ARGS),
+    )
+    if any(each.startswith("--data") for each in arguments) or not node.data:
+        return arguments
+    if any(each.fields or each.encoding for each in node.datasets):  # which no option can say
+        return arguments
+    options = [f"--data={each.path}" for each in node.datasets]
+    options += [f"--field={role}={name}" for role, name in (node.data_fields or {}).items()]
+    options += ["--skip-bad"] if node.skip_bad_records else []
+    single = {
+        "eval-data": node.eval_data,
+        "eval-split": node.eval_split,
+        "encoding": node.data_encoding,
+        "devices": ",".join(node.devices),
+    }
+    return [*options, *(f"--{name}={value}" for name, value in single.items() if value), *arguments]
 
 
 def _run_command(home: Home, arguments: list[str], stdin: str) -> None:
@@ -151,7 +173,7 @@ def _run_command(home: Home, arguments: list[str], stdin: str) -> None:
 
 def _without_passwords(complaint: str, arguments: list[str]) -> str:
     """A usage error quotes the argument, and may break it over several lines of a box."""
-    if complaint.startswith("Usage:") and any(redacted(each) != each for each in arguments):
+    if complaint.startswith("Usage:") and any(map(may_hold_secret, arguments)):
         variable = JOIN_ARGS if arguments[0] == "join" else INIT_ARGS
         return f"error: `p2pd {arguments[0]}` does not take {variable}.\nSee `p2pd {arguments[0]} --help`.\n"
     return redacted(complaint)

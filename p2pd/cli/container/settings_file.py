@@ -13,7 +13,7 @@ from p2pd.core.errors import UsageError
 from p2pd.core.files import write_atomically
 from p2pd.core.home import Home
 from p2pd.core.network import parse_address
-from p2pd.core.redaction import redacted
+from p2pd.core.redaction import may_hold_secret
 
 # After each setting that came from there, so that it can go again with its variable.
 _MARK = "# from the environment of `p2pd up`"
@@ -48,7 +48,7 @@ def apply_settings(home: Home, given: dict[str, Any], from_token: Sequence[str])
         document["bootstrap"] = [*new_peers, *settings.bootstrap][:_MAX_BOOTSTRAP]
 
     if (text := tomlkit.dumps(document)) != old_text:
-        mode = stat.S_IMODE(file.stat().st_mode) if redacted(text) == text else 0o600
+        mode = 0o600 if may_hold_secret(text) else stat.S_IMODE(file.stat().st_mode)
         write_atomically(file, text.encode(), mode)
         new = document.unwrap()
         if changed := [name for name in old | new if old.get(name) != new.get(name)]:

@@ -8,7 +8,7 @@ import shlex
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from p2pd.cli.common import warn
 from p2pd.cli.home.create import script_words
@@ -32,7 +32,7 @@ SETTINGS = {f"P2PD_{name.upper()}": name for name in NodeSettings.model_fields i
 KNOWN = ("P2PD_HOME", STOP_TIMEOUT, UNTIL_FINISHED, *FOR_A_NEW_HOME, *SETTINGS)
 
 _DATA = ("data", "eval_data")
-_PATH_OR_ID = ("model_source", "checkpoint", "chat_template")
+_MAY_BE_PATHS = ("model_source", "checkpoint", "chat_template", "tls_certificate", "tls_key")
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'")
 
 
@@ -86,7 +86,7 @@ def given_settings() -> dict[str, Any]:
             if looks_like_token(text):  # node.toml would keep it, and peers might be told it
                 raise UsageError("bad_setting", f"{variable} holds a token.", f"That belongs in {TOKEN}.")
             table[name] = _parsed(name, text)
-            check_settings({name: table[name]}, NodeSettings, variable)
+            _check_alone(variable, name, table[name])
             table[name] = _with_absolute_paths(name, table[name])
     return table
 
@@ -97,9 +97,22 @@ def _parsed(name: str, text: str) -> Any:
     if text.startswith(("[", "{")):
         with suppress(tomllib.TOMLDecodeError, RecursionError):  # an IPv6 address starts so too
             return tomllib.loads(f"value = {text}")["value"]
-    if name != "script" and get_origin(NodeSettings.model_fields[name].annotation) is tuple:
+    if name not in ("script", "data") and _takes_a_list(NodeSettings.model_fields[name].annotation):
         return text.replace(",", " ").split()
     return text
+
+
+def _takes_a_list(annotation: Any) -> bool:
+    return get_origin(annotation) is tuple or any(map(_takes_a_list, get_args(annotation)))
+
+
+def _check_alone(variable: str, name: str, value: Any) -> None:
+    """So that the error names the variable. How settings fit together is judged once all are known."""
+    try:
+        check_settings({name: value}, NodeSettings, variable)
+    except UsageError as error:
+        if error.reason != "bad_setting" or error.message.startswith(f"{variable}: {name}"):
+            raise
 
 
 def _with_absolute_paths(name: str, value: Any) -> Any:
@@ -108,7 +121,7 @@ def _with_absolute_paths(name: str, value: Any) -> Any:
         return script_words(value if isinstance(value, str) else shlex.join(value))
     if name in _DATA:
         return _absolute_data(value)
-    if name in _PATH_OR_ID and len(value) < 256 and Path(value).exists():
+    if name in _MAY_BE_PATHS and len(value) < 256 and Path(value).exists():
         return str(Path(value).absolute())
     return value
 
