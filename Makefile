@@ -19,6 +19,11 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py p2pd/tensors/_native.c
 	rm -rf $(VENV)/lib/python*/site-packages/trio-stubs
 	touch $@
 
+# For a node that only relays. `make install` adds the rest.
+.PHONY: install-light
+install-light:
+	python=$$(scripts/prerequisites.sh build) && "$$python" scripts/environment.py --light $(VENV) -e .
+
 demo: install
 	$(BIN)/p2pd demo
 

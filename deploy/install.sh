@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs or upgrades p2pd as a service, from this checkout. Running it again changes nothing.
 #   install.sh [--root DIR]              --root stages everything under DIR, and touches nothing else
+#   install.sh --light [--root DIR]      without PyTorch, for a node that only relays
 #   install.sh --rollback [--root DIR]   goes back to the release that was installed before
 #   install.sh --remove [--root DIR]     keeps the homes, the model cache and the user
 # Set PYTHON to choose the interpreter.
@@ -8,7 +9,7 @@ set -eu
 umask 022
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-root="" remove="" rollback=""
+root="" remove="" rollback="" kind=--own what="p2pd and PyTorch"
 
 fail() {
     echo "error: $*" >&2
@@ -17,13 +18,14 @@ fail() {
 
 while [ $# -gt 0 ]; do
     case $1 in
+    --light) kind=--light what=p2pd ;;
     --remove) remove=yes ;;
     --rollback) rollback=yes ;;
     --root)
         [ -n "${2:-}" ] || fail "--root needs a folder."
         root=$(realpath -m "$2") && shift
         ;;
-    -h | --help) sed -n '2,6s/^# //p' "$0" && exit 0 ;;
+    -h | --help) sed -n '2,7s/^# //p' "$0" && exit 0 ;;
     *) fail "Unknown option $1. See $0 --help." ;;
     esac
     shift
@@ -80,7 +82,7 @@ trap 'rm -rf "$copy" ${unfinished:+"$unfinished"}' EXIT
 (cd "$checkout" && tar -c --exclude=__pycache__ --exclude='*.so' p2pd pyproject.toml setup.py README.md LICENSE) | tar -x -C "$copy"
 torch=$("$python" "$checkout/scripts/environment.py" --build)
 name=$(cd "$copy" && {
-    echo "$torch"
+    if [ $kind = --light ]; then echo light; else echo "$torch"; fi
     find . -type f | sort | xargs cat "$checkout/requirements.lock" "$checkout"/deploy/*.service
 } | sha256sum | cut -c1-16)
 
@@ -104,10 +106,10 @@ if [ "$(readlink "$current")" = "p2pd-releases/$name" ]; then
     exit 0
 fi
 if [ ! -f "$releases/$name/p2pd.service" ]; then
-    echo "Installing p2pd and PyTorch into $releases/$name. This takes a few minutes."
+    echo "Installing $what into $releases/$name. This takes a few minutes."
     unfinished=$releases/$name
     rm -rf "$unfinished"
-    "$python" "$checkout/scripts/environment.py" --own "$unfinished" "$copy" || fail "Nothing was upgraded."
+    "$python" "$checkout/scripts/environment.py" $kind "$unfinished" "$copy" || fail "Nothing was upgraded."
     cp "$checkout/deploy/p2pd@.service" "$checkout/deploy/p2pd.service" "$unfinished"
     unfinished=""
 fi

@@ -86,6 +86,13 @@ def install(venv: Path, pip_arguments: list[str], *, own: bool) -> None:
         subprocess.run([*pip, "-c", file.name, *pip_arguments], check=True)
 
 
+def install_light(venv: Path, pip_arguments: list[str]) -> None:
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    python, quiet = venv / "bin/python", ["--quiet", "--disable-pip-version-check"]
+    subprocess.run([python, "-m", "pip", "install", *quiet, "--no-deps", *pip_arguments], check=True)
+    subprocess.run([python, "-P", "-m", "p2pd.light", *quiet, "-c", ROOT / "requirements.lock"], check=True)
+
+
 def _folder_of(package: metadata.Distribution) -> Path:
     return Path(str(package.locate_file(""))).resolve()
 
@@ -101,6 +108,7 @@ def _numbers(version: str) -> list[int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--own", action="store_true", help="borrow nothing")
+    parser.add_argument("--light", action="store_true", help="leave out what only training needs")
     parser.add_argument("--build", action="store_true", help="only print the PyTorch that suits this machine")
     parser.add_argument("venv", type=Path, nargs="?", default=Path(".venv"))
     parser.add_argument("pip_arguments", nargs=argparse.REMAINDER)
@@ -109,7 +117,10 @@ def main() -> int:
         print(*(build_for(survey()) or BUILDS[0]).pip_arguments)
         return 0
     try:
-        install(arguments.venv.resolve(), arguments.pip_arguments, own=arguments.own)
+        if arguments.light:
+            install_light(arguments.venv.resolve(), arguments.pip_arguments)
+        else:
+            install(arguments.venv.resolve(), arguments.pip_arguments, own=arguments.own)
     except subprocess.CalledProcessError:
         remedy = "Its message is above. Mend that, such as the network or a full disk, and run this again."
         print(f"error: Installing into {arguments.venv} failed. {remedy}", file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from p2pd import __version__
+from p2pd.cli.chat import chat
 from p2pd.cli.data import data
 from p2pd.cli.demo.story import demo
 from p2pd.cli.doctor.commands import doctor, ping
@@ -21,6 +22,7 @@ from p2pd.cli.store.adapters import adapters
 from p2pd.cli.store.commands import pin, verify
 from p2pd.cli.store.export import export
 from p2pd.cli.tensors.commands import convert, inspect, merge
+from p2pd.cli.trackers.command import track
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import printable
 
@@ -31,6 +33,7 @@ _COMMANDS: tuple[tuple[str, list[Callable[..., None]]], ...] = (
     ("Steer", [revoke, pin]),
     ("Inspect", [status, peers, heads, events, top, report, verify, doctor, ping, export, adapters]),
     ("Steer", [pause, resume, connect, wait, amend, rollback]),
+    ("Inspect", [chat, track]),
     ("Tensor files", [inspect, convert, merge]),
 )
 _EXAMPLES = {
@@ -40,6 +43,8 @@ _EXAMPLES = {
     "peers": "Xq3ZkP9a",
     "events": "--follow --json | jq .name",
     "report": "run.html",
+    "chat": "--head best --base",
+    "track": "mlflow --to http://localhost:5000 --follow",
     "connect": "b.example.org:4710/p2p/12D3KooW...",
     "wait": "--round 100 && p2pd export out/",
 }
@@ -88,6 +93,12 @@ def main() -> None:
         app(prog_name="p2pd")
     except P2pdError as error:
         _fail(error)
+    except ModuleNotFoundError as error:
+        from p2pd.core.training_packages import is_for_training, light_install_error
+
+        if not is_for_training(error.name or ""):
+            raise
+        _fail(light_install_error(error.name or ""))
     except BrokenPipeError:
         # The reader left, as `head` does. Keep Python from failing again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

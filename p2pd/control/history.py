@@ -1,8 +1,10 @@
 """The chain as operators see it, for the daemon and for commands that read a home at rest."""
 
 from p2pd.control.messages import CandidateReport, GetHeads, HeadReport, HeadsReport, JoinReport
+from p2pd.core.extras import read_extras
 from p2pd.core.recipe import Recipe
-from p2pd.core.records import SignedHead
+from p2pd.core.records import Contribution, SignedCandidate, SignedHead
+from p2pd.core.telemetry import Telemetry, read_telemetry
 from p2pd.store.ledger import ChainEntry
 from p2pd.store.store import Store
 
@@ -26,19 +28,32 @@ def _joined(store: Store, signed: SignedHead) -> tuple[JoinReport, ...]:
     return tuple(reports)
 
 
+def _is_capped(part: Contribution, by_id: dict[str, SignedCandidate]) -> bool:
+    return part.scale < 1 or part.work < sum(by_id[id_].candidate.work for id_ in part.candidates)
+
+
+def _candidate(signed: SignedCandidate, round_: int, capped: bool) -> CandidateReport:
+    candidate = signed.candidate
+    telemetry = read_telemetry(candidate.extras) or Telemetry()
+    return CandidateReport(
+        id=candidate.id,
+        peer_id=candidate.author,
+        work=candidate.work,
+        loss=candidate.loss,
+        norm=candidate.norm,
+        rounds_late=abs(round_ - 1 - candidate.start.round),
+        capped=capped,
+        name=read_extras(candidate.extras).name or signed.credential.grant.name,
+        work_per_s=telemetry.work_per_s,
+        learning_rate=telemetry.learning_rate,
+    )
+
+
 def _report(entry: ChainEntry, held: bool, joined: tuple[JoinReport, ...]) -> HeadReport:
     head = entry.signed.head
-    by_id = {signed.candidate.id: signed.candidate for signed in entry.signed.candidates}
+    by_id = {signed.candidate.id: signed for signed in entry.signed.candidates}
     candidates = tuple(
-        CandidateReport(
-            id=id_,
-            peer_id=part.author,
-            work=by_id[id_].work,
-            loss=by_id[id_].loss,
-            norm=by_id[id_].norm,
-            rounds_late=abs(head.round - 1 - by_id[id_].start.round),
-            capped=part.scale < 1 or part.work < sum(by_id[other].work for other in part.candidates),
-        )
+        _candidate(by_id[id_], head.round, _is_capped(part, by_id))
         for part in head.contributions
         for id_ in part.candidates
     )
@@ -55,6 +70,7 @@ def _report(entry: ChainEntry, held: bool, joined: tuple[JoinReport, ...]) -> He
         eval_loss=entry.eval_loss,
         eval_wins=entry.eval_wins,
         adopted_at=entry.adopted_at,
+        clock_s=head.clock_s,
         held=held,
         pinned=entry.pinned,
     )

@@ -15,6 +15,7 @@ from p2pd.core.extras import DatasetSize, Elapsed
 from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
 from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
+from p2pd.core.telemetry import Telemetry
 
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
 HandoverName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -120,6 +121,7 @@ class Progress(Record):
     loss: float | None = None
     elapsed_s: Elapsed = 0.0
     waited_s: Elapsed = 0.0  # of that, inside `step`: cutting, adopting, paused
+    learning_rate: float | None = added()  # a daemon that gives no `committed` refuses this field
 
 
 class Reset(Record):
@@ -166,6 +168,16 @@ class DeviceUse(Record):
     gradient_checkpointing: bool | None = None
     precision: Sentence | None = None
     sharded: bool | None = None
+
+
+def devices_of(telemetry: Telemetry | None) -> tuple[DeviceUse, ...]:
+    """A peer's, as far as it tells."""
+    groups = telemetry.devices if telemetry else None
+    return tuple(
+        DeviceUse(device=id_, name=group.name, memory_bytes=group.memory_bytes)
+        for group in groups or ()
+        for id_ in group.ids
+    )
 
 
 class Devices(Record):

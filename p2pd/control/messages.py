@@ -56,6 +56,7 @@ class LearnerReport(Record):
     last_error: str | None
     data: DataReport | None = None
     devices: tuple[DeviceUse, ...] = ()
+    learning_rate: float | None = None
 
 
 class WorkReport(Record):
@@ -92,6 +93,15 @@ class TransferReport(Record):
     donors: int
 
 
+class HoldUpReport(Record):
+    """The node that makes the rounds longer for the others."""
+
+    peer_id: str
+    name: str | None = None
+    cause: str  # "late": they wait for its candidates. "slow_link": the window allows for its downloads.
+    share: float  # of a round
+
+
 class StatusReport(Record):
     version: str
     peer_id: str
@@ -120,6 +130,7 @@ class StatusReport(Record):
     capped_work: int = 0  # of its own merged work; this and the next are since the daemon started
     late_work: int = 0
     waiting_for: tuple[str, ...]
+    held_up_by: HoldUpReport | None = None
     timing: TimingReport | None
     learner: LearnerReport
     work: WorkReport
@@ -141,7 +152,7 @@ class RefusalReport(Record):
 class PeerReport(Record):
     peer_id: str
     name: str | None  # its own word for itself, or else its invite's name
-    connected: bool  # False for a peer that is listed only for its refusals
+    connected: bool
     address: str | None
     inbound: bool  # the peer dialled this node, so `address` is where it called from
     round: int | None
@@ -155,6 +166,15 @@ class PeerReport(Record):
     refusals: dict[str, int]
     last_refusal: RefusalReport | None
     quarantined: bool
+    # Release 0.1.0 gives none of these.
+    state: str | None = None
+    last_seen_s: float | None = None
+    work: int = 0  # in the whole run; in protocol 1, in the last few heads
+    work_per_s: float | None = None  # this and the rest are as of its latest candidate
+    loss: float | None = None
+    learning_rate: float | None = None
+    devices: tuple[DeviceUse, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class PeersReport(Record):
@@ -175,6 +195,9 @@ class CandidateReport(Record):
     norm: float
     rounds_late: int
     capped: bool
+    name: str | None = None
+    work_per_s: float | None = None
+    learning_rate: float | None = None
 
 
 class JoinReport(Record):
@@ -197,6 +220,7 @@ class HeadReport(Record):
     eval_loss: float | None
     eval_wins: float | None = added()
     adopted_at: float | None
+    clock_s: float | None = None
     held: bool
     pinned: bool
 

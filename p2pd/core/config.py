@@ -31,6 +31,8 @@ from p2pd.core.units import Bytes, Seconds
 
 MAX_CONFIG_BYTES = 1 << 20
 METRICS_PORT = 9471
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+TENSORBOARD_FOLDER = "tensorboard"
 # Strings, to be left alone; then what pasting from a web page leaves outside them.
 _PASTED = re.compile(
     r"""("{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*)|\xa0|^```\w*$""",
@@ -65,6 +67,11 @@ def _metrics_address(value: Any) -> Any:
     elif not re.search(r"(:|/tcp/)[0-9]+$", text):
         text += f":{METRICS_PORT}"
     return Address.parse(text).host_port
+
+
+def _tensorboard_folder(value: Any) -> Any:
+    """`true` means a folder in the home. In quotes it would else be taken for a folder's name."""
+    return {"true": TENSORBOARD_FOLDER, "false": None}.get(str(value).strip().lower(), value)
 
 
 def _fields(fields: dict[str, str]) -> dict[str, str]:
@@ -178,6 +185,10 @@ class NodeSettings(NetworkSettings, DataSettings):
     disk_budget: Bytes | None = None
     metrics: Annotated[str | None, BeforeValidator(_metrics_address)] = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    telemetry: bool = True
+    tensorboard: Annotated[Source | None, BeforeValidator(_tensorboard_folder)] = added()
+    wandb: Source | None = added()  # a project, or "entity/project"
+    mlflow: Source | None = added()  # a tracking URI
 
     @model_validator(mode="after")
     def _one_learner(self) -> Self:

@@ -47,6 +47,18 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes:.1f} TB"
 
 
+def loss_text(loss: float | None) -> str | None:
+    """A peer's may be any number, and must still fit its column."""
+    if loss is None:
+        return None
+    return f"{loss:.4f}" if abs(loss) < 1e4 else f"{loss:.2g}"
+
+
+def bar_text(share: float, cells: int = 20) -> str:
+    done = round(cells * min(1.0, max(0.0, share)))
+    return "\u2588" * done + "\u2591" * (cells - done)
+
+
 def duration_text(seconds: float) -> str:
     for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length_s:

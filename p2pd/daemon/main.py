@@ -30,13 +30,16 @@ from p2pd.daemon.maintenance.disk_space import DiskSpace
 from p2pd.daemon.maintenance.loop import maintain
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.maintenance.repair import Repairer
-from p2pd.daemon.operator import http_server, logs, network_requests
+from p2pd.daemon.operator import downloads, http_server, logs, network_requests
 from p2pd.daemon.operator.buffer_watch import BufferWatch
 from p2pd.daemon.operator.event_log import EventLog
+from p2pd.daemon.operator.fleet import Fleet
+from p2pd.daemon.operator.own_telemetry import OwnTelemetry
 from p2pd.daemon.operator.peer_report import peers_report
 from p2pd.daemon.operator.status_report import StatusReporter
 from p2pd.daemon.operator.steering import Steering
 from p2pd.daemon.operator.systemd import Notifier
+from p2pd.daemon.operator.tracking import Tracking
 from p2pd.daemon.operator.warnings import about_the_home
 from p2pd.daemon.peers.backfill import Backfill
 from p2pd.daemon.peers.inbox import Inbox
@@ -138,14 +141,21 @@ async def _serve(
 
             steering = Steering(store, driver, disk)
             buffers = BufferWatch(store, identity.peer_id)
+            fleet, tracking = Fleet(ledger, driver, identity.peer_id), Tracking(home, settings)
 
-            def warnings() -> list[str]:
-                return about_the_home(home, settings, disk, pruner, repairer) + buffers.warnings()
+            def warnings() -> dict[str, list[str]]:
+                return {
+                    "disk": about_the_home(home, settings, disk, pruner, repairer),
+                    "buffers": buffers.warnings(),
+                    "tracker": tracking.warnings(),
+                }
 
             status = StatusReporter(
-                identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings
+                identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings, fleet
             )
-            peers = partial(peers_report, network, driver, inbox.names, identity.peer_id)
+            telemetry = OwnTelemetry(settings, network, driver, status, fleet)
+            signer.telemetry = telemetry.for_candidate
+            peers = partial(peers_report, network, driver, inbox, fleet, identity.peer_id)
             handlers: dict[type[Record], server.Handler] = {
                 messages.GetStatus: _answering(status.report),
                 messages.GetPeers: _answering(peers),
@@ -169,6 +179,10 @@ async def _serve(
             nursery.start_soon(notifier.beat, status.headline)
             nursery.start_soon(maintain, driver, ledger, checkpoints, disk, space, pruner, repairer)
             nursery.start_soon(buffers.run, driver.has_genesis)
+            nursery.start_soon(tracking.run, driver.has_genesis)
+            nursery.start_soon(downloads.show_long_ones, network)
+            nursery.start_soon(fleet.run)
+            nursery.start_soon(telemetry.tell_neighbours)
             for task in (driver.run, backfill.run, seat.rescue_cuts, supervisor.run, event_log.run):
                 nursery.start_soon(task)
             await _obey(signals, reload, steering, notifier)

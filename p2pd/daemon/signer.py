@@ -6,6 +6,7 @@ from p2pd.core.keys import Key
 from p2pd.core.membership import Credential
 from p2pd.core.presence import Presence, SignedPresence
 from p2pd.core.records import Candidate, Head, SignedBranch, SignedCandidate, SignedHead
+from p2pd.core.telemetry import Telemetry
 
 
 class Signer:
@@ -14,6 +15,7 @@ class Signer:
     def __init__(self, key: Key, credential: Credential, name: Callable[[], str | None]) -> None:
         self.peer_id = credential.peer_id
         self.name = name  # what the node calls itself, which a reload may change
+        self.telemetry: Callable[[], Telemetry | None] = Telemetry  # None if it is withheld
         self._key = key
         self._credential = credential
 

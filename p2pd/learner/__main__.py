@@ -9,6 +9,7 @@ from pathlib import Path
 from p2pd.control.wire import error_line
 from p2pd.core.home import Home
 from p2pd.core.startup import importing
+from p2pd.core.training_packages import require_training_packages
 from p2pd.learner.builtin.process import expected_failure, start_parent_watchdog
 from p2pd.learner.libraries import tame_libraries
 
@@ -24,6 +25,7 @@ def main() -> int:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints belongs in the log
     tame_libraries()
     try:
+        require_training_packages()
         with importing():
             from p2pd.learner.builtin import launch
 

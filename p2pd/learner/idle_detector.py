@@ -32,5 +32,6 @@ class IdleDetector:
         if status.head != self._head or status.state == "syncing" or (expected and not self._alone):
             self._head, self._active_at = status.head, now
         # By then the last in rank would have proposed whatever is open.
-        longest_round_s = timing.window_s + timing.grace_s + timing.takeover_s * (len(peers) + 2)
+        ranks = len([peer for peer in peers if peer.connected or peer.training]) + 2
+        longest_round_s = timing.window_s + timing.grace_s + timing.takeover_s * ranks
         return now - self._active_at > longest_round_s

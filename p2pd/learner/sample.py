@@ -13,8 +13,8 @@ from p2pd.store.store import HeadFiles, Store
 from p2pd.tensors.safetensors_file import read_file
 
 
-def head_model(files: HeadFiles) -> Any:
-    """The built-in learner's model at that head, in float32 on the CPU."""
+def head_model(files: HeadFiles, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Any:
+    """The built-in learner's model at that head. `dtype` is that of its frozen tensors."""
     from p2pd.learner.builtin.models import run_model
 
     if "config.json" not in files.base:
@@ -24,7 +24,7 @@ def head_model(files: HeadFiles) -> Any:
             "Export it as it is, and load that into your own model.",
         )
     model = run_model(files.genesis, files.base)
-    place(model, torch.device("cpu"))
+    place(model, torch.device(device), dtype)
     assign(model, read_file(files.weights))
     return model.eval()
 

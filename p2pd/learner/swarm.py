@@ -544,10 +544,20 @@ class Swarm:
                 loss=self._recent_loss.take(),
                 elapsed_s=now - self._attached_at,
                 waited_s=self._waited_s,
+                learning_rate=self._learning_rate(),
             )
             self._report(progress)
             if self._reading:
                 self._report(self._reading)
+
+    def _learning_rate(self) -> float | None:
+        """Of the optimizer's first group. A daemon of release 0.1.0 would end the session over it."""
+        if self._optimizer is None or self._orders.committed is None:
+            return None
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # Adafactor may have none
+            rate = float(self._optimizer.param_groups[0]["lr"])
+            return rate if math.isfinite(rate) else None
+        return None
 
     def _require_dataset(self) -> None:
         budget = self._orders.budget

@@ -8,6 +8,7 @@ from p2pd.core.canonical import Count, Id, Name, Record, added
 from p2pd.core.extras import Elapsed
 from p2pd.core.presence import SignedPresence
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+from p2pd.core.telemetry import WarningKinds
 
 MAX_OPEN = 1024
 MAX_PAGE = 64
@@ -83,3 +84,4 @@ class Message(Record):
     records: Records | None = None
     history: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] | None = None
     want_history: Id | None = None
+    warnings: WarningKinds | None = added()  # the sender's, for people. Not in protocol 1.

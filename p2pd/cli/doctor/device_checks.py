@@ -10,6 +10,7 @@ from p2pd.core.config import NodeSettings
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
 from p2pd.core.text import size_text
+from p2pd.core.training_packages import require_training_packages
 from p2pd.learner.libraries import tame_libraries
 from p2pd.store.store import Store
 
@@ -28,6 +29,7 @@ def examine(home: Home, settings: NodeSettings, store: Store) -> Iterator[Check]
         return
     tame_libraries()
     try:
+        require_training_packages()
         from p2pd.learner.gpus.choice import working_devices
 
         choice = working_devices(settings.devices)

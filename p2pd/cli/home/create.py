@@ -18,6 +18,7 @@ from p2pd.core.keys import Key
 from p2pd.core.learning import require_reference
 from p2pd.core.manifest import Manifest
 from p2pd.core.scripts import script_command
+from p2pd.core.training_packages import require_training_packages
 from p2pd.data.dataset import Dataset
 from p2pd.data.files import find
 from p2pd.data.mixing import every_dataset
@@ -98,6 +99,8 @@ def create(
 ) -> str:
     """Returns the new node's peer id."""
     settings = check_settings(table, NodeSettings, "The options")
+    if settings.data or settings.model_source:
+        require_training_packages()
     keys = (home.node_key_file, home.owner_key_file)
     files = (home.identity_file, *keys, home.ledger_file, home.settings_file)
     if home.path.exists() and not os.access(home.path, os.W_OK | os.X_OK):

@@ -10,7 +10,7 @@ import typer
 
 from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
 from p2pd.cli.peer_names import find_peer
-from p2pd.cli.reports import rows
+from p2pd.cli.reports import peer_rows, rows
 from p2pd.control import messages
 from p2pd.control.client import Client
 from p2pd.control.history import heads_report
@@ -30,7 +30,7 @@ def status(json: JsonOption = False, home: HomeOption = None) -> None:
         if json:
             print_json(report.model_dump())
         else:
-            print_rows(rows.status_rows(report, {peer.peer_id: peer.name for peer in client.peers()}))
+            print_rows(rows.status_rows(report, client.peers()))
 
 
 def peers(
@@ -40,7 +40,7 @@ def peers(
     json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """List the peers: their tips, share of the work, traffic and refusals."""
+    """List every trainer and neighbour: state, speed, share, loss, warnings, devices and link."""
     place = Home.locate(home)
     with Client(place) as client:
         found = client.peers()
@@ -48,11 +48,11 @@ def peers(
     if which and json:
         print_json(find_peer(which, found, place).model_dump())
     elif which:
-        print_rows(rows.peer_rows_in_depth(find_peer(which, found, place), recent))
+        print_rows(peer_rows.peer_rows_in_depth(find_peer(which, found, place), recent))
     elif json:
         print_json([peer.model_dump() for peer in found])
     elif found:
-        print_table(rows.PEER_COLUMNS, map(rows.peer_row, found))
+        print_table(peer_rows.PEER_COLUMNS, map(peer_rows.peer_row, peer_rows.by_name(found)))
     else:
         say("No peers are connected. `p2pd doctor` finds out why.")
 
@@ -109,7 +109,7 @@ def events(
 
 
 def top(home: HomeOption = None) -> None:
-    """Watch the loss, the round, peers and transfers, live. Press q to leave."""
+    """Watch the loss, the round, every trainer and transfers, live. Press q to leave."""
     from p2pd.cli.reports.top import watch
 
     watch(Home.locate(home))
@@ -117,15 +117,20 @@ def top(home: HomeOption = None) -> None:
 
 def report(
     out: Annotated[Path, typer.Argument(metavar="OUT.HTML", help="The page to write.")],
+    compare: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="HOME", help="Lay the run in another home over this one's. Repeatable."),
+    ] = None,
     force: ForceOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Write one self-contained page: loss, contribution by peer, and a timeline of rounds and faults."""
+    """Write one self-contained page: the curves, each trainer's part, and a timeline of rounds and faults."""
     from p2pd.cli.reports.html_report import write_page
+    from p2pd.cli.reports.loaded_run import load_run
 
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise UsageError("bad_output", f"Cannot write {out}.", "Name a file in a folder that exists.")
     if out.exists() and not force:
         raise UsageError("output_exists", f"{out} exists.", "Name another file, or add --force.")
-    write_page(Home.locate(home), out)
+    write_page([load_run(Home.locate(each)) for each in (home, *(compare or ()))], out)
     say(f"Wrote {out}.")

@@ -3,25 +3,20 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import partial
 from html import escape
 from pathlib import Path
 
-from p2pd.cli.reports import charts
-from p2pd.cli.reports.rows import mean_loss
-from p2pd.control.client import Client
-from p2pd.control.history import heads_report
-from p2pd.control.messages import CandidateReport, HeadReport, read_heads
-from p2pd.core.errors import DaemonDownError
+from p2pd.cli.reports import charts, peer_rows, rows
+from p2pd.cli.reports.loaded_run import LoadedRun, flat_settings
+from p2pd.control import curves
+from p2pd.control.messages import CandidateReport, HeadReport, PeerReport
+from p2pd.core.errors import UsageError
 from p2pd.core.events import Event
 from p2pd.core.files import write_atomically
-from p2pd.core.home import Home
-from p2pd.core.tally import Tally
-from p2pd.core.text import printable, short
-from p2pd.store.store import Store
+from p2pd.core.text import duration_text, loss_text, printable, short
 
-_MAX_HEADS = 20_000
+_SMALL_CHART = 150
+_SPEED_ROUNDS = 3
 _MAX_EVENT_ROWS = 200
 _NOTABLE = {
     "started",
@@ -40,10 +35,11 @@ h1 { margin-bottom: 0; overflow-wrap: anywhere; } h2 { margin: 1.8em 0 .4em; fon
 p { margin: .3em 0; opacity: .8; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884; vertical-align: top; }
-td { font-variant-numeric: tabular-nums; } td:first-child { white-space: nowrap; }
-td:last-child { overflow-wrap: anywhere; }
+td { font-variant-numeric: tabular-nums; overflow-wrap: break-word; max-width: 34em; }
+time { white-space: nowrap; } small { opacity: .6; } .legend { opacity: 1; }
+.legend b { margin-right: 1.2em; } .wide { overflow-x: auto; }
 svg { width: 100%; font-size: 12px; } text { fill: currentColor; } line { stroke: #8884; }
-meter { width: 8em; }
+meter { width: 5em; }
 """
 
 
@@ -51,55 +47,115 @@ def _text(value: object) -> str:
     return escape(printable("-" if value is None else str(value)))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     """The cells are HTML already."""
-    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return "<table><tr>" + "".join(f"<th>{name}</th>" for name in header) + f"</tr>{body}</table>"
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in lines)
+    names = "".join(f"<th>{name}</th>" for name in header)
+    return f'<div class="wide"><table><tr>{names}</tr>{body}</table></div>'
 
 
 def _when(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def write_page(home: Home, out: Path) -> None:
-    with Store(home) as store:
-        heads = read_heads(partial(heads_report, store), _MAX_HEADS)
-        events, manifest = store.events.last(), store.ledger.manifest()
-        tip = store.find_head()
-        recent = (each for entry in store.ledger.chain(256) for each in entry.signed.candidates)
-        names = {each.candidate.author: each.credential.grant.name for each in recent}
-    me = home.identity().peer_id
-    with suppress(DaemonDownError), Client(home) as client:
-        names |= {peer.peer_id: peer.name for peer in client.peers()}
-        events = list(client.events())
-    names[me] = f"{home.settings().name or names.get(me) or ''} (this node)".strip()
-    assert manifest, "a head comes after the manifest"
-    title = _text(manifest.settings.name)
+def write_page(runs: Sequence[LoadedRun], out: Path) -> None:
+    """The first run in depth, and the curves of all."""
+    run, tip = runs[0], runs[0].tip
+    if len(runs) > len(charts.COLOURS):
+        message = f"A page can tell {len(charts.COLOURS)} runs apart, and these are {len(runs)}."
+        raise UsageError("too_many_runs", message, "Name fewer, or compare them with `p2pd track`.")
+    title = _text(run.manifest.settings.name)
+    progress = run.status and rows.progress_text(run.status)
+    of_one = f" of {title}" if len(runs) > 1 else ""
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}: p2pd</title><style>{_STYLE}</style>
 <h1>{title}</h1>
-<p>Round {tip.head.round}, with work {tip.head.work:,} in all. Artifact {tip.head.weights.id}.</p>
-<p>As node {short(me)} saw it on {_when(time.time())} {_text(time.strftime("%Z"))}.</p>
-<h2>Loss</h2>{_loss(heads)}
-<h2>Contribution</h2>{_contribution(heads, names, tip.head.counted)}
-<h2>Timeline</h2>{_timeline(heads, events)}
+<p>Round {tip.round}, with work {tip.work:,} in all{f": {_text(progress)}" if progress else ""}.
+Artifact {tip.weights.id}.</p>
+<p>As node {short(run.own_id)} saw it on {_when(time.time())} {_text(time.strftime("%Z"))}.</p>
+{_overlay(runs) if len(runs) > 1 else _curves(run.heads)}
+<h2>Trainers{of_one}</h2>{_trainers(run)}
+<h2>Timeline{of_one}</h2>{_timeline(run.heads, run.events)}
 </html>
 """
     write_atomically(out, page.encode())
 
 
-def _loss(heads: Sequence[HeadReport]) -> str:
-    series = {
-        "training": [(head.round, mean_loss(head)) for head in heads],
-        "held-out": [(head.round, head.eval_loss) for head in heads],
+def _figures(heads: Sequence[HeadReport]) -> dict[str, list[tuple[HeadReport, float]]]:
+    figures = {
+        "Training loss": [curves.mean_loss(head) for head in heads],
+        "Held-out loss": [head.eval_loss for head in heads],
+        "Learning rate": [curves.learning_rate(head) for head in heads],
+        # Over a few rounds, since work that comes late makes one round look slow and the next fast.
+        "Work a second": [
+            curves.work_per_s(head, heads[max(0, at - _SPEED_ROUNDS)]) for at, head in enumerate(heads)
+        ],
     }
-    known = {name: [(x, y) for x, y in points if y is not None] for name, points in series.items()}
-    return charts.lines(known, lambda x: f"round {x:.0f}") or "<p>No loss has been reported.</p>"
+    return {
+        name: [(head, value) for head, value in zip(heads, values, strict=True) if value is not None]
+        for name, values in figures.items()
+    }
 
 
-def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None], tally: Tally) -> str:
+def _curves(heads: Sequence[HeadReport]) -> str:
+    def in_rounds(x: float) -> str:
+        return f"round {x:.0f}"
+
+    points = {name: [(head.round, y) for head, y in each] for name, each in _figures(heads).items()}
+    losses = {"training": points.pop("Training loss"), "held-out": points.pop("Held-out loss")}
+    parts = ["<h2>Loss</h2>", charts.lines(losses, in_rounds) or "<p>No loss has been reported.</p>"]
+    for name, each in points.items():
+        if chart := charts.lines({name: each}, in_rounds, height=_SMALL_CHART):
+            parts.append(f"<h2>{name}</h2>{chart}")
+    return "".join(parts)
+
+
+def _overlay(runs: Sequence[LoadedRun]) -> str:
+    """Against work, since the rounds of two runs need not be equally long."""
+    labels = [f"{number}. {run.manifest.settings.name}" for number, run in enumerate(runs, 1)]
+    figures = [_figures(run.heads) for run in runs]
+    parts = [f"<h2>Runs</h2>{_comparison(runs, labels)}"]
+    for name in figures[0]:
+        series = {
+            label: [(head.work, y) for head, y in each[name]]
+            for label, each in zip(labels, figures, strict=True)
+        }
+        if chart := charts.lines(series, lambda x: f"work {peer_rows.amount_text(x)}"):
+            parts.append(f"<h2>{name}</h2>{chart}")
+    return "".join(parts)
+
+
+def _comparison(runs: Sequence[LoadedRun], labels: Sequence[str]) -> str:
+    """A column for each run: how far it got, and the settings in which the runs differ."""
+    results = [_results(run) for run in runs]
+    settings = [{"base": run.base_id, **flat_settings(run.manifest)} for run in runs]
+    names = sorted({name for each in settings for name in each})
+    differing = [name for name in names if len({each.get(name) for each in settings}) > 1]
+    lines = [[name, *(_text(each[name]) for each in results)] for name in results[0]]
+    lines += [[_text(name), *(_text(each.get(name)) for each in settings)] for name in differing]
+    header = [
+        f'<span style="color:{colour}">{_text(label)}</span>'
+        for colour, label in zip(charts.COLOURS, labels, strict=False)
+    ]
+    return _table(["", *header], lines)
+
+
+def _results(run: LoadedRun) -> dict[str, object]:
+    measured = [(head.eval_loss, head.round) for head in run.heads if head.eval_loss is not None]
+    best = min(measured, default=None)
+    return {
+        "Rounds": run.tip.round,
+        "Work": f"{run.tip.work:,}",
+        "Training time": run.tip.clock_s and duration_text(round(run.tip.clock_s)),
+        "Last training loss": loss_text(curves.mean_loss(run.heads[-1])),
+        "Best held-out loss": best and f"{loss_text(best[0])} (round {best[1]})",
+    }
+
+
+def _trainers(run: LoadedRun) -> str:
+    heads = run.heads
     by_peer: dict[str, list[CandidateReport]] = defaultdict(list)
     last_round = {}
     for head in heads:
@@ -111,26 +167,49 @@ def _contribution(heads: Sequence[HeadReport], names: dict[str, str | None], tal
         for join in head.joined:
             work.update(join.authors)
             last_round |= {author: max(head.round, last_round.get(author, 0)) for author in join.authors}
-    for each in tally.authors:  # it also counts the rounds whose records are gone
+    for each in run.tip.counted.authors:  # it also counts the rounds whose records are gone
         if each.work:
             work[each.author], last_round[each.author] = each.work, each.round
-    rows = (
-        (
-            short(peer_id),
-            _text(names.get(peer_id)),
-            f'<meter value="{amount / work.total():.4f}"></meter> {amount / work.total():.1%}',
-            f"{amount:,}",
-            str(len(by_peer[peer_id])),
-            str(len([each for each in by_peer[peer_id] if each.rounds_late > 0])),
-            str(len([each for each in by_peer[peer_id] if each.capped])),
-            str(last_round[peer_id]),
+    most = max(work.values(), default=1)
+    lines = []
+    for peer_id, amount in work.most_common():
+        own = by_peer[peer_id]
+        late, capped = sum(each.rounds_late > 0 for each in own), sum(each.capped for each in own)
+        lines.append(
+            (
+                f"{_text(run.names.get(peer_id))}<br><small>{short(peer_id)}</small>",
+                f'<meter value="{amount / most:.4f}"></meter>&nbsp;{amount / work.total():.1%}',
+                f"{amount:,}",
+                _text(peer_rows.amount_text(own[-1].work_per_s if own else None)),
+                _text(run.devices.get(peer_id)),
+                f"{len(own)}, {late}, {capped}",
+                str(last_round[peer_id]),
+                _condition(next((peer for peer in run.peers if peer.peer_id == peer_id), None)),
+            )
         )
-        for peer_id, amount in work.most_common()
+    header = (
+        "Name",
+        "Share",
+        "Work",
+        "Work/s",
+        "Devices",
+        "Candidates,<br>late, capped",
+        "Last round",
+        "Now",
     )
-    table = _table(("Peer", "Name", "Share", "Work", "Candidates", "Late", "Capped", "Last round"), rows)
+    table = _table(header, lines)
     if len(heads) > heads[-1].round:
         return table
     return f"{table}<p>Candidates are counted in the {len(heads):,} heads that this node has on record.</p>"
+
+
+def _condition(peer: PeerReport | None) -> str:
+    if peer is None:
+        return "-"
+    state = _text(peer_rows.peer_state(peer))
+    if state == "gone":
+        state = f"<b>gone</b>, seen {_text(peer_rows.seen_text(peer) or 'long ago')}"
+    return "<br>".join([state, *(f"<b>{_text(kind)}</b>" for kind in peer.warnings)])
 
 
 def _timeline(heads: Sequence[HeadReport], events: Sequence[Event]) -> str:
@@ -142,11 +221,11 @@ def _timeline(heads: Sequence[HeadReport], events: Sequence[Event]) -> str:
         {"round": adopted}, lambda at: time.strftime(time_format, time.localtime(at)), faults
     )
     notable = [event for event in events if event.level != "info" or event.name in _NOTABLE]
-    rows = []
+    lines = []
     for event in reversed(notable[-_MAX_EVENT_ROWS:]):
         name = _text(event.name) if event.level == "info" else f"<b>{_text(event.name)}</b>"
-        rows.append((_when(event.at), name, _text(event.detail)))
+        lines.append((f"<time>{_when(event.at)}</time>", name, _text(event.detail)))
     count = (
         f"The newest {_MAX_EVENT_ROWS} of {len(notable)} events." if len(notable) > _MAX_EVENT_ROWS else ""
     )
-    return f"{chart}<p>Red marks are faults. {count}</p>" + _table(("Time", "Event", "Detail"), rows)
+    return f"{chart}<p>Red marks are faults. {count}</p>" + _table(("Time", "Event", "Detail"), lines)

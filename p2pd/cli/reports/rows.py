@@ -1,17 +1,18 @@
 """Reports as rows of text, for the commands that print them once and for `top`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
+from p2pd.cli.progress import Bar
+from p2pd.cli.reports.peer_rows import trainers_text
+from p2pd.control.curves import mean_loss
 from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HeadReport, LearnerReport, PeerReport, StatusReport, TransferReport
-from p2pd.core.text import duration_text, short, size_text
+from p2pd.core.text import duration_text, loss_text, short, size_text
 
 Row = tuple[object, ...]
 
-PEER_COLUMNS = ("PEER", "NAME", "STATE", "ROUND", "TIP", "SHARE", "REFUSED", "RTT", "TRAFFIC", "ADDRESS")
 HEAD_COLUMNS = ("ROUND", "HEAD", "ARTIFACT", "ALL-WORK", "LOSS", "HELD-OUT", "STORED", "AUTHORS")
-_NAME_CHARACTERS = 16
 _TRANSFERS_SHOWN = 4
 _WINDOW_LIMITS = {
     "setting": "as set",
@@ -22,16 +23,6 @@ _WINDOW_LIMITS = {
     "shortest": "the shortest there is",
     "longest": "the longest that auto gives",
 }
-
-
-def loss_text(loss: float | None) -> str | None:
-    return None if loss is None else f"{loss:.4f}"
-
-
-def mean_loss(head: HeadReport) -> float | None:
-    known = [(each.loss, each.work) for each in head.candidates if each.loss is not None]
-    total = sum(work for _, work in known)
-    return sum(loss * (work / total) for loss, work in known) if known else None
 
 
 def round_text(status: StatusReport) -> str | None:
@@ -67,11 +58,22 @@ def next_text(status: StatusReport, names: Mapping[str, str | None]) -> str | No
     return None if until_cut_s is None else "waiting for the next head"
 
 
+def hold_up_text(status: StatusReport) -> str | None:
+    if (found := status.held_up_by) is None:
+        return None
+    who = f"{found.name} ({short(found.peer_id)})" if found.name else short(found.peer_id)
+    who = "this node" if found.peer_id == status.peer_id else who
+    if found.cause == "slow_link":
+        return f"{who}: its slow downloads make up {found.share:.0%} of each round"
+    return f"{who}: the others wait for its candidates for {found.share:.0%} of each round"
+
+
 def learner_text(learner: LearnerReport) -> str:
     parts = [
         learner.state,
         learner.steps and f"{learner.steps:,} steps",
         learner.loss is not None and f"loss {learner.loss:.4f}",
+        learner.learning_rate is not None and f"rate {learner.learning_rate:.3g}",
         learner.work_per_s is not None and f"{learner.work_per_s:,.0f} work/s",
         learner.busy is not None and f"{learner.busy:.0%} busy",
         learner.restarts and f"{learner.restarts} restart(s)",
@@ -112,7 +114,23 @@ def transfer_text(transfer: TransferReport) -> str:
     return f"{transfer.kind or 'artifact'} {short(transfer.artifact)}: {amount}, {transfer.donors} donor(s)"
 
 
-def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[tuple[str, object]]:
+def transfer_share(transfer: TransferReport) -> float:
+    return transfer.received_bytes / (transfer.size_bytes or 1)
+
+
+def waiting_bars(status: StatusReport, round_: int | None) -> dict[str, Bar]:
+    """For `wait`: the way to that round or to the run's end, and the largest download."""
+    at = status.round or 0
+    run = Bar(status.progress, progress_text(status) or f"round {at}")
+    bars: dict[str, Bar] = {status.state: Bar(at / round_, f"round {at} of {round_}") if round_ else run}
+    if status.state == "syncing" and status.transfers:
+        largest = max(status.transfers, key=lambda each: each.size_bytes)
+        bars["downloading"] = Bar(transfer_share(largest), transfer_text(largest))
+    return bars
+
+
+def status_rows(status: StatusReport, peers: Sequence[PeerReport]) -> list[tuple[str, object]]:
+    names = {peer.peer_id: peer.name for peer in peers}
     work, disk, unshown = status.work, status.disk, len(status.transfers) - _TRANSFERS_SHOWN
     return [
         ("run", f"{status.run_name} ({short(status.run)})" if status.run_name else short(status.run)),
@@ -121,6 +139,7 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ("progress", progress_text(status)),
         ("window", window_text(status)),
         ("now", next_text(status, names)),
+        ("held up by", hold_up_text(status)),
         ("head", status.head),
         ("artifact", status.artifact),
         ("held-out loss", held_out_text(status)),
@@ -129,6 +148,7 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
             None if status.eval_wins is None else f"{status.eval_wins:.0%} of the held-out pairs",
         ),
         ("peers", status.peers),
+        ("trainers", trainers_text(status, peers)),
         ("learner", learner_text(status.learner)),
         *(("device", device_text(each)) for each in status.learner.devices),
         ("data", data_text(status.learner)),
@@ -141,66 +161,6 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
         ("peer id", status.peer_id),
         *(("address", address) for address in status.addresses),
         *(("warning", warning) for warning in status.warnings),
-    ]
-
-
-def _peer_state(peer: PeerReport) -> str:
-    if peer.quarantined:
-        return "quarantined"
-    if not peer.connected:
-        return "unlinked"
-    return "training" if peer.training else "serving"
-
-
-def _rtt_text(peer: PeerReport) -> str | None:
-    return None if peer.rtt_s is None else f"{peer.rtt_s * 1000:.0f}ms"
-
-
-def _address_text(peer: PeerReport) -> str | None:
-    return f"{peer.address} (inbound)" if peer.inbound else peer.address
-
-
-def peer_row(peer: PeerReport) -> Row:
-    name = peer.name
-    if name and len(name) > _NAME_CHARACTERS:
-        name = name[: _NAME_CHARACTERS - 3] + "..."
-    return (
-        short(peer.peer_id),
-        name,
-        _peer_state(peer),
-        peer.round,
-        "yes" if peer.holds_tip else "no",
-        f"{peer.work_share:.0%}",
-        peer.last_refusal and peer.last_refusal.reason,
-        _rtt_text(peer),
-        size_text(peer.sent_bytes + peer.received_bytes).replace(" ", ""),
-        _address_text(peer),
-    )
-
-
-def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tuple[str, object]]:
-    own = [(head, each) for head in heads for each in head.candidates if each.peer_id == peer.peer_id]
-    merged = []
-    for head, each in own:
-        text = f"work {each.work:,}, norm {each.norm:.3g}, loss {loss_text(each.loss) or '-'}"
-        late = f", {each.rounds_late} late" if each.rounds_late else ""
-        capped = ", capped" if each.capped else ""
-        merged.append((f"in round {head.round}", text + late + capped))
-    last = peer.last_refusal
-    return [
-        ("peer id", peer.peer_id),
-        ("name", peer.name),
-        ("state", _peer_state(peer)),
-        ("address", _address_text(peer)),
-        ("round trip", _rtt_text(peer)),
-        ("traffic", f"{size_text(peer.sent_bytes)} sent to it, {size_text(peer.received_bytes)} received"),
-        ("round", peer.round),
-        ("head", peer.head),
-        ("holds our tip", "yes" if peer.holds_tip else "no"),
-        ("recent work", f"{peer.work_share:.1%} of the swarm's"),
-        *merged[-5:],
-        ("refusals", ", ".join(f"{reason} x{count}" for reason, count in peer.refusals.items()) or None),
-        ("last refusal", last and f"{last.age_s:.0f} s ago: {last.message}"),
     ]
 
 

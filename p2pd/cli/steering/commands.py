@@ -2,11 +2,14 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from p2pd.cli.common import HomeOption, say, time_option
+from p2pd.cli.progress import ShowBars, progress_bars
+from p2pd.cli.reports.rows import waiting_bars
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
@@ -54,6 +57,12 @@ def wait(
         limit_s = seconds(timeout) if timeout else math.inf
     except ValueError as error:
         raise UsageError("bad_time", f"Cannot read --timeout: {error}.") from None
+    with progress_bars() as show:
+        status = _wait_for(home, round_, limit_s, show)
+    say(f"Round {status.round}, artifact {status.artifact}.")
+
+
+def _wait_for(home: Path | None, round_: int | None, limit_s: float, show: ShowBars) -> StatusReport:
     started = seen_at = time.monotonic()
     while True:
         try:
@@ -66,8 +75,8 @@ def wait(
         else:
             seen_at = time.monotonic()
             if _arrived(status, round_):
-                say(f"Round {status.round}, artifact {status.artifact}.")
-                return
+                return status
+            show(waiting_bars(status, round_))
             if seen_at > started + limit_s:
                 at = "has no head" if status.round is None else f"is at round {status.round}"
                 raise P2pdError("timed_out", f"After {limit_s:g} s the node {at}.", "`p2pd status` says why.")

@@ -1,11 +1,13 @@
 """`p2pd export`: taking a trained model out of a home."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from p2pd.cli.common import ForceOption, HomeOption, say, warn
+from p2pd.cli.progress import Bar, progress_bars, watching_folder
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.manifest import Manifest
@@ -39,7 +41,8 @@ def export(
 
     kind = format_named(format)
     require_free(out, force)
-    with Store(Home.locate(home)) as store:
+    with Store(Home.locate(home)) as store, progress_bars() as show:
+        show({"checking": Bar(None, "the head and its base")})
         files = store.head_files(head)
         manifest = store.ledger.run.manifest
         entry = store.ledger.at_round(files.signed.head.round)
@@ -52,7 +55,8 @@ def export(
             "This run was founded by an attached script, so its nodes do not hold the base.",
             "Export the adapter alone, and load it onto your own copy of the base.",
         )
-    with output_folder(out) as folder:
+    expected_bytes = _expected_bytes(files, precision, merged, with_base)
+    with progress_bars() as show, output_folder(out) as folder, watching_folder(folder, expected_bytes, show):
         if adapter is None:
             job.whole(folder)
         elif merged:
@@ -74,6 +78,15 @@ def export(
     say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
     if card.caveat:
         say(card.caveat)
+
+
+def _expected_bytes(files: HeadFiles, precision: str, merged: bool, with_base: bool) -> int:
+    genesis = files.genesis
+    adapter_alone = genesis.adapter and not merged
+    written = genesis.exchanged if adapter_alone else [spec for spec in genesis.tensors if not spec.tied_to]
+    value_bytes = 2 if precision == "half" else 4
+    values = sum(math.prod(spec.shape) for spec in written)
+    return max(1, values * value_bytes + (genesis.base.length if genesis.adapter and with_base else 0))
 
 
 def _write_chat_settings(files: HeadFiles, manifest: Manifest, folders: list[Path]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from p2pd.control.learner_messages import Cut
 from p2pd.core.extras import MAX_NAME_CHARS, Extras
 from p2pd.core.holds import Hold
 from p2pd.core.records import Candidate, SignedCandidate
+from p2pd.core.telemetry import Telemetry, extras_text
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.learner.swarm_data import SwarmData
 from p2pd.daemon.signer import Signer
@@ -36,12 +37,15 @@ class Publisher:
         # A residual completes the cuts before it, so it is void after a rollback, lost work or a failure.
         history = cut.start.epoch, view.lost_cuts
         carries, self._residual_of = self._residual_of == history, None
+        telemetry = self._signer.telemetry()
         with Hold(self._store.artifacts.holds) as hold:
-            signed = await trio.to_thread.run_sync(self._commit, cut, source, hold, carries, view)
+            signed = await trio.to_thread.run_sync(self._commit, cut, source, hold, carries, view, telemetry)
             self._residual_of = history
             await self._driver.events.send(CutAnswered(order, signed))
 
-    def _commit(self, cut: Cut, source: Path, hold: Hold, carries: bool, view: View) -> SignedCandidate:
+    def _commit(
+        self, cut: Cut, source: Path, hold: Hold, carries: bool, view: View, telemetry: Telemetry | None
+    ) -> SignedCandidate:
         manifest, genesis = self._store.ledger.run
         with self._store.artifacts.draft() as draft:
             norm = encode_delta(
@@ -63,7 +67,7 @@ class Publisher:
             sequence=cut.sequence,
             start=cut.start,
             work=cut.work,
-            loss=cut.loss,
+            loss=cut.loss if telemetry else None,
             norm=norm,
             schema_hash=genesis.schema_hash,
             layout_hash=genesis.layout_hash,
@@ -74,10 +78,11 @@ class Publisher:
         )
         if view.rules.protocol.measures:
             name = self._signer.name()
+            extras = Extras(name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data)
             candidate = candidate.replace(
                 clock_s=view.clock_s,
                 pass_work=self._data.pass_work(view, candidate.author, cut.data) if cut.data else None,
-                extras=Extras(name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data).text(),
+                extras=extras_text(extras, telemetry),
             )
         signed = self._signer.candidate(candidate)
         self._store.ledger.add_candidate(signed)

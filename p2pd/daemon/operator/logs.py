@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -43,7 +44,7 @@ def configure(level: str, record: Callable[[str, Mapping[str, Any]], None]) -> N
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger("debug" if level == "debug" else "info"),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: _STDERR,
     )
     # libp2p logs every lost connection as an error with a traceback; net/ reports those in words.
     logging.disable(logging.NOTSET if level == "debug" else logging.CRITICAL)
@@ -59,10 +60,27 @@ def _with_priority(_logger: Any, method: str, line: str) -> str:
 
 
 class _Stderr:
+    """Owns the line that stands under the log on a terminal."""
+
+    footer = ""
+
     def msg(self, line: str) -> None:
+        self.write(line + "\n", self.footer)
+
+    def write(self, text: str, footer: str) -> None:
+        erase, self.footer = "\r\x1b[K" if self.footer else "", footer
         try:
-            os.write(sys.stderr.fileno(), line.encode(errors="replace") + b"\n")
+            os.write(sys.stderr.fileno(), (erase + text + footer).encode(errors="replace"))
         except OSError:
             return  # a full disk or a closed pipe under the log must not stop the node
 
     debug = info = warning = error = critical = exception = msg
+
+
+_STDERR = _Stderr()
+
+
+def set_footer(line: str) -> None:
+    """Keep a line under the log, on a terminal. An empty one takes it away."""
+    if _STDERR.footer or (line and sys.stderr.isatty()):
+        _STDERR.write("", printable(line)[: shutil.get_terminal_size().columns - 1])

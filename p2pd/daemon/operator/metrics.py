@@ -52,6 +52,7 @@ class _Snapshot(Collector):
             ("downloads", "Artifacts being downloaded.", len(status.transfers)),
             ("learner_attached", "1 while a learner is attached.", learner.state == "attached"),
             ("learner_loss", "Recent training loss.", learner.loss),
+            ("learner_learning_rate", "Of the last step.", learner.learning_rate),
             ("learner_busy_ratio", "Share of recent time that the learner trained.", learner.busy),
             ("learner_steps_total", "Steps since the learner attached.", learner.steps),
             ("learner_restarts_total", "Restarts of the learner.", learner.restarts),
@@ -76,6 +77,8 @@ class _Snapshot(Collector):
             ("peer_rtt_seconds", "Round trip to a peer.", "rtt_s"),
             ("peer_sent_bytes_total", "Sent over the present link.", "sent_bytes"),
             ("peer_received_bytes_total", "Received over the present link.", "received_bytes"),
+            ("peer_work_per_second", "A trainer's speed, as it last said.", "work_per_s"),
+            ("peer_last_seen_seconds", "Time since a trainer was heard from.", "last_seen_s"),
             ("peer_quarantined", "1 while a peer is quarantined.", "quarantined"),
         ):
             yield _family(name, text, [({"peer_id": p.peer_id}, getattr(p, field)) for p in self.peers])

@@ -1,25 +1,73 @@
 """What `p2pd peers` shows."""
 
 from collections import Counter
-from collections.abc import Mapping
 
+from p2pd.control.learner_messages import devices_of
 from p2pd.control.messages import PeerReport, PeersReport, RefusalReport
+from p2pd.core.telemetry import Telemetry
 from p2pd.daemon.driver.loop import Driver
+from p2pd.daemon.operator.fleet import Fleet
+from p2pd.daemon.operator.sightings import Sighting
+from p2pd.daemon.operator.time_left import mean_round_s
+from p2pd.daemon.peers.inbox import Inbox
 from p2pd.net.network import LinkInfo, Network
 from p2pd.rounds.faults import NO_FAULTS
 from p2pd.rounds.view import View
 
 
-def peers_report(network: Network, driver: Driver, names: Mapping[str, str], own_id: str) -> PeersReport:
+def peers_report(network: Network, driver: Driver, inbox: Inbox, fleet: Fleet, own_id: str) -> PeersReport:
     view, work = driver.view(), Counter[str]()
     for head in view.recent_heads if view else ():
         for part in head.contributions:
             work[part.author] += part.work
     links = {link.peer_id: link for link in network.neighbours()}
-    listed = sorted({*links, *(view.faults if view else ())} - {own_id})
-    total = work.total() or 1
-    return PeersReport(
-        peers=tuple(_peer(id_, names.get(id_), links.get(id_), view, work[id_] / total) for id_ in listed)
+    if view:
+        fleet.note(view)
+    sightings, total, reports = fleet.sightings.by_peer, work.total() or 1, []
+    for id_ in sorted({*links, *sightings, *(view.faults if view else ())} - {own_id}):
+        peer = _peer(id_, inbox.names.get(id_), links.get(id_), view, work[id_] / total)
+        standing = None
+        if view and id_ in sightings:
+            peer = _as_trainer(peer, view, sightings[id_], work[id_])
+            standing = fleet.sightings.standing(view, id_)
+        state = _state(peer, standing, view is not None and id_ in view.fresh_statuses)
+        training = state == "training" or (peer.quarantined and peer.training)
+        warnings = inbox.warnings.get(id_, peer.warnings)
+        reports.append(peer.replace(state=state, training=training, warnings=warnings))
+    return PeersReport(peers=tuple(reports))
+
+
+def _state(peer: PeerReport, standing: str | None, is_heard: bool) -> str:
+    """A frozen neighbour keeps its link, so a trainer's own word counts only while it is heard."""
+    if peer.quarantined:
+        return "quarantined"
+    if standing == "revoked" or (standing and not is_heard):
+        return standing
+    if not peer.connected:
+        return "unlinked"
+    return "training" if peer.training else "serving"
+
+
+def _as_trainer(peer: PeerReport, view: View, sighting: Sighting, recent_work: int) -> PeerReport:
+    candidate, telemetry = sighting.candidate, sighting.telemetry or Telemetry()
+    counted = view.tip.counted.of(peer.peer_id) if view.tip else None
+    work_per_s = telemetry.work_per_s
+    if recent_work and not view.rules.protocol.measures:  # there the heads are all there is to go by
+        rounds = len([head for head in view.recent_heads if head.round])
+        work_per_s = recent_work / (rounds * mean_round_s(view))
+    if peer.head is None and candidate:
+        start = candidate.start
+        peer = peer.replace(round=start.round, head=start.head)
+        peer = peer.replace(holds_tip=view.tip is not None and start.head == view.tip.id)
+    return peer.replace(
+        name=peer.name or sighting.name,
+        last_seen_s=None if sighting.seen_at is None else max(0.0, view.now - sighting.seen_at),
+        work=counted.work if counted else recent_work,
+        work_per_s=work_per_s,
+        loss=candidate.loss if candidate else None,
+        learning_rate=telemetry.learning_rate,
+        devices=devices_of(telemetry),
+        warnings=telemetry.warnings or (),
     )
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from p2pd import __version__
@@ -17,6 +18,8 @@ from p2pd.daemon.learner.seat import LearnerSeat
 from p2pd.daemon.learner.supervisor import Supervisor
 from p2pd.daemon.maintenance.disk_space import DiskSpace
 from p2pd.daemon.operator import warnings, work_warnings
+from p2pd.daemon.operator.fleet import Fleet
+from p2pd.daemon.operator.time_left import time_left_s
 from p2pd.daemon.settings import LiveSettings
 from p2pd.net.network import Network
 from p2pd.rounds.view import View
@@ -38,7 +41,8 @@ class StatusReporter:
     _driver: Driver
     _seat: LearnerSeat
     _supervisor: Supervisor
-    _home_warnings: Callable[[], list[str]]
+    _home_warnings: Callable[[], dict[str, list[str]]]  # by kind
+    _fleet: Fleet
 
     @property
     def disk_trouble(self) -> bool:
@@ -56,6 +60,7 @@ class StatusReporter:
         best, session = ledger.best(), self._seat.session
         work = self._work(view)
         absent = work_warnings.absent_authors(view, self._identity.peer_id) if view else []
+        tip_age_s = max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None
         return messages.StatusReport(
             version=__version__,
             peer_id=self._identity.peer_id,
@@ -69,12 +74,12 @@ class StatusReporter:
             head=head.id if head else None,
             artifact=head.weights.id if head else None,
             epoch=head.epoch if head else None,
-            tip_age_s=max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None,
+            tip_age_s=tip_age_s,
             count=view.rules.count if view else None,
             protocol=manifest.version if manifest else None,
             budget=view.rules.budget if view and view.rules.budget.unit else None,
             progress=view.rules.progress(head) if view and head else None,
-            eta_s=view.eta_s if view else None,
+            eta_s=time_left_s(view, tip_age_s or 0.0) if view else None,
             min_peers=view.rules.min_peers if view else None,
             eval_loss=ledger.latest_eval_loss(),
             eval_wins=ledger.latest_eval_wins(),
@@ -82,8 +87,9 @@ class StatusReporter:
             best_eval_loss=best.eval_loss if best else None,
             absent=tuple(each.author for each in absent),
             waiting_for=tuple(sorted(view.awaited)) if view else (),
+            held_up_by=self._fleet.hold_up(view) if view else None,
             timing=_timing(view) if view else None,
-            learner=self._learner(),
+            learner=self.learner(),
             work=work,
             capped_work=view.setbacks.capped_work if view else 0,
             late_work=view.setbacks.late_work if view else 0,
@@ -99,7 +105,7 @@ class StatusReporter:
             ),
             disk=self._space.usage(),
             warnings=(
-                *self._home_warnings(),
+                *chain(*self._home_warnings().values()),
                 *(warnings.about_rounds(view, self._identity.peer_id) if view else ()),
                 *(work_warnings.about_own_work(view, work) if view else ()),
                 *work_warnings.about_the_absent(absent, self._name_of),
@@ -110,6 +116,22 @@ class StatusReporter:
             ),
         )
 
+    def warning_kinds(self) -> tuple[str, ...]:
+        """Of the warnings that are about this node alone. Peers are told these, and not the words."""
+        view, session = self._driver.view(), self._seat.session
+        reading = session.reading if session else None
+        found = {
+            "learner_failed": session is None and self._seat.last_error and not (view and view.run_is_over),
+            "diverged": view and view.diverged,
+            **self._home_warnings(),
+            **(work_warnings.own_work_by_kind(view, self._work(view)) if view else {}),
+            "device": session and session.devices.warnings,
+            "data": warnings.about_data(reading),
+            "network": self._network.warnings(),
+            "settings": self._settings.warning,
+        }
+        return tuple(kind for kind, holds in found.items() if holds)
+
     def _state(self, view: View | None) -> messages.State:
         if self._disk.trouble:
             return "paused"
@@ -117,7 +139,7 @@ class StatusReporter:
             return "waiting_for_genesis"
         return view.state if self._seat.ready else "syncing"
 
-    def _learner(self) -> messages.LearnerReport:
+    def learner(self) -> messages.LearnerReport:
         session, supervisor = self._seat.session, self._supervisor
         state: Literal["none", "starting", "attached", "restarting"] = "none"
         if session:
@@ -142,6 +164,7 @@ class StatusReporter:
             last_error=self._seat.last_error,
             data=messages.DataReport(**reading.model_dump(exclude={"op", "warnings"})) if reading else None,
             devices=session.devices.devices if session else (),
+            learning_rate=last.learning_rate if last else None,
         )
 
     def _work(self, view: View | None) -> messages.WorkReport:

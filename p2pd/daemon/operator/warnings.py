@@ -27,6 +27,11 @@ def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
                 " The run may be overfitting, or its learning rate too high."
                 " `p2pd export --head best` writes that round."
             )
+    return warnings + about_data(reading)
+
+
+def about_data(reading: Reading | None) -> list[str]:
+    warnings = []
     if reading and reading.skipped:
         warnings.append(f"{reading.skipped:,} broken record(s) were skipped. `p2pd data` shows where.")
     if reading and reading.truncated:

@@ -32,7 +32,17 @@ _CAPS = {
 
 
 def about_own_work(view: View, work: WorkReport) -> list[str]:
-    return [*_lost(view, work), *_capped(view), *_late(view), *_behind(view), *_not_joined(view)]
+    return [warning for some in own_work_by_kind(view, work).values() for warning in some]
+
+
+def own_work_by_kind(view: View, work: WorkReport) -> dict[str, list[str]]:
+    return {
+        "work_lost": _lost(view, work),
+        "work_capped": _capped(view),
+        "work_late": _late(view),
+        "behind": _behind(view),
+        "not_joined": _not_joined(view),
+    }
 
 
 def _lost(view: View, work: WorkReport) -> list[str]:

@@ -20,10 +20,11 @@ log = structlog.get_logger()
 
 
 class Inbox:
-    """The network's listener, so it commits nothing itself. Owns what neighbours call themselves."""
+    """The network's listener, so it commits nothing itself. Owns neighbours' names and warnings."""
 
     def __init__(self, ledger: Ledger, network: Network, driver: Driver, backfill: Backfill) -> None:
         self.names: dict[str, str] = {}
+        self.warnings: dict[str, tuple[str, ...]] = {}
         self._ledger = ledger
         self._network = network
         self._events = driver.events
@@ -35,6 +36,7 @@ class Inbox:
 
     def disconnected(self, peer_id: str) -> None:
         self.names.pop(peer_id, None)
+        self.warnings.pop(peer_id, None)
         self._events.post(events.PeerDisconnected(peer_id))
 
     def refused(self, peer_id: str, refusal: Refusal) -> None:
@@ -53,6 +55,8 @@ class Inbox:
         message = Message.decode(payload)
         if message.name:
             self.names[peer_id] = message.name
+        if message.warnings is not None:
+            self.warnings[peer_id] = message.warnings
         if message.status:
             for presence in message.status.presences or ():
                 presence.verify(self._manifest)

@@ -76,6 +76,12 @@ class ChatWriter:
             return self._stopped(template, WrittenChat(text, answers, notes), turns[spans[-1][0]])
         return WrittenChat(text, answers, notes)
 
+    def prompt(self, turns: list[Turn]) -> str:
+        """The text after which the model is to answer. Raises `Broken` if the template refuses."""
+        inputs = dict(self._arguments)
+        template, _ = self._template(inputs.pop("chat_template", None), False)
+        return template.render(finished(template, turns), inputs, prompt=True)[0]
+
     def closers(self) -> set[str]:
         """The tags with which its templates end a conversation's last answer, or a call."""
         names = self._sources if isinstance(self._sources, dict) else [None]

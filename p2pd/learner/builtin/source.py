@@ -25,6 +25,7 @@ from p2pd.data.tokenizer import choose_template
 from p2pd.learner import host_memory
 from p2pd.learner.builtin import tiny
 from p2pd.learner.builtin.configuration import CHANGE_SOURCE, auto_class, loads_as_text, read_config
+from p2pd.learner.builtin.download_bar import LoggedBar
 from p2pd.learner.builtin.download_faults import download_fault
 from p2pd.learner.builtin.models import empty_model
 from p2pd.learner.mapping import mapped_tensors, spilled
@@ -145,7 +146,7 @@ class ModelSource:
         return [self._file("model.safetensors")]  # a hub that fails also looks as if it had none
 
     def _optional_file(self, name: str) -> Path | None:
-        file = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        file = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, tqdm_class=LoggedBar)
         return Path(file) if file else None
 
     def _settings(self) -> dict[str, Any]:
@@ -153,7 +154,7 @@ class ModelSource:
             return dict(json.loads(self._file("config.json").read_bytes()))
 
     def _file(self, name: str) -> Path:
-        return Path(cached_file(self.name, name))
+        return Path(cached_file(self.name, name, tqdm_class=LoggedBar))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

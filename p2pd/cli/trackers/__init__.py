@@ -1,0 +1,1 @@
+"""`p2pd track`: a run's curves, for TensorBoard, Weights & Biases and MLflow."""

@@ -1,0 +1,93 @@
+"""`p2pd track`: its options, and following the run."""
+
+import importlib.util
+import shlex
+import signal
+import sys
+import threading
+import time
+from typing import Annotated, Literal
+
+import typer
+
+from p2pd.cli.common import HomeOption, say
+from p2pd.core.config import TENSORBOARD_FOLDER
+from p2pd.core.errors import UsageError
+from p2pd.core.files import expanded
+from p2pd.core.home import Home
+from p2pd.store.store import Store
+
+_LOOK_S = 2.0
+_HISTORY_S = 60.0
+_WHERE = {"wandb": "a project", "mlflow": "a tracking URI, such as http://localhost:5000"}
+_PACKAGES = {"tensorboard": "tensorboard", "wandb": "wandb", "mlflow": "mlflow-skinny"}
+
+
+def track(
+    tracker: Annotated[
+        Literal["tensorboard", "wandb", "mlflow"],
+        typer.Argument(metavar="[TRACKER]", help="tensorboard, wandb or mlflow."),
+    ] = "tensorboard",
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHERE", help="A folder, a project or a tracking URI. Default: as in node.toml."
+        ),
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep sending new rounds.")] = False,
+    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+    home: HomeOption = None,
+) -> None:
+    """Send the losses, rate and speed so far to TensorBoard, Weights & Biases or MLflow."""
+    from p2pd.cli.trackers.feed import Feed
+    from p2pd.learner.builtin.process import start_parent_watchdog
+
+    if supervised:
+        start_parent_watchdog()
+    place, stopped = Home.locate(home), threading.Event()
+    with Store(place) as store:
+        where = _destination(place, tracker, to)
+        _require_client(tracker)
+        if follow:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: stopped.set())
+            _wait_for_history(store, stopped)
+        while not stopped.is_set():
+            with Feed(place, store, tracker, where) as feed:
+                rounds = feed.catch_up()
+                say(f"Sent {rounds} new round(s) to {tracker}, as {feed.name}.")
+                if tracker == "tensorboard":
+                    say(f"To see them: tensorboard --logdir {shlex.quote(str(feed.folder.parent))}")
+                if not follow:
+                    return
+                while store.find_head().head.epoch == feed.epoch and not stopped.is_set():
+                    stopped.wait(_LOOK_S)
+                    _wait_for_history(store, stopped)
+                    feed.catch_up()
+
+
+def _destination(home: Home, kind: str, given: str | None) -> str:
+    if given:
+        return str(expanded(given).absolute()) if kind == "tensorboard" else given
+    if where := getattr(home.settings(), kind):
+        return str(where)
+    if kind == "tensorboard":
+        return TENSORBOARD_FOLDER
+    raise UsageError(
+        "no_tracker", f"`{kind}` needs {_WHERE[kind]}.", f"Give it with --to, or set `{kind}` in node.toml."
+    )
+
+
+def _require_client(kind: str) -> None:
+    if importlib.util.find_spec(kind) is None:
+        pip = f"{shlex.quote(sys.executable)} -m pip install {_PACKAGES[kind]}"
+        raise UsageError("no_client", f"The client of `{kind}` is not installed.", f"Add it with `{pip}`.")
+
+
+def _wait_for_history(store: Store, stopped: threading.Event) -> None:
+    """A node that joins or comes back takes the tip first, and a curve cannot be filled in behind it."""
+    while store.ledger.tip() is None and not stopped.wait(_LOOK_S):
+        pass
+    give_up_at = time.monotonic() + _HISTORY_S
+    while store.ledger.above_gap() and time.monotonic() < give_up_at and not stopped.wait(_LOOK_S):
+        pass
