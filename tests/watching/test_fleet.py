@@ -1,0 +1,138 @@
+"""Real daemons around a hub, each of which knows only the hub."""
+
+import json
+import signal
+import time
+
+import pytest
+
+from tests.harness import finish, until
+from tests.swarm import ordeals
+from tests.texts import write_text
+from tests.watching.support import refused_port, scalars
+
+pytestmark = pytest.mark.slow
+
+
+def star(cluster, names, **tables):
+    hub = cluster.found(**tables).start()
+    hub.learn("--rounds", 0).wait()
+    nodes = [cluster.join("--name", name) for name in names]
+    for node in nodes:
+        node.configure(listen=[])
+        node.start(wait=False)
+    return hub, [node.wait_until_up() for node in nodes]
+
+
+def entry(node, name):
+    return next((peer for peer in node.peers() if peer["name"] == name), {})
+
+
+def until_entry(node, name, **wanted):
+    def found():
+        peer = entry(node, name)
+        return wanted.items() <= peer.items() and peer
+
+    return until(found, f"{name} to be {wanted}")
+
+
+def test_trainers_see_each_other_through_a_hub_and_one_that_dies_stays_listed(cluster):
+    hub, (near, far) = star(cluster, ["near", "far"], rounds={"window": "0.5s"})
+    near.configure(telemetry=False)
+    near.daemon.send_signal(signal.SIGHUP)
+    until(lambda: near.events("reloaded"), "the reload")
+    near.learn(), far.learn()
+
+    until(lambda: entry(near, "far").get("work_per_s"), "the speed of one that is no neighbour")
+    seen = until_entry(near, "far", state="training", connected=False)
+    assert (seen["loss"] > 0, seen["training"]) == (True, True)
+    until(lambda: entry(hub, "near").get("work"), "work without telemetry")
+    assert [entry(hub, "near")[field] for field in ("work_per_s", "loss")] == [None, None]
+
+    far.configure(colour="red")
+    far.daemon.send_signal(signal.SIGHUP)
+    for node in (hub, near):
+        until(lambda node=node: "settings" in entry(node, "far")["warnings"], "its warning")
+
+    far.kill()
+    for node in (hub, near):
+        assert until_entry(node, "far", state="gone", training=False)["last_seen_s"] > 0
+    hub.stop()
+    hub.start()
+    assert until_entry(hub, "far", state="gone")["work_per_s"] > 0
+    assert "1 gone (far)" in hub.cli("status").stdout
+
+
+@pytest.mark.long
+def test_the_hub_is_told_of_a_learner_that_fails_before_its_first_candidate(cluster):
+    hub, (node,) = star(cluster, ["broken"])
+    node.stop()
+    node.configure(script=["false"])
+    node.start()
+    until_entry(hub, "broken", warnings=("learner_failed",))
+    assert "Its learner has failed." in hub.cli("peers", "broken").stdout
+
+
+@pytest.mark.long
+def test_on_the_hub_speeds_the_time_left_and_a_death(cluster):
+    """It asserts on times, so it wants a machine that is not overloaded."""
+    hub, nodes = star(cluster, "abc", rounds={"window": "1.5s", "work": "60k", "min_peers": 2})
+    for speed, node in enumerate(nodes, 1):
+        node.learn("--speed", speed, "--step-s", 0.05)
+    guesses = []
+    while (status := hub.status())["progress"] < 1:
+        if status["progress"] >= 0.2:
+            guesses.append((time.monotonic(), status["eta_s"]))
+        time.sleep(0.25)
+    end = time.monotonic()
+    # Whether a run takes one round more can hang on a single step.
+    errors = [abs(eta_s / (end - at) - 1) for at, eta_s in guesses if end - at > 6 * 1.5]
+    print(f"the time left was off by at most {max(errors):.0%} in {len(errors)} looks")
+    assert max(errors) < 0.2
+    speeds = [entry(hub, name)["work_per_s"] for name in "abc"]
+    assert speeds == pytest.approx([160, 320, 480], rel=0.25)
+
+    hub.cli("amend", "--work", "10M")
+    for node in nodes:
+        node.learn()
+    ordeals.until_all_contribute([hub], nodes)
+    nodes[0].kill()
+    killed_in = hub.status()["round"]
+    until_entry(hub, "a", state="gone")
+    assert hub.status()["round"] <= killed_in + 3
+
+
+@pytest.mark.long
+def test_the_hub_names_the_trainer_that_the_others_wait_for(cluster):
+    hub, nodes = star(cluster, ["slow", "b", "c"], rounds={"window": "1s"})
+    nodes[0].learn("--deaf-s", 0.7), nodes[1].learn(), nodes[2].learn()
+    status = hub.wait(lambda status: status["held_up_by"], "a hold-up")
+    assert (status["held_up_by"]["name"], status["held_up_by"]["cause"]) == ("slow", "late")
+
+
+@pytest.mark.long
+def test_a_real_learners_rate_reaches_tensorboard_while_another_tracker_is_down(cluster, tmp_path):
+    train = {"learning_rate": 0.004, "decay": "none", "warmup_rounds": 0, "warmup_steps": 0}
+    tables = {"model": {"source": "tiny"}, "train": train | {"sequence_length": 32}}
+    text = write_text(tmp_path / "text.txt")
+    node = cluster.found("--data", text, "--eval-data", text, rounds={"window": "1s", "count": 4}, **tables)
+    with refused_port() as port:
+        node.configure(tensorboard=True, mlflow=f"http://127.0.0.1:{port}")
+        hub = node.start() and cluster.join().start()
+        finish([node, hub])
+        node.wait(lambda status: "do not reach `mlflow`" in str(status["warnings"]), "the warning")
+
+    def curves():
+        found = next(iter(scalars(node.home / "tensorboard").values()), {})
+        return found if 4 in dict(found.get("eval/loss", ())) else None
+
+    assert until(curves)["train/learning_rate"] == [(n, pytest.approx(0.004)) for n in (1, 2, 3, 4)]
+    (peer,) = json.loads(hub.cli("peers", "--json").stdout)
+    assert ([each["device"] for each in peer["devices"]], peer["learning_rate"]) == (["cpu"], 0.004)
+
+    node.configure(mlflow=(tmp_path / "mlruns").as_uri())
+    node.daemon.send_signal(signal.SIGHUP)
+    until(lambda: list(tmp_path.glob("mlruns/*/*/metrics/train/learning_rate")), "the rounds that waited")
+    assert "mlflow" not in str(node.status()["warnings"])
+    assert node.cli("chat", "--head", "best", "--max-tokens", 8, input="The ").stdout.endswith("\n")
+    node.stop()
