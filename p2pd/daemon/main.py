@@ -141,7 +141,8 @@ async def _serve(
 
             steering = Steering(store, driver, disk)
             buffers = BufferWatch(store, identity.peer_id)
-            fleet, tracking = Fleet(ledger, driver, identity.peer_id), Tracking(home, settings)
+            fleet = Fleet(ledger, driver, inbox.names, identity.peer_id)
+            tracking = Tracking(home, settings)
 
             def warnings() -> dict[str, list[str]]:
                 return {

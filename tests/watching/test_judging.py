@@ -22,7 +22,7 @@ class Watcher:
         view = self.host.view
         if view.tip:
             self.sightings.note_heads(view, [ChainEntry(self.host.ledger.signed_tip, None, None, False)])
-        self.sightings.note_view(view)
+        self.sightings.note_view(view, {})
         self.meter.sample(view)
 
     def standing(self, other):
@@ -69,6 +69,15 @@ def test_a_killed_trainer_is_gone_within_three_rounds_and_back_with_its_next_can
     assert (is_gone(), age_s) == (True, pytest.approx(world.now - killed_at, abs=world.window_s + 2))
     victim.start()
     watch(world, [watcher], lambda: not is_gone(), limit_s=60)
+
+
+@pytest.mark.parametrize("after_s", [3, 32, 41])
+def test_the_hub_sees_its_only_trainer_go_though_no_round_passes(after_s):
+    world, _ = star(2)
+    watcher, victim = Watcher(world.start().hosts[0]), world.hosts[1]
+    watch(world, [watcher], lambda: world.now > after_s)
+    victim.crash()
+    watch(world, [watcher], lambda: watcher.standing(victim) == "gone", limit_s=3 * world.window_s)
 
 
 def test_a_trainer_whose_steps_outlast_rounds_is_never_gone():

@@ -47,9 +47,13 @@ def peer_state(peer: PeerReport) -> str:
     return "training" if peer.training else "serving"
 
 
+def has_trained(peer: PeerReport) -> bool:
+    return peer.training or peer.work > 0 or peer.last_seen_s is not None
+
+
 def by_name(peers: Iterable[PeerReport]) -> list[PeerReport]:
     """Trainers first."""
-    return sorted(peers, key=lambda peer: (not (peer.work or peer.training), (peer.name or "~").casefold()))
+    return sorted(peers, key=lambda peer: (not has_trained(peer), (peer.name or "~").casefold()))
 
 
 def amount_text(work: float | None) -> str | None:
@@ -142,7 +146,7 @@ def trainers_text(status: StatusReport, peers: Sequence[PeerReport]) -> str | No
     """As in "3 training at 12.5k work/s, 1 gone (lab)"."""
     by_state = defaultdict(list)
     for peer in by_name([*filter(None, [own_entry(status, peers)]), *peers]):
-        if peer.work or peer.training:
+        if has_trained(peer):
             state = peer_state(peer)
             by_state["idle" if state == "serving" else state].append(peer)
     parts = []

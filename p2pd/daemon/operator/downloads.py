@@ -11,6 +11,7 @@ log = structlog.get_logger()
 
 _LOOK_S = 1.0
 _LONG_S = 2.0
+_LARGE_BYTES = 1_000_000
 _EVENT_S = 60.0
 
 
@@ -20,7 +21,8 @@ async def show_long_ones(network: Network) -> None:
     try:
         while True:
             await trio.sleep(_LOOK_S)
-            now, transfers = trio.current_time(), {each.ref.id: each for each in network.transfers()}
+            now = trio.current_time()
+            transfers = {each.ref.id: each for each in network.transfers() if each.ref.length >= _LARGE_BYTES}
             first_seen = {id_: first_seen.get(id_, (now, t.received_bytes)) for id_, t in transfers.items()}
             long = [transfers[id_] for id_, (since, _) in first_seen.items() if now - since >= _LONG_S]
             if not long:

@@ -1,5 +1,6 @@
 """Watching all trainers of the run, neighbours or not."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import trio
@@ -18,10 +19,11 @@ _LOOK_S = 0.15, 1.0
 class Fleet:
     """Owns the sightings and this node's waits. It only looks on: nothing in the rounds depends on it."""
 
-    def __init__(self, ledger: Ledger, driver: Driver, own_id: str) -> None:
+    def __init__(self, ledger: Ledger, driver: Driver, names: Mapping[str, str], own_id: str) -> None:
         self.sightings = Sightings(ledger)
         self.waits = hold_ups.WaitMeter()
         self._driver = driver
+        self._names = names  # of neighbours
         self._own_id = own_id
         self._tip_id: str | None = None
 
@@ -41,16 +43,17 @@ class Fleet:
 
     def note(self, view: View) -> None:
         if self._tip_id:  # until the ledger has dated them, old candidates would pass for new
-            self.sightings.note_view(view)
+            self.sightings.note_view(view, self._names)
 
     def hold_up(self, view: View) -> HoldUpReport | None:
-        if view.run_is_over:
+        if view.tip is None or view.run_is_over:
             return None
-        everyone = self.sightings.by_peer
-        active = {id_: everyone[id_] for id_ in everyone if self.sightings.standing(view, id_) == "training"}
+        since = view.tip.round - hold_ups.ROUNDS
+        recent = {id_: each for id_, each in self.sightings.by_peer.items() if each.round > since}
+        active = {id_: recent[id_] for id_ in recent if self.sightings.standing(view, id_) == "training"}
         waits = {id_: each.telemetry.wait if each.telemetry else None for id_, each in active.items()}
         if self._own_id in waits:
             waits[self._own_id] = self.waits.wait()
         timings = {id_: each.extras.timing for id_, each in active.items() if each.extras.timing}
         found = hold_ups.slowest_link(view, timings) or hold_ups.waited_for(waits)
-        return found and found.replace(name=everyone[found.peer_id].name)
+        return found and found.replace(name=active[found.peer_id].name)

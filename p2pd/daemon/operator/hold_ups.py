@@ -10,7 +10,7 @@ from p2pd.core.telemetry import Wait
 from p2pd.rounds.pace import pace_for
 from p2pd.rounds.view import View
 
-_ROUNDS = 8
+ROUNDS = 8
 _LEAST_ROUNDS = 3  # a node that starts or dies is waited for once
 _LEAST_SHARE = 0.1
 _CLEAR_LEAD = 2  # on a line that is slow both ways, each end waits for the other
@@ -21,7 +21,7 @@ class WaitMeter:
 
     def __init__(self) -> None:
         self._round: int | None = None
-        self._samples: deque[Counter[str | None]] = deque(maxlen=_ROUNDS)
+        self._samples: deque[Counter[str | None]] = deque(maxlen=ROUNDS)
 
     def sample(self, view: View) -> None:
         if view.state != "training" or view.tip is None:

@@ -1,6 +1,7 @@
 """Every trainer that this node knows of: its latest candidate, and when it was last heard from."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +16,8 @@ from p2pd.rounds.weighing import MAX_BACKLOG
 from p2pd.store.ledger import ChainEntry, Ledger
 
 _MISSED_HEADS = 2  # one may be missed by chance
-_SILENT_ROUNDS = 3  # while no head comes, a trainer still cuts every two
+_SILENT_ROUNDS = 3.5  # while no head comes, a trainer still cuts every two
+_UNLINKED_ROUNDS = 2  # for one whose link has ended too
 _ROUNDS_WITHOUT_TALLY = 256
 
 Standing = Literal["training", "waiting", "done", "left", "gone", "revoked"]
@@ -29,6 +31,8 @@ class Sighting:
     seen_at: float | None = None  # on the view's clock
     candidate: Candidate | None = None
     credential: Credential | None = None
+    status: Status | None = None  # if it was a neighbour when it was last heard from
+    told_name: str | None = None  # over a link; a candidate of protocol 1 has no place for one
 
     @property
     def extras(self) -> Extras:
@@ -40,7 +44,7 @@ class Sighting:
 
     @property
     def name(self) -> str | None:
-        return self.extras.name or (self.credential.grant.name if self.credential else None)
+        return self.extras.name or self.told_name or (self.credential.grant.name if self.credential else None)
 
 
 class Sightings:
@@ -79,14 +83,16 @@ class Sightings:
             if each.work and (sighting := self._of(each.author)):
                 sighting.round = each.round
 
-    def note_view(self, view: View) -> None:
+    def note_view(self, view: View, names: Mapping[str, str]) -> None:
         for candidate in view.candidates:
             if candidate.id not in self._pooled:
                 self._note_candidate(candidate, view.now)
         self._pooled = {candidate.id for candidate in view.candidates}
         for peer_id, status in view.fresh_statuses.items():
-            if status is not self._statuses.get(peer_id) and peer_id in self.by_peer:
-                self.by_peer[peer_id].seen_at = view.now
+            sighting = self._of(peer_id) if status.training else self.by_peer.get(peer_id)
+            if sighting and status is not self._statuses.get(peer_id):
+                sighting.seen_at, sighting.status = view.now, status
+                sighting.told_name = names.get(peer_id, sighting.told_name)
         self._statuses = dict(view.fresh_statuses)
 
     def standing(self, view: View, peer_id: str) -> Standing:
@@ -105,13 +111,16 @@ class Sightings:
         has_missed_heads = tip.round - max(sighting.round, candidate.start.round + 1) >= _MISSED_HEADS
         if view.run_is_over:
             return "gone" if has_missed_heads else "done"
+        if sighting.status and not sighting.status.training and peer_id not in view.statuses:
+            return "gone"
         # Its own word on how slow it is: a step or a transfer may well outlast several rounds.
         timing = sighting.extras.timing
         overdue_s = view.now - sighting.seen_at - (2 * max(timing.step_s, timing.follow_s) if timing else 0.0)
-        if overdue_s <= 0 or not (has_missed_heads or overdue_s > _silence_s(view)):
+        silence_s = (_UNLINKED_ROUNDS if sighting.status else _SILENT_ROUNDS) * view.pace.round_s
+        if overdue_s <= 0 or not (has_missed_heads or overdue_s > silence_s):
             return "training"
         backlog = [each for each in view.candidates if each.author == peer_id and each.start.head == tip.id]
-        return "waiting" if len(backlog) >= MAX_BACKLOG else "gone"
+        return "waiting" if len(backlog) >= MAX_BACKLOG and not sighting.status else "gone"
 
     def _of(self, author: str) -> Sighting | None:
         if author not in self.by_peer and len(self.by_peer) < MAX_AUTHORS:
@@ -122,14 +131,12 @@ class Sightings:
         sighting = self._of(candidate.author)
         if sighting and (sighting.candidate is None or _order(candidate) > _order(sighting.candidate)):
             sighting.candidate = candidate
+            if candidate.author not in self._statuses:
+                sighting.status = None
             sighting.seen_at = max(
                 (each for each in (at, sighting.seen_at) if each is not None), default=None
             )
         return sighting
-
-
-def _silence_s(view: View) -> float:
-    return _SILENT_ROUNDS * view.pace.round_s + view.grace_s
 
 
 def _order(candidate: Candidate) -> tuple[int, ...]:
