@@ -20,6 +20,7 @@ from p2pd.daemon.maintenance.disk_space import DiskSpace
 from p2pd.daemon.operator import warnings, work_warnings
 from p2pd.daemon.operator.fleet import Fleet
 from p2pd.daemon.operator.time_left import time_left_s
+from p2pd.daemon.operator.work_report import work_report
 from p2pd.daemon.settings import LiveSettings
 from p2pd.net.network import Network
 from p2pd.rounds.view import View
@@ -58,7 +59,7 @@ class StatusReporter:
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
         best, session = ledger.best(), self._seat.session
-        work = self._work(view)
+        work = work_report(ledger, view, self._identity.peer_id)
         absent = work_warnings.absent_authors(view, self._identity.peer_id) if view else []
         tip_age_s = max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None
         return messages.StatusReport(
@@ -120,11 +121,12 @@ class StatusReporter:
         """Of the warnings that are about this node alone. Peers are told these, and not the words."""
         view, session = self._driver.view(), self._seat.session
         reading = session.reading if session else None
+        work = work_report(self._ledger, view, self._identity.peer_id)
         found = {
             "learner_failed": session is None and self._seat.last_error and not (view and view.run_is_over),
             "diverged": view and view.diverged,
             **self._home_warnings(),
-            **(work_warnings.own_work_by_kind(view, self._work(view)) if view else {}),
+            **(work_warnings.own_work_by_kind(view, work) if view else {}),
             "device": session and session.devices.warnings,
             "data": warnings.about_data(reading),
             "network": self._network.warnings(),
@@ -166,11 +168,6 @@ class StatusReporter:
             devices=session.devices.devices if session else (),
             learning_rate=last.learning_rate if last else None,
         )
-
-    def _work(self, view: View | None) -> messages.WorkReport:
-        cut, merged = self._ledger.own_work()
-        open_ = view.open_work if view and view.state != "finished" else 0
-        return messages.WorkReport(cut=cut, merged=merged, open=open_, lost=max(0, cut - merged - open_))
 
     def _name_of(self, absent: AuthorTally) -> str:
         """With the name that it gave in the last head that holds a candidate of its own."""
