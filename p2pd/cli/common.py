@@ -27,6 +27,12 @@ HomeOption = Annotated[
         help="The node's folder. Default: $P2PD_HOME, else p2pd in $XDG_STATE_HOME or ~/.local/state.",
     ),
 ]
+RunOption = Annotated[
+    str | None,
+    typer.Option(
+        "--run", metavar="RUN", help="Another run of `p2pd runs`: its number or name, or `previous`."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Overwrite an existing output.")]
 OwnerKeyOption = Annotated[

@@ -15,7 +15,8 @@ from p2pd.cli.doctor.commands import doctor, ping
 from p2pd.cli.home.commands import config_check, init, join, run
 from p2pd.cli.members.commands import invite, invites, revoke
 from p2pd.cli.reports.commands import events, heads, peers, report, status, top
-from p2pd.cli.steering.amend import amend, rollback
+from p2pd.cli.runs.commands import config_show, next_, runs
+from p2pd.cli.steering.amend import amend, finish, rollback
 from p2pd.cli.steering.commands import connect, pause, resume, wait
 from p2pd.cli.store.adapters import adapters
 from p2pd.cli.store.commands import pin, verify
@@ -27,14 +28,16 @@ from p2pd.core.text import printable
 # Each with its panel in `--help`, in the order in which a shell offers them.
 _COMMANDS: tuple[tuple[str, list[Callable[..., None]]], ...] = (
     ("Start", [demo, init, join, run, invite]),
-    ("Inspect", [invites, data]),
-    ("Steer", [revoke, pin]),
+    ("Start", [next_]),
+    ("Inspect", [invites, data, runs]),
+    ("Steer", [revoke, pin, finish]),
     ("Inspect", [status, peers, heads, events, top, report, verify, doctor, ping, export, adapters]),
     ("Steer", [pause, resume, connect, wait, amend, rollback]),
     ("Tensor files", [inspect, convert, merge]),
 )
 _EXAMPLES = {
-    "init": "configs/lora.toml --data corpus.txt",
+    "init": "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora --epochs 3 --data chats.jsonl",
+    "next": "second.toml third.toml",
     "join": "- --data corpus.txt < token.txt",
     "data": "'chats/*.jsonl.gz'",
     "peers": "Xq3ZkP9a",
@@ -54,11 +57,12 @@ app = typer.Typer(
 )
 for panel, commands in _COMMANDS:
     for command in commands:
-        name = command.__name__
+        name = command.__name__.removesuffix("_")
         example = f"Example: p2pd {name} {_EXAMPLES[name]}" if name in _EXAMPLES else None
-        app.command(rich_help_panel=panel, epilog=example)(command)
-config = typer.Typer(help="Check settings files.", no_args_is_help=True)
+        app.command(name, rich_help_panel=panel, epilog=example)(command)
+config = typer.Typer(help="Check and write settings files.", no_args_is_help=True)
 config.command("check", epilog="Example: p2pd config check && sudo systemctl reload p2pd")(config_check)
+config.command("show", epilog="Example: p2pd config show > second.toml")(config_show)
 app.add_typer(config, name="config", rich_help_panel="Inspect")
 
 

@@ -6,6 +6,7 @@ import select
 import shlex
 import socket
 import time
+from contextlib import suppress
 from typing import Self, TypeVar
 
 from p2pd.control import messages, wire
@@ -14,10 +15,14 @@ from p2pd.core.canonical import Record
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.events import Event
 from p2pd.core.home import SERVICE_HOME, Home
+from p2pd.core.lock import is_changing_runs
 
 ResultT = TypeVar("ResultT", bound=Record)
 
 _DIAL_S = 120.0
+_CHANGE_S = 120.0
+_POLL_S = 0.05
+_REPEATABLE = (messages.GetStatus, messages.GetPeers, messages.GetHeads, messages.GetEvents)
 
 
 class Client:
@@ -63,6 +68,23 @@ class Client:
         self.call(Connect(address=address), messages.Done, _DIAL_S)
 
     def call(self, request: Record, result: type[ResultT], timeout_s: float = 30) -> ResultT:
+        try:
+            return self._call(request, result, timeout_s)
+        except DaemonDownError:
+            if not (isinstance(request, _REPEATABLE) and self._has_changed_runs()):
+                raise
+        return self._call(request, result, timeout_s)
+
+    def _has_changed_runs(self) -> bool:
+        """Since this client dialled, or at this moment. Each change truncates that file anew."""
+        return is_changing_runs(self._home) or self._changed_at() != self._dialled_after
+
+    def _changed_at(self) -> int | None:
+        with suppress(OSError):
+            return self._home.changing_file.stat().st_mtime_ns
+        return None
+
+    def _call(self, request: Record, result: type[ResultT], timeout_s: float) -> ResultT:
         if self._spent:
             self._socket.close()
             self._dial()
@@ -105,6 +127,10 @@ class Client:
         return result.model_validate_json(json.dumps(wire.read_result(line)), extra="ignore")
 
     def _dial(self) -> None:
+        deadline = time.monotonic() + _CHANGE_S
+        while is_changing_runs(self._home) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        self._dialled_after = self._changed_at()
         file, self._buffer = self._home.socket_file, bytearray()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:

@@ -14,6 +14,7 @@ from p2pd.core.canonical import Count, Id, Record, added
 from p2pd.core.extras import DatasetSize, Elapsed
 from p2pd.core.genesis import Adapter, BaseFileName, Genesis, TensorSpec
 from p2pd.core.manifest import Manifest, RunSettings
+from p2pd.core.queued_runs import ModelSources
 from p2pd.core.records import AttachId, Claim, Coverage, Start, Work
 
 # A file that the learner wrote directly in the hand-over folder. The daemon removes it.
@@ -36,6 +37,7 @@ class Description(Record):
     genesis: Genesis | None = None  # set once the node also holds the base and a tip
     base_folder: str | None = None  # the base's files under their own names
     manifest: Manifest | None = None  # release 0.1.0 does not say
+    sources: ModelSources | None = added()  # with `may_found` in a queued run, in place of node.toml's
 
     @property
     def protocol(self) -> int:
@@ -83,6 +85,7 @@ class Orders(Record):
     committed: Count | None = None  # cuts with a lower `sequence` are dealt with; release 0.1.0 does not say
     budget: Budget | None = None  # release 0.1.0 has only `count`
     progress: float | None = None  # the share of it that the tip has spent
+    learning_rate: float | None = added()  # for the steps from this tip, if the owner has changed it
 
 
 class Cut(Record):

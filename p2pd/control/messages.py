@@ -98,6 +98,7 @@ class StatusReport(Record):
     name: str | None
     run: str
     run_name: str | None
+    run_number: int | None = None
     addresses: tuple[str, ...]
     state: State
     peers: int
@@ -112,6 +113,8 @@ class StatusReport(Record):
     progress: float | None = None
     eta_s: float | None = None
     min_peers: int | None
+    learning_rate: float | None = None  # if the owner has changed it
+    finishing: bool = False  # the owner has ended the run, whatever its budget
     eval_loss: float | None
     eval_wins: float | None = added()
     best_round: int | None = None

@@ -104,6 +104,10 @@ def _as_tables(value: Any) -> Any:
     return value
 
 
+def _as_name(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
 def _command(value: Any) -> Any:
     return tuple(shlex.split(value)) if isinstance(value, str) else value
 
@@ -177,6 +181,7 @@ class NodeSettings(NetworkSettings, DataSettings):
     step_timeout: Seconds = 1800.0
     disk_budget: Bytes | None = None
     metrics: Annotated[str | None, BeforeValidator(_metrics_address)] = None
+    follow: bool | None = added()  # go on to the runs that the owner queues
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @model_validator(mode="after")
@@ -209,11 +214,19 @@ class ModelTable(ModelSettings):
     chat_template: Source | None = None
 
 
+class StartTable(Record):
+    """`[start]` in a queued run's file: the earlier head that is its round 0."""
+
+    run: Annotated[Name, BeforeValidator(_as_name)] = "previous"
+    head: Annotated[Name, BeforeValidator(_as_name)] = "tip"
+
+
 class RunFile(RunSettings):
     """`run.toml`: the shared settings, the protocol, and where the owner finds the model."""
 
     protocol: Version = 2
     model: ModelTable | None = None
+    start: StartTable | None = added()
 
     @model_validator(mode="after")
     def _fits_its_protocol(self) -> Self:

@@ -30,6 +30,7 @@ class Identity(Record):
 
     @property
     def run(self) -> str:
+        """The one that its invite names. The members may have gone on to others since."""
         return self.credential.grant.run
 
     @property
@@ -42,6 +43,7 @@ class Home:
     """The places of one node's files, and reading those that say who it is."""
 
     path: Path
+    run: str | None = None  # whose history a `Store` opens, by number or name; by default the present run's
 
     def __post_init__(self) -> None:
         self.identity_file = self.path / "identity.json"
@@ -50,6 +52,8 @@ class Home:
         self.owner_key_file = self.path / "owner.key"
         self.ledger_file = self.path / "ledger.sqlite"
         self.lock_file = self.path / "daemon.lock"
+        self.changing_file = self.path / "changing.lock"  # locked while the daemon goes on to another run
+        self.runs_folder = self.path / "runs"  # the ledgers of earlier runs
         self.socket_file = self.path / "control.sock"
         self.store_folder = self.path / "store"
         # Where the daemon and the learner leave tensors for each other. Emptied when the daemon starts.
@@ -62,6 +66,9 @@ class Home:
             return cls(expanded(chosen).absolute())
         own = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2pd"
         return cls(SERVICE_HOME if SERVICE_HOME.exists() and not own.exists() else own)
+
+    def at_run(self, run: str | None) -> Self:
+        return type(self)(self.path, run)
 
     def identity(self) -> Identity:
         try:
@@ -97,6 +104,10 @@ class Home:
                 if isinstance(value, str)
             }
         )
+
+    def follows(self) -> bool:
+        """Whether the node goes on to queued runs by itself."""
+        return self.identity().founder or bool(self.settings().follow)
 
     def node_key(self) -> Key:
         key = Key.load(self.node_key_file)

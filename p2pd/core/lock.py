@@ -30,3 +30,23 @@ def locked(home: Home) -> Iterator[None]:
             ) from None
         file.write(f"{os.getpid():<10}".encode())
         yield
+
+
+@contextmanager
+def changing_runs(home: Home) -> Iterator[None]:
+    """Tells commands that the daemon is gone only for a moment."""
+    with home.changing_file.open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child that is being started has the file open too
+
+
+def is_changing_runs(home: Home) -> bool:
+    try:
+        with home.changing_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

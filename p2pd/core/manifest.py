@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from p2pd.core.budget import Budget
-from p2pd.core.canonical import Addressed, Name, Record, added
+from p2pd.core.canonical import Addressed, Id, Name, Record, added
 from p2pd.core.keys import PeerId
 from p2pd.core.learning import AdapterSettings, ModelSettings, TrainSettings
 from p2pd.core.units import Seconds, as_seconds
 
 MIN_WINDOW_S = 0.05
+MAX_RUNS = 1000  # of one membership
 MAX_WEIGHT = 10_000.0  # room for a machine 1,000 times faster than the median, with a backlog
 
 
@@ -34,12 +35,15 @@ Window = Annotated[
 ]
 MinPeers = Annotated[int, Field(ge=1, le=256)]
 MaxWeight = Annotated[float, Field(ge=1, le=1e9)]
+Patience = Annotated[int, Field(ge=0, le=10_000)]  # held-out losses without a new low; 0 never stops
+RunNumber = Annotated[int, Field(ge=1, le=MAX_RUNS)]
 
 
 class RoundSettings(Budget):
     window: Window = 60.0
     min_peers: MinPeers = 1
     max_weight: MaxWeight | None = added()
+    patience: Patience | None = added()
 
 
 class MergeSettings(Record):
@@ -71,8 +75,9 @@ class RunSettings(Record):
     def beyond_protocol_1(self) -> list[str]:
         """The settings that release 0.1.0 could not read, as a user would write them."""
         found = [f"rounds.{name}" for name in rounds_beyond_protocol_1(self.rounds, self.rounds.window)]
-        if self.rounds.max_weight:
-            found.append("rounds.max_weight")
+        for name in ("max_weight", "patience"):
+            if getattr(self.rounds, name) is not None:
+                found.append(f"rounds.{name}")
         for name in ("dpo_beta", "template_arguments"):
             if getattr(self.train, name) is not None:
                 found.append(f"train.{name}")
@@ -90,17 +95,35 @@ def rounds_beyond_protocol_1(budget: Budget, window: float | str | None) -> list
     return found
 
 
+class Sequel(Record):
+    """What places a run after the one that its members joined."""
+
+    first_run: Id
+    number: Annotated[RunNumber, Field(ge=2)]
+
+
 class Manifest(Addressed):
-    """Its id is the run id. Every run has a fresh owner key, so no two share one."""
+    """Its id is the run id. A first run has a fresh owner key and a later one a number, so none share one."""
 
     domain = "manifest"
 
     version: Version = 1  # the run's protocol, for life
     owner: PeerId
     settings: RunSettings
+    sequel: Sequel | None = added()
 
     @model_validator(mode="after")
     def _fits_its_protocol(self) -> Self:
-        if self.version == 1 and (self.settings.beyond_protocol_1() or self.settings.merge.rule):
+        settings = self.settings
+        if self.version == 1 and (settings.beyond_protocol_1() or settings.merge.rule or self.sequel):
             raise ValueError("it has settings that protocol 1 lacks")
         return self
+
+    @property
+    def membership(self) -> str:
+        """The run that its members' invites name."""
+        return self.sequel.first_run if self.sequel else self.id
+
+    @property
+    def number(self) -> int:
+        return self.sequel.number if self.sequel else 1

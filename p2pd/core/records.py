@@ -13,7 +13,15 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.extras import DatasetId, Elapsed, ExtrasText, PassWork
 from p2pd.core.genesis import Genesis
 from p2pd.core.keys import Key, PeerId, Signature
-from p2pd.core.manifest import Manifest, MaxWeight, MinPeers, Version, Window, rounds_beyond_protocol_1
+from p2pd.core.manifest import (
+    Manifest,
+    MaxWeight,
+    MinPeers,
+    Patience,
+    Version,
+    Window,
+    rounds_beyond_protocol_1,
+)
 from p2pd.core.membership import Credential
 from p2pd.core.presence import SignedPresence
 from p2pd.core.run_record import RunRecord, check_author, check_record, check_run, check_signature
@@ -175,7 +183,7 @@ class Amendment(RunRecord, Budget):
     """A numbered change by the owner. It binds the heads that count it, so earlier ones stay valid."""
 
     domain = "amendment"
-    since_2 = ("previous", "max_weight")
+    since_2 = ("previous", "max_weight", "learning_rate", "patience", "finish")
 
     number: Annotated[int, Field(ge=1, le=1 << 16)]
     after: Id  # the owner's tip at the time
@@ -183,6 +191,9 @@ class Amendment(RunRecord, Budget):
     window: Window | None = None
     min_peers: MinPeers | None = None
     max_weight: MaxWeight | None = added()
+    learning_rate: Annotated[float, Field(gt=0)] | None = added()  # the peak of the learners' schedule
+    patience: Patience | None = added()
+    finish: Literal["next_head", "tip"] | None = added()  # where the run ends, whatever its budget
     rollback: Id | None = None  # the head that opens the next epoch
     revoke_grant: Id | None = None
     revoke_peer: PeerId | None = None
@@ -240,7 +251,7 @@ def _check_proposal(
     head: Head, passed_over: tuple[str, ...], credential: Credential, signature: str, manifest: Manifest
 ) -> None:
     check_record(head, manifest)
-    credential.check(manifest.id, manifest.owner)
+    credential.check(manifest.membership, manifest.owner)
     check_signature("head", credential.peer_id, digest("proposal", [head.id, passed_over]), signature)
 
 

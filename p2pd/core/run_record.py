@@ -51,7 +51,7 @@ def check_author(
     record: RunRecord, author: str, credential: Credential, signature: str, manifest: Manifest
 ) -> None:
     check_record(record, manifest)
-    credential.check(manifest.id, manifest.owner)
+    credential.check(manifest.membership, manifest.owner)
     if credential.peer_id != author:
         raise Refusal("not_a_member", f"The {record.domain} carries another peer's credential.")
     check_signature(record.domain, author, record.id, signature)

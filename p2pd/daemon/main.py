@@ -41,11 +41,17 @@ from p2pd.daemon.operator.warnings import about_the_home
 from p2pd.daemon.peers.backfill import Backfill
 from p2pd.daemon.peers.inbox import Inbox
 from p2pd.daemon.revocation_proof import revocation_proof
+from p2pd.daemon.runs.changeover import Changeover
+from p2pd.daemon.runs.earlier import EarlierRuns
+from p2pd.daemon.runs.early_stop import EarlyStop
+from p2pd.daemon.runs.envelopes import RunNetwork
+from p2pd.daemon.runs.notices import RunNotices
+from p2pd.daemon.runs.router import RunRouter
+from p2pd.daemon.runs.succession import Succession
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.settings import LiveSettings
 from p2pd.daemon.signer import Signer
 from p2pd.daemon.start_and_stop import replay_tip, sync_tip
-from p2pd.net.network import Network
 from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.merging import Merger
 from p2pd.store.screening import Screener
@@ -59,10 +65,18 @@ log = structlog.get_logger()
 def run(home: Home) -> None:
     """Serve until SIGTERM or SIGINT."""
     home.identity()  # it has the home's version, so it is read first
-    settings = LiveSettings(home)
+    settings, notifier = LiveSettings(home), Notifier()
+    with locked(home), closing(Changeover(home)) as changeover:
+        _run_one(home, settings, notifier, changeover)
+        while changeover.departure:
+            settings.restart()
+            _run_one(home, settings, notifier, changeover)
+
+
+def _run_one(home: Home, settings: LiveSettings, notifier: Notifier, changeover: Changeover) -> None:
+    """The daemon's life in one run."""
     with (
         Store(home) as store,
-        locked(home),
         closing(EventLog(store.events)) as event_log,
         closing(SharedMemory(home)) as memory,
         store.artifacts.working_in(WorkingFiles(home.store_folder, memory)),
@@ -70,11 +84,14 @@ def run(home: Home) -> None:
     ):
         logs.configure(settings.current.log_level, event_log.note)
         store.artifacts.recover()
+        changeover.open_run(store)
         merger = Merger(store.artifacts, store.ledger)
         checkpoints = Checkpoints(store.artifacts, store.ledger, merger)
         replay_tip(store, checkpoints)
         try:
-            trio.run(_serve, home, settings, store, merger, checkpoints, handover, event_log)
+            trio.run(
+                _serve, home, settings, store, merger, checkpoints, handover, event_log, notifier, changeover
+            )
         except BaseExceptionGroup as group:
             expected, bugs = group.split((P2pdError, OSError))
             if bugs or expected is None:
@@ -84,7 +101,11 @@ def run(home: Home) -> None:
                 error = error.exceptions[0]
             raise error from None
         sync_tip(checkpoints)
-        log.info("stopped")
+        if changeover.departure:
+            log.info("leaving run", number=store.runs.number)
+            changeover.commit(store, event_log)
+        else:
+            log.info("stopped")
 
 
 async def _serve(
@@ -95,18 +116,24 @@ async def _serve(
     checkpoints: Checkpoints,
     handover: Handover,
     event_log: EventLog,
+    notifier: Notifier,
+    changeover: Changeover,
 ) -> None:
     identity, key, ledger, artifacts = home.identity(), home.node_key(), store.ledger, store.artifacts
-    signer, notifier = Signer(key, identity.credential, lambda: settings.current.name), Notifier()
-    network = Network(key, identity, settings.current, store)
-    network.prove_revocations_with(partial(revocation_proof, ledger))
+    signer = Signer(key, identity.credential, lambda: settings.current.name)
+    network = RunNetwork(key, identity, changeover.same_ports(settings.current), store)
+    network.run_number = store.runs.number
+    network.prove_revocations_with(lambda revoked: network.addressed(revocation_proof(ledger, revoked)))
 
     def reload() -> None:
         if settings.reload():
             network.reconfigure(settings.current)
             logs.configure(settings.current.log_level, event_log.note)
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+        closing(EarlierRuns(home, network)) as earlier,
+    ):
         async with trio.open_nursery() as nursery:
             runtime = Runtime(nursery)
             events = EventQueue(runtime)
@@ -129,8 +156,10 @@ async def _serve(
             inbox = Inbox(ledger, network, driver, backfill)
 
             space = DiskSpace(home.path, artifacts, settings, disk)
-            pruner = Pruner(runtime, store, checkpoints, driver, space.pruning_budget)
-            repairer = Repairer(store, disk, network, events, merges, pruner, handover)
+            pruner = Pruner(
+                runtime, store, checkpoints, driver, space.pruning_budget, lambda: store.runs.own().kept
+            )
+            repairer = Repairer(store, disk, network, events, merges, pruner, handover, space)
 
             founder = Founder(home, store, driver, signer, handover)
             seat = LearnerSeat(store, disk, driver, signer, handover, founder, repairer)
@@ -139,8 +168,17 @@ async def _serve(
             steering = Steering(store, driver, disk)
             buffers = BufferWatch(store, identity.peer_id)
 
+            notices, early_stop = RunNotices(home, store, network, signer), EarlyStop(home, ledger, driver)
+            succession = Succession(
+                home, settings, store, disk, network, driver, seat, supervisor, notices, changeover
+            )
+
+            def about_runs() -> list[str]:
+                return succession.warnings() + early_stop.warnings()
+
             def warnings() -> list[str]:
-                return about_the_home(home, settings, disk, pruner, repairer) + buffers.warnings()
+                found = about_the_home(home, settings, disk, pruner, repairer) + buffers.warnings()
+                return found + about_runs()
 
             status = StatusReporter(
                 identity, settings, ledger, disk, space, network, driver, seat, supervisor, warnings
@@ -160,7 +198,7 @@ async def _serve(
                 **network_requests.handlers(network, identity.peer_id),
             }
 
-            await nursery.start(network.run, inbox)
+            await nursery.start(network.run, RunRouter(network.run_number, inbox, notices, earlier))
             if settings.current.metrics:
                 await nursery.start(http_server.serve, settings.current.metrics, status, peers)
             await nursery.start(server.serve, home, handlers)
@@ -171,7 +209,10 @@ async def _serve(
             nursery.start_soon(buffers.run, driver.has_genesis)
             for task in (driver.run, backfill.run, seat.rescue_cuts, supervisor.run, event_log.run):
                 nursery.start_soon(task)
-            await _obey(signals, reload, steering, notifier)
+            changeover.end(store, settings.current)
+            nursery.start_soon(early_stop.run)
+            nursery.start_soon(succession.run, nursery.cancel_scope.cancel)
+            await _obey(signals, reload, steering, notifier, changeover)
             nursery.cancel_scope.cancel()
 
 
@@ -183,7 +224,11 @@ def _answering(report: Callable[[], Record]) -> server.Handler:
 
 
 async def _obey(
-    signals: AsyncIterator[int], reload: Callable[[], None], steering: Steering, notifier: Notifier
+    signals: AsyncIterator[int],
+    reload: Callable[[], None],
+    steering: Steering,
+    notifier: Notifier,
+    changeover: Changeover,
 ) -> None:
     """Reload on SIGHUP, and return when it is time to stop. A second signal cuts the leave-taking short."""
     had_terminal = os.isatty(2)
@@ -192,6 +237,7 @@ async def _obey(
         notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         reload()
         notifier.send("READY=1")
+    changeover.call_off()
     log.info("stopping", signal=signal.Signals(number).name)
     notifier.send("STOPPING=1")
     async with trio.open_nursery() as nursery:

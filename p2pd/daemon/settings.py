@@ -19,6 +19,13 @@ class LiveSettings:
         self.warning: str | None = None
         self._home = home
 
+    def restart(self) -> None:
+        """Between two runs every setting takes effect. A broken file must not end the daemon there."""
+        try:
+            self.current, self.warning = self._home.settings(), None
+        except P2pdError as error:
+            self.warning = f"node.toml was not reloaded. {error}"
+
     def reload(self) -> bool:
         """If the file is broken, nothing changes and it returns False."""
         try:

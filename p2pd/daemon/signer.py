@@ -5,6 +5,7 @@ from collections.abc import Callable
 from p2pd.core.keys import Key
 from p2pd.core.membership import Credential
 from p2pd.core.presence import Presence, SignedPresence
+from p2pd.core.queued_runs import MemberNews, SignedMemberNews
 from p2pd.core.records import Candidate, Head, SignedBranch, SignedCandidate, SignedHead
 
 
@@ -32,6 +33,9 @@ class Signer:
     def presence(self, presence: Presence) -> SignedPresence:
         signature = self._key.sign(presence.id)
         return SignedPresence(presence=presence, credential=self._credential, signature=signature)
+
+    def news(self, news: MemberNews) -> SignedMemberNews:
+        return SignedMemberNews(news=news, credential=self._credential, signature=self._key.sign(news.id))
 
     def candidate(self, candidate: Candidate) -> SignedCandidate:
         return SignedCandidate.sign(candidate, self._key, self._credential)

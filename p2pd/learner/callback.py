@@ -64,7 +64,8 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._leave_head()
         if self._drives_schedule and self.swarm and self.swarm.progress is not None:
-            _move_schedule(parts["lr_scheduler"], self.swarm.progress * state.max_steps)
+            scale = self.swarm.learning_rate / args.learning_rate if self.swarm.learning_rate else 1.0
+            _move_schedule(parts["lr_scheduler"], self.swarm.progress * state.max_steps, scale)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._batches += 1
@@ -145,7 +146,7 @@ def _refuse_other_modes(args: Any, state: Any) -> None:
         )
 
 
-def _move_schedule(scheduler: Any, step: float) -> None:
+def _move_schedule(scheduler: Any, step: float, scale: float) -> None:
     scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
     if not isinstance(scheduler, LambdaLR):
         raise UsageError(
@@ -155,7 +156,7 @@ def _move_schedule(scheduler: Any, step: float) -> None:
         )
     groups = scheduler.optimizer.param_groups
     for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
-        group["lr"] = base * factor(step)  # type: ignore[arg-type, operator]
+        group["lr"] = scale * base * factor(step)  # type: ignore[arg-type, operator]
     scheduler._last_lr = [group["lr"] for group in groups]  # noqa: SLF001 - which the Trainer logs
 
 

@@ -114,6 +114,7 @@ class Swarm:
         replica.load(self._weights)
         self._orders, self._tip, self._finished = orders, orders.tip, orders.finished
         self._cuts_served = orders.cuts
+        self._amended_rate = orders.learning_rate
         self._attached_at = self._counted_at = time.monotonic()
         self._waited_s = self._overhead_s = 0.0
         self._meter = ProgressMeter()
@@ -173,6 +174,11 @@ class Swarm:
         It moves with each step, and alike on fast, slow and late nodes, so a schedule can follow it.
         """
         return self._meter.value
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The peak rate that the owner has set with `p2pd amend`, or None. All nodes change at one head."""
+        return self._amended_rate
 
     @property
     def cuts(self) -> int:
@@ -433,6 +439,7 @@ class Swarm:
         else:
             self.reset()
         self._tip, self._cuts_served = orders.tip, orders.cuts
+        self._amended_rate = orders.learning_rate
 
     def _open(self, orders: Orders) -> dict[str, Tensor] | None:
         """The ordered tip, mapped on rank 0. None if newer orders have replaced it already."""

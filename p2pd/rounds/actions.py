@@ -59,6 +59,7 @@ class LearnerOrders(NamedTuple):
     finished: bool
     budget: Budget
     progress: float | None  # the share of it that the tip has spent
+    learning_rate: float | None = None  # by the amendments that the tip counts, so all who hold it agree
 
 
 class Refused(NamedTuple):

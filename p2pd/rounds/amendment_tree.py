@@ -6,6 +6,7 @@ the senior line holds. Heads that were made under another stay valid, and no rev
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Revocations
@@ -76,6 +77,17 @@ class AmendmentTree:
             if each.number + _RECENT > len(line)
             and not any(later.number > each.number and _sets(later) >= _sets(each) for later in line)
         )
+
+
+def next_place(manifest: Manifest, rules: Rules, tip: Head | None) -> dict[str, Any]:
+    """The fields that make an amendment the one after those of `rules`."""
+    return {
+        "version": manifest.version,
+        "run": manifest.id,
+        "number": rules.amendments + 1,
+        "after": tip.id if tip else manifest.id,
+        "previous": rules.last_amendment if rules.protocol.chains_amendments else None,
+    }
 
 
 def _sets(amendment: Amendment) -> set[str]:

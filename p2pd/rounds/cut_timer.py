@@ -43,6 +43,10 @@ class CutTimer:
         else:
             self.next_at = min(self.next_at, now + 2 * pace.round_s)
 
+    def hurry(self, now: float) -> None:
+        """Have the next cut now."""
+        self.first_at, self.next_at = min(self.first_at, now), min(self.next_at, now)
+
     def tick(self, now: float, round_s: float) -> None:
         if self.attached and now >= self.next_at:
             self.cuts += 1

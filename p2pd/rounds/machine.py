@@ -256,6 +256,8 @@ class Machine:
         self._follower.reconsider()
         if self._set_pace() or signed.amendment.window:
             self._cut_timer.rewindow(now, self._pace)
+        if signed.amendment.finish:
+            self._cut_timer.hurry(now)
         for candidate_id, entry in self._pool.entries.items():
             if self._rules.revoked.cover(entry.signed.credential):
                 self._pool.set_stage(candidate_id, Stage.REFUSED)
@@ -397,12 +399,15 @@ class Machine:
         else:
             backlog = [each for each in self._pool.held_of(self._me) if each.start.round == tip.round]
             paused = len(backlog) >= MAX_BACKLOG
+            if self._rules.ends_after is not None and now < timer.first_at:
+                timer.hurry(now)
             if not (paused or self._undelivered):
                 timer.tick(now, self._pace.round_s)
                 self.wake_at = min(self.wake_at, timer.next_at)
             state = self._take_part(now, tip)
         budget, progress = self._rules.budget, self._rules.progress(tip)
-        orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress)
+        rate = self._validator.rules_of(tip).learning_rate
+        orders = actions.LearnerOrders(timer.cuts, tip, paused, state == "finished", budget, progress, rate)
         if orders != self._orders:
             self._orders = orders
             self._decisions.put(orders)

@@ -21,12 +21,19 @@ class Rules:
     last_amendment: str | None = None
     rollbacks: frozenset[str] = frozenset()
     revoked: Revocations = field(default_factory=Revocations)
+    learning_rate: float | None = None  # if the owner has changed it
+    patience: int = 0
+    ends_after: int | None = (
+        None  # the owner has finished the run: a head with so many amendments is the last
+    )
+    resumed_min_peers: int | None = None  # the last head then needs only one author
 
     @classmethod
     def first(cls, manifest: Manifest) -> "Rules":
         settings = manifest.settings.rounds
         limits = settings.min_peers, settings.max_weight or MAX_WEIGHT
-        return cls(PROTOCOLS[manifest.version], settings.window, settings.budget, *limits)
+        protocol, patience = PROTOCOLS[manifest.version], settings.patience or 0
+        return cls(protocol, settings.window, settings.budget, *limits, patience=patience)
 
     @property
     def count(self) -> int | None:
@@ -36,17 +43,30 @@ class Rules:
         rollbacks = self.rollbacks
         if amendment.rollback:
             rollbacks |= {amendment.rollback}
+        ends_after = self._ends_after(amendment)
+        min_peers = amendment.min_peers or self.resumed_min_peers or self.min_peers
         return replace(
             self,
             window=amendment.window or self.window,
             budget=amendment.budget if amendment.unit else self.budget,
-            min_peers=amendment.min_peers or self.min_peers,
+            min_peers=min_peers if ends_after is None else 1,
             max_weight=amendment.max_weight or self.max_weight,
             amendments=amendment.number,
             last_amendment=amendment.id,
             rollbacks=rollbacks,
             revoked=self.revoked.plus(amendment.revoke_grant, amendment.revoke_peer),
+            learning_rate=amendment.learning_rate or self.learning_rate,
+            patience=self.patience if amendment.patience is None else amendment.patience,
+            ends_after=ends_after,
+            resumed_min_peers=None if ends_after is None else min_peers,
         )
+
+    def _ends_after(self, amendment: Amendment) -> int | None:
+        if amendment.finish == "tip":
+            return 0
+        if amendment.finish and self.ends_after is None:
+            return amendment.number
+        return None if amendment.unit or amendment.rollback else self.ends_after
 
     @property
     def seniority(self) -> tuple[int, int, int]:
@@ -67,12 +87,16 @@ class Rules:
         return None
 
     def reached(self, head: Head) -> bool:
+        if self.ends_after is not None and head.amendments >= self.ends_after:
+            return True
         spent = self.spent(head)
         return spent is not None and spent[0] >= spent[1]
 
     def progress(self, head: Head) -> float | None:
         spent = self.spent(head)
-        return None if spent is None else min(1.0, spent[0] / spent[1])
+        if spent is None:
+            return None
+        return 1.0 if self.reached(head) else spent[0] / spent[1]
 
     def merit(self, head: Head | TipSummary) -> tuple[int, bool, int, int]:
         """Fork choice: the greatest wins."""

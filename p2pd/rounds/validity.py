@@ -98,7 +98,8 @@ class Validator:
         if rules.seniority < self.rules_of(parent).seniority and parent.id not in rules.rollbacks:
             raise Refusal("bad_round", "It ignores an amendment that its parent obeyed.")
         if rules.reached(parent):
-            raise Refusal("past_count", f"The run ends at {rules.budget.text}.")
+            end = rules.budget.text if rules.ends_after is None else "its parent, by the owner's word"
+            raise Refusal("past_count", f"The run ends at {end}.")
         self._check_artifacts(head)
         candidates = [each.candidate for each in signed.candidates]
         for candidate in candidates:

@@ -2,11 +2,8 @@
 
 from p2pd.core.errors import P2pdError
 from p2pd.core.records import SignedAmendment, SignedHead
+from p2pd.store.ledger import no_manifest
 from p2pd.store.store import Store
-
-
-def no_manifest() -> P2pdError:
-    return P2pdError("no_manifest", "This node has not met the swarm yet.", "Run its daemon first.")
 
 
 def verify(store: Store, signed: SignedAmendment, rollback: SignedHead | None) -> None:

@@ -242,6 +242,13 @@ class Artifacts:
             raise
         return download
 
+    def missing_bytes(self, ref: ArtifactRef) -> int:
+        """How much more of the disk it will take."""
+        if self.has(ref.id):
+            return 0
+        partial = self._partial / ref.id
+        return max(0, ref.length - (512 * partial.stat().st_blocks if partial.exists() else 0))
+
     def remove_partial_downloads(self, keep: set[str]) -> None:
         for path in self._partial.iterdir():
             if path.name not in keep and path.name not in self._downloads:

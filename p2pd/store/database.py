@@ -86,6 +86,11 @@ class Database:
         with self.transaction() as connection:
             connection.execute(statement, values)
 
+    def copy_to(self, empty_file: Path) -> None:
+        """As one file with no log beside it. The caller syncs it."""
+        with self._write_lock, self._explained():
+            self._writer.execute("VACUUM INTO ?", (os.fsencode(empty_file.absolute()),))
+
     def _connect(self) -> sqlite3.Connection:
         # With the daemon down there is no log file, and a user who may only read the home cannot make one.
         at_rest = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()

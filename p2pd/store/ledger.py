@@ -11,14 +11,19 @@ from typing import NamedTuple, TypeVar
 
 from p2pd.core.canonical import Id, Record
 from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.errors import P2pdError
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
 from p2pd.core.membership import Revocations
+from p2pd.core.queued_runs import Barred
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
 from p2pd.store import compaction
 from p2pd.store.database import Database
 
 RecordT = TypeVar("RecordT", bound=Record)
+
+FIRST_MANIFEST_FACT = "runs.first"
+REVOKED_FACT = "runs.revoked"  # in other runs of this membership
 
 _PAGE = 256
 _UNSETTLED_ROUNDS = 16  # a reorg is seldom deeper
@@ -28,6 +33,10 @@ _CHAIN = (
     f"SELECT record, adopted_at, eval_loss, pinned, {_WINS} FROM chain JOIN heads ON heads.id = chain.head"
 )
 _decode_head = lru_cache(maxsize=16)(SignedHead.decode)  # the last few are read dozens of times a round
+
+
+def no_manifest() -> P2pdError:
+    return P2pdError("no_manifest", "This node has not met the swarm yet.", "Run its daemon first.")
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,10 @@ class Ledger:
     def manifest(self) -> Manifest | None:
         return self.fact("manifest", Manifest)
 
+    def first_manifest(self) -> Manifest | None:
+        """Of the run that the members' invites name."""
+        return self.fact(FIRST_MANIFEST_FACT, Manifest) or self.manifest()
+
     def genesis(self) -> SignedGenesis | None:
         return self.fact("genesis", SignedGenesis)
 
@@ -103,7 +116,7 @@ class Ledger:
         return [SignedAmendment.decode(record) for (record,) in rows]
 
     def revocations(self) -> Revocations:
-        revoked = Revocations()
+        revoked = (self.fact(REVOKED_FACT, Barred) or Barred()).revocations
         for signed in self.amendments():
             revoked = revoked.plus(signed.amendment.revoke_grant, signed.amendment.revoke_peer)
         return revoked

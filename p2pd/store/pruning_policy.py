@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.store.ledger import Ledger
 from p2pd.store.replay import merged_from
+from p2pd.store.runs import KeptRun
 
 RECENT_ROUNDS = 4
 MAX_LEASE_ROUNDS = 64
@@ -17,6 +18,14 @@ class Retention:
 
     needed: list[ArtifactRef]
     wanted: list[ArtifactRef]
+
+    def plus(self, earlier: Iterable[KeptRun]) -> "Retention":
+        """With what earlier runs keep. The latest run comes first."""
+        needed, wanted = list(self.needed), list(self.wanted)
+        for run in sorted(earlier, key=lambda each: -each.number):
+            needed += run.needed
+            wanted += run.wanted
+        return Retention(needed, wanted)
 
     def keep(self, held: set[str], lengths: dict[str, int], budget_bytes: int) -> tuple[set[str], int]:
         """The ids to keep, and the bytes of those that no budget could free."""

@@ -18,6 +18,7 @@ from p2pd.store.database import Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
 from p2pd.store.replay import HeldHeads, replay_line
+from p2pd.store.runs import Runs, find_run
 
 HEAD_NAME = re.compile(r"tip|best|[0-9]+|[0-9a-fA-F]{6,64}")
 
@@ -56,6 +57,15 @@ class Store:
         self.ledger = Ledger(self._database, peer_id)
         self.events = Events(self._database)
         self.artifacts = Artifacts(home.store_folder, self._database)
+        self.runs = Runs(home.runs_folder, self._database, self.ledger)
+        self._archive: Database | None = None
+        try:
+            if home.run is not None and (file := self._archive_of(home.run)):
+                self._archive = Database(file)
+                self.ledger, self.events = Ledger(self._archive, peer_id), Events(self._archive)
+        except P2pdError:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -65,10 +75,21 @@ class Store:
 
     def close(self) -> None:
         self._database.close()
+        if self._archive:
+            self._archive.close()
+
+    @property
+    def is_earlier_run(self) -> bool:
+        return self._archive is not None
 
     def find_head(self, name: str = "tip") -> SignedHead:
         """The head that a user means by `tip`, `best`, a round, or the start of an id."""
         tip = self.ledger.tip()
+        if tip is None and self.is_earlier_run:
+            raise P2pdError("no_head", "This node holds no head of that run.", "`p2pd runs` says why.")
+        if tip is None and self.runs.number > 1:
+            remedy = "Wait until `p2pd status` shows a round, or add `--run previous`."
+            raise P2pdError("no_head", f"This node holds no head of run {self.runs.number} yet.", remedy)
         if tip is None:
             raise P2pdError(
                 "no_head",
@@ -105,7 +126,8 @@ class Store:
 
     def head_files(self, name: str = "tip") -> HeadFiles:
         signed, signed_genesis = self.find_head(name), self.ledger.genesis()
-        assert signed_genesis is not None, "no head is adopted before the genesis"
+        if signed_genesis is None or signed_genesis.genesis.run != signed.head.run:
+            raise P2pdError("run_changed", "This node has just gone on to another run.", "Add --run.")
         genesis = signed_genesis.genesis
         base = {
             str(f.name): self._sound_file(f.artifact.id, f"the base's {f.name}") for f in genesis.base.files
@@ -138,6 +160,20 @@ class Store:
             for ref in Recipe.of(tip.signed, parent.head).inputs:
                 self.artifacts.evict(ref.id)
 
+    def _archive_of(self, name: str) -> Path | None:
+        """None for the run that the node is in."""
+        listed = self.runs.listed()
+        run = find_run(listed, name, self.runs.number)
+        if run.number == self.runs.number:
+            return None
+        if run.number > listed.current:
+            raise UsageError("run_not_held", f"So far {run.label} is only queued.", "Wait for its turn.")
+        if not self.runs.is_archived(run.number):
+            raise UsageError(
+                "run_not_held", f"This node has taken no part in {run.label}.", "Ask a node that has."
+            )
+        return self.runs.archive_file(run.number)
+
     def _open_unsynced(self, signed: SignedHead) -> tuple[BinaryIO, Descriptor] | None:
         """The running daemon's copy of a head's weights, or else a replay's."""
         from p2pd.store.merging import Merger
@@ -159,6 +195,9 @@ class Store:
         return None
 
     def _sound_file(self, artifact_id: str, what: str) -> Path:
+        if not self.artifacts.has(artifact_id) and self.is_earlier_run:
+            remedy = "An earlier run keeps its last, best and pinned heads, until `p2pd runs --remove`."
+            raise P2pdError("not_held", f"This node no longer holds {what}.", remedy)
         if not self.artifacts.has(artifact_id):
             raise P2pdError(
                 "not_held",

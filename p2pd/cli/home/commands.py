@@ -2,16 +2,27 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import HomeOption, address_option, path_option, read_token, say
+from p2pd.cli.common import HomeOption, address_option, path_option, print_rows, read_token, say, warn
 from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
-from p2pd.cli.home.create import create, data_path, data_setting, model_paths, script_words
+from p2pd.cli.home.create import (
+    create,
+    data_path,
+    data_setting,
+    model_paths,
+    require_held_out,
+    require_unused,
+    script_words,
+)
 from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
-from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
+from p2pd.cli.home.planning import RunOptions, plan_run
+from p2pd.cli.home.run_file import run_file_text
+from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
@@ -20,6 +31,8 @@ from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
 from p2pd.data.mixing import every_dataset
+
+_no_file = partial(typer.Option, rich_help_panel="With no file")
 
 
 def _node_table(
@@ -70,15 +83,18 @@ def _node_table(
 
 def _with_node_options(command: Callable[..., None]) -> Callable[..., None]:
     """Typer finds options in a signature, so show it those of `_node_table` in place of `**options`."""
-    argument, home, _ = inspect.signature(command).parameters.values()
+    *own, home, _ = inspect.signature(command).parameters.values()
     options = inspect.signature(_node_table).parameters.values()
-    command.__signature__ = inspect.Signature([argument, *options, home])  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature([*own, *options, home])  # type: ignore[attr-defined]
     return command
 
 
+def _home_flag(home: Home) -> str:
+    return "" if home == Home.locate() else f" --home {home.path}"
+
+
 def _say_next(home: Home, *verbs: str) -> None:
-    flag = "" if home == Home.locate() else f" --home {home.path}"
-    steps = [f"p2pd {verb}{flag}" for verb in verbs]
+    steps = [f"p2pd {verb}{_home_flag(home)}" for verb in verbs]
     if unit := instance_of(home):
         steps = [f"sudo {step}" for step in (f"systemctl enable --now {unit}", *steps[1:])]
     say("Next: " + ", then ".join(f"`{step}`" for step in steps) + ".")
@@ -86,20 +102,86 @@ def _say_next(home: Home, *verbs: str) -> None:
 
 @_with_node_options
 def init(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN.TOML", help="The run's settings; see configs/.")],
+    run_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RUN.TOML]", help="The run's settings; see configs/. Or give --model."),
+    ] = None,
+    model: Annotated[
+        str | None, _no_file("--model", metavar="MODEL", help="A hub id, a folder, or tiny.")
+    ] = None,
+    lora: Annotated[bool, _no_file("--lora", help="Train an adapter, and not every weight.")] = False,
+    nf4: Annotated[bool, _no_file("--nf4", help="With --lora: hold the base in 4 bits.")] = False,
+    epochs: Annotated[float | None, _no_file(metavar="N", help="Passes over all nodes' data.")] = None,
+    work: Annotated[str | None, _no_file(metavar="AMOUNT", help="Or tokens in all, as in 10M.")] = None,
+    duration: Annotated[str | None, _no_file(metavar="TIME", help="Or training time, as in 8h.")] = None,
+    learning_rate: Annotated[float | None, _no_file(metavar="RATE", help="Default: by the job.")] = None,
+    sequence_length: Annotated[int | None, _no_file(metavar="N", help="Default: by the data.")] = None,
+    min_peers: Annotated[int | None, _no_file(metavar="N", help="Authors that a head needs.")] = None,
+    patience: Annotated[
+        int | None, _no_file(metavar="N", help="Stop after N held-out losses with no new low.")
+    ] = None,
+    run_name: Annotated[str | None, _no_file(metavar="TEXT", help="Default: after the model.")] = None,
+    dry_run: Annotated[bool, _no_file("--dry-run", help="Found nothing, and print the run.toml.")] = False,
     home: HomeOption = None,
     **options: Any,
 ) -> None:
     """Found a run, with this node as its owner."""
-    settings = load_settings(run_file, RunFile)
-    table = _node_table(**options) | model_paths(settings, run_file)
+    train = _given(learning_rate=learning_rate, sequence_length=sequence_length)
+    rounds = _given(epochs=epochs, work=work, duration=duration, min_peers=min_peers, patience=patience)
+    flags = _given(model=model, lora=lora, nf4=nf4, run_name=run_name, dry_run=dry_run) | train | rounds
+    place = Home.locate(home)
+    if run_file and flags:
+        flag = next(iter(flags)).replace("_", "-")
+        raise UsageError(
+            "bad_setting", f"--{flag} is for a run with no file.", f"Put the setting in {run_file}."
+        )
+    if run_file:
+        _found(place, load_settings(run_file, RunFile), run_file, _node_table(**options))
+        return
+    if not model:
+        raise UsageError(
+            "no_model", "Name the model to train.", "Give --model, or a run's file as in configs/."
+        )
+    table = _node_table(**options)
+    if not dry_run:
+        require_unused(place)  # before the model is looked at
+    node = check_settings(table, NodeSettings, "The options")
+    plan = plan_run(RunOptions(model, run_name, lora, nf4, train, rounds), node)
+    if dry_run:
+        print(run_file_text(plan.table, (f"{label}: {value}" for label, value in plan.rows)), end="")
+    else:
+        print_rows(
+            [*plan.rows, ("settings", f"`p2pd config show{_home_flag(place)}` prints them as a run.toml")]
+        )
+    for warning in plan.warnings:
+        warn(warning)
+    if not dry_run:
+        _found(place, check_settings(plan.table, RunFile, "The options"), Path("run.toml"), table)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def _found(place: Home, settings: RunFile, run_file: Path, table: dict[str, Any]) -> None:
+    table = table | model_paths(settings, run_file)
     if "data" in table and not settings.model:
         raise UsageError(
             "no_model",
             f"--data is for the built-in learner, and {run_file} has no [model] table.",
             "Add one, or leave --data out and attach your own script.",
         )
-    owner, place = Key.generate(), Home.locate(home)
+    if settings.start:
+        raise UsageError(
+            "bad_start",
+            f"{run_file} starts from an earlier run, and a new home has none.",
+            "Queue it with `p2pd next`, or name an export as `checkpoint` in [model].",
+        )
+    if settings.rounds.patience:
+        require_held_out(
+            check_settings(table, NodeSettings, "The options"), settings, "Stopping by `patience`"
+        )
+    owner = Key.generate()
     manifest = settings.manifest(owner.public)
     peer_id = create(place, Token.issue(owner, manifest.id, name="owner"), table, (owner, manifest))
     say(f"Founded run {settings.name} ({short(manifest.id)}) in {place.path}, as peer {peer_id}.")
@@ -113,13 +195,16 @@ def join(
     token: Annotated[
         str, typer.Argument(metavar="TOKEN", help="From `p2pd invite`. With -, it is read from stdin.")
     ],
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on to the runs that the owner queues.")
+    ] = False,
     home: HomeOption = None,
     **options: Any,
 ) -> None:
     """Join a run with an invite token."""
     invite, place = read_token(token), Home.locate(home)
     options["bootstrap"] = [*(options["bootstrap"] or ()), *invite.bootstrap]
-    peer_id = create(place, invite, _node_table(**options))
+    peer_id = create(place, invite, _node_table(**options) | _given(follow=follow))
     say(f"Joined run {short(invite.run)} in {place.path}, as peer {peer_id}.")
     _say_next(place, "run")
 

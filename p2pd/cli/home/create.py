@@ -16,11 +16,11 @@ from p2pd.core.home import Home, Identity
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
 from p2pd.core.learning import require_reference
-from p2pd.core.manifest import Manifest
+from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.scripts import script_command
 from p2pd.data.dataset import Dataset
 from p2pd.data.files import find
-from p2pd.data.mixing import every_dataset
+from p2pd.data.mixing import every_dataset, held_out_sets
 from p2pd.store.store import Store
 
 _HEADER = (
@@ -93,11 +93,18 @@ def model_paths(settings: RunFile, run_file: Path) -> dict[str, str]:
     return paths
 
 
-def create(
-    home: Home, token: Token, table: dict[str, Any], founding: tuple[Key, Manifest] | None = None
-) -> str:
-    """Returns the new node's peer id."""
-    settings = check_settings(table, NodeSettings, "The options")
+def require_held_out(node: NodeSettings, run: RunSettings, what: str) -> None:
+    """For what the founder's node decides by its own held-out loss. A script may measure one as it likes."""
+    if run.model and not node.script and not (node.data and held_out_sets(node)):
+        raise UsageError(
+            "no_eval_loss",
+            f"{what} needs a held-out loss, and this node measures none.",
+            "Give it data with --eval-data or --eval-split, or `eval_data` or `eval_split` in node.toml.",
+        )
+
+
+def require_unused(home: Home) -> tuple[Path, ...]:
+    """Returns the files that would show that it is used."""
     keys = (home.node_key_file, home.owner_key_file)
     files = (home.identity_file, *keys, home.ledger_file, home.settings_file)
     if home.path.exists() and not os.access(home.path, os.W_OK | os.X_OK):
@@ -105,11 +112,21 @@ def create(
             "home_unreadable", f"You may not write to {home.path}.", "Use sudo, or name another with --home."
         )
     if used := next((path for path in files if path.exists()), None):
+        more = " `p2pd next` queues another run for its members." if home.owner_key_file.exists() else ""
         raise UsageError(
             "home_in_use",
             f"{home.path} is already in use: it holds {used.name}.",
-            "Name another folder with --home. Nothing was changed.",
+            f"Name another folder with --home. Nothing was changed.{more}",
         )
+    return files
+
+
+def create(
+    home: Home, token: Token, table: dict[str, Any], founding: tuple[Key, Manifest] | None = None
+) -> str:
+    """Returns the new node's peer id."""
+    settings = check_settings(table, NodeSettings, "The options")
+    files = require_unused(home)
     notices = []
     for dataset in every_dataset(settings):
         if dataset.check().pairs and founding:

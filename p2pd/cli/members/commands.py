@@ -26,7 +26,7 @@ from p2pd.core.membership import Revocations, time_text
 from p2pd.core.network import Address, looks_like_token
 from p2pd.core.text import short
 from p2pd.core.units import seconds
-from p2pd.store.amendments import no_manifest
+from p2pd.store.ledger import no_manifest
 from p2pd.store.store import Store
 
 MAX_LIFETIME_S = 3650 * 86400

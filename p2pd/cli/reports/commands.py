@@ -8,7 +8,16 @@ from typing import Annotated
 
 import typer
 
-from p2pd.cli.common import ForceOption, HomeOption, JsonOption, print_json, print_rows, print_table, say
+from p2pd.cli.common import (
+    ForceOption,
+    HomeOption,
+    JsonOption,
+    RunOption,
+    print_json,
+    print_rows,
+    print_table,
+    say,
+)
 from p2pd.cli.peer_names import find_peer
 from p2pd.cli.reports import rows
 from p2pd.control import messages
@@ -66,13 +75,14 @@ def _client_or_hint(home: Home) -> Client:
 
 def heads(
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the last N.")] = None,
+    run: RunOption = None,
     offline: OfflineOption = False,
     json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
     """List the chain of heads, oldest first."""
-    if offline:
-        with Store(Home.locate(home)) as store:
+    if offline or run:
+        with Store(Home.locate(home).at_run(run)) as store:
             found = messages.read_heads(partial(heads_report, store), limit)
     else:
         with _client_or_hint(Home.locate(home)) as client:
@@ -118,6 +128,7 @@ def top(home: HomeOption = None) -> None:
 def report(
     out: Annotated[Path, typer.Argument(metavar="OUT.HTML", help="The page to write.")],
     force: ForceOption = False,
+    run: RunOption = None,
     home: HomeOption = None,
 ) -> None:
     """Write one self-contained page: loss, contribution by peer, and a timeline of rounds and faults."""
@@ -127,5 +138,5 @@ def report(
         raise UsageError("bad_output", f"Cannot write {out}.", "Name a file in a folder that exists.")
     if out.exists() and not force:
         raise UsageError("output_exists", f"{out} exists.", "Name another file, or add --force.")
-    write_page(Home.locate(home), out)
+    write_page(Home.locate(home).at_run(run), out)
     say(f"Wrote {out}.")

@@ -71,7 +71,7 @@ def write_page(home: Home, out: Path) -> None:
     me = home.identity().peer_id
     with suppress(DaemonDownError), Client(home) as client:
         names |= {peer.peer_id: peer.name for peer in client.peers()}
-        events = list(client.events())
+        events = events if store.is_earlier_run else list(client.events())
     names[me] = f"{home.settings().name or names.get(me) or ''} (this node)".strip()
     assert manifest, "a head comes after the manifest"
     title = _text(manifest.settings.name)

@@ -116,7 +116,10 @@ def status_rows(status: StatusReport, names: Mapping[str, str | None]) -> list[t
     work, disk, unshown = status.work, status.disk, len(status.transfers) - _TRANSFERS_SHOWN
     return [
         ("run", f"{status.run_name} ({short(status.run)})" if status.run_name else short(status.run)),
+        ("run number", status.run_number if (status.run_number or 1) > 1 else None),
         ("state", status.state),
+        ("ending", "with the next head" if status.finishing and status.state != "finished" else None),
+        ("peak rate", status.learning_rate and f"{status.learning_rate:g}, as amended"),
         ("round", round_text(status)),
         ("progress", progress_text(status)),
         ("window", window_text(status)),

@@ -7,10 +7,13 @@ from typing import Annotated
 import typer
 
 from p2pd.cli.common import HomeOption, say, time_option
+from p2pd.cli.runs.overview import goes_on
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
+from p2pd.core.home import Home
 from p2pd.core.units import seconds
+from p2pd.store.store import Store
 
 _POLL_S = 0.2
 _DAEMON_START_S = 15.0
@@ -44,12 +47,13 @@ def connect(
 
 def wait(
     round_: Annotated[
-        int | None, typer.Option("--round", min=0, metavar="N", help="Default: until the run has finished.")
+        int | None,
+        typer.Option("--round", min=0, metavar="N", help="Default: until the last run has finished."),
     ] = None,
     timeout: Annotated[str | None, time_option(help="Fail after this long, as in 2h.")] = None,
     home: HomeOption = None,
 ) -> None:
-    """Wait until this node holds a round, or the run has finished."""
+    """Wait until this node holds a round, or has finished its run and those that it goes on to."""
     try:
         limit_s = seconds(timeout) if timeout else math.inf
     except ValueError as error:
@@ -65,7 +69,7 @@ def wait(
                 raise
         else:
             seen_at = time.monotonic()
-            if _arrived(status, round_):
+            if _arrived(status, round_, Home.locate(home)):
                 say(f"Round {status.round}, artifact {status.artifact}.")
                 return
             if seen_at > started + limit_s:
@@ -74,12 +78,21 @@ def wait(
         time.sleep(_POLL_S)
 
 
-def _arrived(status: StatusReport, round_: int | None) -> bool:
+def _is_last_run(home: Home, status: StatusReport) -> bool:
+    with Store(home) as store:
+        return not goes_on(home, store) and store.runs.number == (status.run_number or 1)
+
+
+def _arrived(status: StatusReport, round_: int | None, home: Home) -> bool:
     if round_ is None:
-        if status.timing and status.count is None and status.budget is None:
+        if status.timing and status.count is None and status.budget is None and not status.finishing:
             raise UsageError("no_end", "This run has no budget, so it never finishes.", "Give --round.")
-        return status.state == "finished"
-    if status.state == "finished" and status.count is None and (status.round or 0) < round_:
+        return status.state == "finished" and _is_last_run(home, status)
+    if (
+        status.state == "finished"
+        and (status.count is None or status.finishing)
+        and (status.round or 0) < round_
+    ):
         raise P2pdError(
             "past_count", f"The run has ended at round {status.round}.", "The owner can raise its budget."
         )

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from p2pd.cli.common import ForceOption, HomeOption, say, warn
+from p2pd.cli.common import ForceOption, HomeOption, RunOption, say, warn
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.manifest import Manifest
@@ -18,6 +18,7 @@ def export(
     head: Annotated[
         str, typer.Option(metavar="ROUND|ID|best", help="Which head; `best` has the lowest held-out loss.")
     ] = "tip",
+    run: RunOption = None,
     format: Annotated[
         str, typer.Option(metavar="F", help="safetensors, bin, bpk, mpk or json; the last three may add .gz.")
     ] = "safetensors",
@@ -39,10 +40,13 @@ def export(
 
     kind = format_named(format)
     require_free(out, force)
-    with Store(Home.locate(home)) as store:
+    with Store(Home.locate(home).at_run(run)) as store:
         files = store.head_files(head)
         manifest = store.ledger.run.manifest
         entry = store.ledger.at_round(files.signed.head.round)
+        listed = store.runs.listed().run(manifest.number)
+    if head == "tip" and listed and listed.last and listed.last.id != files.signed.head.id:
+        warn(f"The {listed.label} ended at round {listed.last.round}, in another head than this node's last.")
     eval_loss = entry.eval_loss if entry and entry.signed.head == files.signed.head else None
     # A run of protocol 1 keeps the names that release 0.1.0 exported it under.
     job, adapter = Export(files, kind, precision, stock_names=manifest.version > 1), files.genesis.adapter
@@ -71,7 +75,9 @@ def export(
     what = "a PEFT adapter" if adapter and not merged else "a whole model"
     if adapter and with_base:
         what += f", with its base in {out / BASE_FOLDER}"
-    say(f"Wrote round {files.signed.head.round} (head {short(files.signed.head.id)}) to {out}, as {what}.")
+    of_run = f" of {listed.label}" if listed and (manifest.sequel or run) else ""
+    written = f"round {files.signed.head.round} (head {short(files.signed.head.id)}){of_run}"
+    say(f"Wrote {written} to {out}, as {what}.")
     if card.caveat:
         say(card.caveat)
 

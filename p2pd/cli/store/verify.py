@@ -37,7 +37,7 @@ def audit(store: Store, identity: Identity) -> Audit:
         result.artifacts += 1
     try:
         manifest, genesis = store.ledger.manifest(), store.ledger.genesis()
-        if manifest and (manifest.id, manifest.owner) != (identity.run, identity.owner):
+        if manifest and (manifest.membership, manifest.owner) != (identity.run, identity.owner):
             raise Refusal("wrong_run", "The manifest is not this run's.")
         if manifest and genesis:
             genesis.verify(manifest)

@@ -39,10 +39,17 @@ class Founder:
         self._signer = signer
         self._handover = handover
         self._turn = trio.Lock()
+        manifest, own = store.ledger.manifest(), store.runs.own()
+        self.is_queued_run = manifest is not None and manifest.sequel is not None
+        plan = own.plan(manifest.id) if manifest and own.opened == manifest.id else None
+        # A run that starts from an earlier head is founded before any learner starts.
+        self.sources = plan.sources if plan and plan.start is None else None
 
     @property
     def may_found(self) -> bool:
         owns_run = self._identity.founder and self._home.owner_key_file.exists()
+        if self.is_queued_run and self.sources is None:
+            return False
         return owns_run and not self._driver.has_genesis.is_set()
 
     @property
@@ -54,17 +61,17 @@ class Founder:
         try:
             async with self._turn:
                 if not self._driver.has_genesis.is_set():
-                    signed = await trio.to_thread.run_sync(self._make_genesis, request)
                     manifest = self._store.ledger.manifest()
                     assert manifest, "the founder made it"
+                    signed = await trio.to_thread.run_sync(self._make_genesis, request, manifest.id)
                     first = self._signer.head(Head.first(signed.genesis, manifest.version))
                     await self._driver.begin(partial(self._store.ledger.found, signed, first))
-                    log.info("founded", run=short(self._identity.run), tensors=len(request.tensors))
+                    log.info("founded", run=short(manifest.id), tensors=len(request.tensors))
         finally:
             for name in (request.weights, *request.base_files.values()):
                 (self._handover.folder / name).unlink(missing_ok=True)
 
-    def _make_genesis(self, request: Found) -> SignedGenesis:
+    def _make_genesis(self, request: Found, run: str) -> SignedGenesis:
         artifacts, taken, owner = self._store.artifacts, self._handover.taken, self._home.owner_key()
         try:
             files = tuple(
@@ -78,7 +85,7 @@ class Founder:
                 files=files,
             )
             unweighted = Genesis(
-                run=self._identity.run,
+                run=run,
                 tensors=request.tensors,
                 schema_hash=schema_hash(request.tensors),
                 layout_hash=layout_hash(request.tensors),

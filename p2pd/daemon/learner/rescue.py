@@ -39,7 +39,7 @@ class CutRescuer:
     async def publish_left_cuts(self) -> None:
         async with self._turn:
             for note in self._handover.noted_cuts():
-                if not self._is_committed(note):
+                if not (self._is_committed(note) or self._is_of_an_earlier_run(note)):
                     await self._publish(note)
                 self._handover.discard(note.cut.file)
 
@@ -47,6 +47,9 @@ class CutRescuer:
         """A note goes right after its commit, so only the last cut's can have outlived that."""
         last = self._store.ledger.last_cut()
         return last is not None and last.attach_id == note.attach_id and last.sequence >= note.cut.sequence
+
+    def _is_of_an_earlier_run(self, note: CutNote) -> bool:
+        return self._store.runs.number > 1 and self._store.ledger.head(note.cut.start.head) is None
 
     async def _publish(self, note: CutNote) -> None:
         cut = note.cut

@@ -67,6 +67,11 @@ class LearnerSeat:
         view = self._driver.view()
         return self._repairer.files_checked and view is not None and view.tip is not None
 
+    @property
+    def shortage(self) -> str | None:
+        """Why the node does not fetch the base that a learner needs."""
+        return self._repairer.shortage
+
     def note_error(self, text: str) -> None:
         self.last_error = text
 
@@ -95,6 +100,7 @@ class LearnerSeat:
             genesis=self._store.ledger.run.genesis if ready else None,
             base_folder=str(self._handover.base_folder) if ready else None,
             manifest=manifest,
+            sources=self._founder.sources if self._founder.may_found else None,
         )
 
     async def found(self, request: Found, connection: ControlConnection) -> Description:

@@ -55,6 +55,7 @@ class Session:
         self.reading: Reading | None = None
         self.devices = Devices(devices=())
         self._cuts_told = 0
+        self._rate_told: float | None = None
         self._step_timer = StepTimer()
         last = self._store.ledger.last_cut()
         self._last_sequence = last.sequence if last and last.attach_id == self._publisher.attach_id else -1
@@ -89,6 +90,9 @@ class Session:
                 self._driver.wake_learner.set()
                 continue
             self._cuts_told = cuts
+            if orders.learning_rate != self._rate_told:
+                self._rate_told = orders.learning_rate
+                log.info("learning rate", rate=orders.learning_rate, from_round=orders.tip.round)
             await connection.send(
                 Orders(
                     cuts=cuts,
@@ -101,6 +105,7 @@ class Session:
                     committed=min(self._last_sequence + 1, MAX_TOTAL),
                     budget=orders.budget,
                     progress=orders.progress,
+                    learning_rate=orders.learning_rate,
                 )
             )
 

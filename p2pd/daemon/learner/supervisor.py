@@ -47,9 +47,13 @@ class Supervisor:
     pid: int | None = None
     restarts: int = 0
     backing_off: bool = False
+    failure: P2pdError | None = None  # the last, until a learner takes a step again
 
     async def run(self) -> None:
-        """Raises `UsageError` if the learner's first start fails in a way that only the operator can mend."""
+        """Raises `UsageError` if the learner's first start fails in a way that only the operator can mend.
+
+        In a queued run nobody may be watching, so there the node goes on serving instead.
+        """
         back_off_s = FIRST_BACK_OFF_S
         while True:
             if not self._wanted():
@@ -71,8 +75,11 @@ class Supervisor:
             if error is None and self._settings.current.script and self._driver.has_genesis.is_set():
                 continue  # the built-in learner has made the genesis for it
             error = error or P2pdError("learner_exited", "The learner stopped before the run's end.")
-            if isinstance(error, UsageError) and not self._seat.was_taken:
+            if isinstance(error, UsageError) and not (self._seat.was_taken or self._founder.is_queued_run):
                 raise error
+            if isinstance(error, UsageError) and self._must_found():
+                error = UsageError(error.reason, error.message, "Correct the run's file, and queue it again.")
+            self.failure = error
             if trio.current_time() - started > HEALTHY_S:
                 back_off_s = FIRST_BACK_OFF_S
             self._seat.note_error(str(error))
@@ -104,13 +111,16 @@ class Supervisor:
 
     def _note(self, end: EndWatch) -> None:
         end.note(self._driver.view(), self._steps())
+        if self._steps():
+            self.failure = None
 
     def _run_is_over(self) -> bool:
         view = self._driver.view()
         return view is not None and view.run_is_over
 
     def _must_found(self) -> bool:
-        return self._founder.may_found and self._settings.current.model_source is not None
+        sources = self._founder.sources or self._settings.current
+        return self._founder.may_found and sources.model_source is not None
 
     async def _run_once(self, scripted: bool, end: EndWatch) -> P2pdError | None:
         home = self._home.path

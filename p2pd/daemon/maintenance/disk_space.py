@@ -34,6 +34,16 @@ class DiskSpace:
         """When the disk is full, going on matters more than old heads."""
         return 0 if self._disk.full else self.usage().budget_bytes
 
+    def shortage(self, base_bytes: int, kept_bytes: int) -> str | None:
+        """Why a base that is this large has no room beside what cannot be pruned."""
+        free, budget = shutil.disk_usage(self._folder).free, self._settings.current.disk_budget
+        needs = f"The base needs {size_text(base_bytes)} more on the disk"
+        if base_bytes and free < base_bytes + SPARE_BYTES:
+            return f"{needs}, and {size_text(free)} is free."
+        if base_bytes and budget and kept_bytes + base_bytes > budget:
+            return f"{needs}, and `disk_budget` leaves {size_text(max(0, budget - kept_bytes))}."
+        return None
+
     async def check(self, needed_bytes: int) -> None:
         free = shutil.disk_usage(self._folder).free
         if free < needed_bytes + SPARE_BYTES:

@@ -1,6 +1,6 @@
 """Removing the artifacts that nobody holds, and that `store/pruning_policy.py` does not keep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.runtime import Runtime
@@ -8,6 +8,7 @@ from p2pd.rounds.events import ArtifactsLost
 from p2pd.rounds.tree import SUFFIX
 from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.pruning_policy import retention
+from p2pd.store.runs import KeptRun
 from p2pd.store.store import Store
 
 
@@ -21,6 +22,7 @@ class Pruner:
         checkpoints: Checkpoints,
         driver: Driver,
         budget: Callable[[], int],
+        earlier_runs: Callable[[], Iterable[KeptRun]] = tuple,
     ) -> None:
         self.needed_bytes = 0  # what cannot be pruned
         self.is_over_budget = False
@@ -30,6 +32,7 @@ class Pruner:
         self._checkpoints = checkpoints
         self._driver = driver
         self._budget = budget
+        self._earlier_runs = earlier_runs
 
     async def prune(self) -> None:
         self._artifacts.holds.begin_pruning()
@@ -52,7 +55,7 @@ class Pruner:
         lengths = self._artifacts.lengths()
         worth_keeping = retention(self._ledger, leases, self._checkpoints.spare, working)
         budget = self._budget()
-        keep, self.needed_bytes = worth_keeping.keep(held, lengths, budget)
+        keep, self.needed_bytes = worth_keeping.plus(self._earlier_runs()).keep(held, lengths, budget)
         self.is_over_budget = self.needed_bytes > budget
         return keep, (lengths.keys() | working) - keep
 

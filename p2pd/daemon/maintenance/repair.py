@@ -16,6 +16,7 @@ from p2pd.daemon.disk_health import RETRY_S, DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.merges import Merges
 from p2pd.daemon.handover import Handover
+from p2pd.daemon.maintenance.disk_space import DiskSpace
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.net.network import Network
 from p2pd.rounds.events import ArtifactsLost
@@ -26,6 +27,7 @@ from p2pd.tensors.exchange import screen_base
 log = structlog.get_logger()
 
 _PATIENCE_S = 30.0
+_ROOM_POLL_S = 2.0
 
 
 @dataclass
@@ -39,10 +41,12 @@ class Repairer:
     _merges: Merges
     _pruner: Pruner
     _handover: Handover
+    _space: DiskSpace
 
     def __post_init__(self) -> None:
         self.missing: set[str] = set()  # being fetched again
         self.files_checked = False
+        self.shortage: str | None = None  # why a queued run's base is not being fetched
         self._artifacts, self._ledger = self._store.artifacts, self._store.ledger
 
     async def check_files(self) -> None:
@@ -50,7 +54,9 @@ class Repairer:
         for ref in self._tip_artifacts():
             await self._disk.retry_write(self._artifacts.check, ref.id)
         self._disk.wake_maintenance.set()
-        genesis = self._ledger.run.genesis
+        manifest, genesis = self._ledger.run
+        if manifest.sequel:
+            await self._wait_for_room([file.artifact for file in genesis.base.files])
         for file in genesis.base.files:
             while not await self._get_sound(file.artifact):  # noqa: ASYNC110 - nothing says when to try again
                 await trio.sleep(RETRY_S)
@@ -68,6 +74,19 @@ class Repairer:
             if ref.id not in self.missing and not self._artifacts.has(ref.id):
                 self.missing.add(ref.id)
                 nursery.start_soon(self._mend, ref)
+
+    async def _wait_for_room(self, base: list[ArtifactRef]) -> None:
+        """Nobody chose this base for this machine, and a disk that it fills could not even serve."""
+        while True:
+            await self._pruner.plan()
+            missing_bytes = sum(map(self._artifacts.missing_bytes, base))
+            shortage = self._space.shortage(missing_bytes, self._pruner.needed_bytes)
+            if shortage and not self.shortage:
+                log.warning("no room for the base", why=shortage)
+            self.shortage = shortage
+            if shortage is None:
+                return
+            await trio.sleep(_ROOM_POLL_S)
 
     def _tip_artifacts(self) -> tuple[ArtifactRef, ...]:
         tip = self._ledger.tip()

@@ -48,9 +48,13 @@ class EventLog:
                     while self._unsaved and self._unsaved[0].number <= batch[-1].number:
                         self._unsaved.popleft()
 
+    def flush(self) -> None:
+        self._events.add(self._unsaved)
+        self._unsaved.clear()
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._events.add(self._unsaved)
+            self.flush()
 
     async def report(self, request: GetEvents, _connection: ControlConnection) -> EventsReport:
         unsaved = [event for event in self._unsaved if event.number > request.after]

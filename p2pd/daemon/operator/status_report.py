@@ -61,7 +61,8 @@ class StatusReporter:
             version=__version__,
             peer_id=self._identity.peer_id,
             name=self._settings.current.name,
-            run=self._identity.run,
+            run=manifest.id if manifest else self._identity.run,
+            run_number=manifest.number if manifest else None,
             run_name=manifest.settings.name if manifest else None,
             addresses=tuple(self._network.addresses),
             state=self._state(view),
@@ -77,6 +78,8 @@ class StatusReporter:
             progress=view.rules.progress(head) if view and head else None,
             eta_s=view.eta_s if view else None,
             min_peers=view.rules.min_peers if view else None,
+            learning_rate=view.rules.learning_rate if view else None,
+            finishing=view is not None and view.rules.ends_after is not None,
             eval_loss=ledger.latest_eval_loss(),
             eval_wins=ledger.latest_eval_wins(),
             best_round=best.signed.head.round if best else None,
@@ -116,7 +119,7 @@ class StatusReporter:
             return "paused"
         if view is None:
             return "waiting_for_genesis"
-        return view.state if self._seat.ready else "syncing"
+        return view.state if self._seat.ready or self._seat.shortage else "syncing"
 
     def _learner(self) -> messages.LearnerReport:
         session, supervisor = self._seat.session, self._supervisor

@@ -54,6 +54,12 @@ def about_the_home(
         warnings.append(
             f"The artifacts that cannot be pruned take {size_text(pruner.needed_bytes)},"
             " more than `disk_budget`. Raise it in node.toml, or unpin heads."
+            + (" `p2pd runs --remove` frees an earlier run's." if home.runs_folder.exists() else "")
+        )
+    if repairer.shortage:
+        warnings.append(
+            f"{repairer.shortage} The node only serves until there is room."
+            " `p2pd runs --remove` frees an earlier run's heads and base."
         )
     if repairer.missing:
         warnings.append(
@@ -85,7 +91,8 @@ def about_rounds(view: View, own_id: str) -> list[str]:
             break
     for amendment in view.overruled:
         changes = amendment.model_dump(
-            exclude_none=True, include={*UNITS, "window", "min_peers", "max_weight"}
+            exclude_none=True,
+            include={*UNITS, "window", "min_peers", "max_weight", "learning_rate", "patience", "finish"},
         )
         if changes:
             said = ", ".join(f"{name} = {value}" for name, value in changes.items())

@@ -31,6 +31,8 @@ log = logging.getLogger("p2pd")
 
 
 def run_learner(home: Home) -> None:
+    if home.runs_folder.exists():
+        _found_queued_run(home)
     node = home.settings()
     choice = choose_devices(node.devices) if node.data else None
     for warning in choice.warnings if choice else ():
@@ -68,6 +70,27 @@ def run_learner(home: Home) -> None:
         elif choice:
             (scratch / _CHOICE_FILE).write_text(choice.model_dump_json())
             _supervise_ranks(home, len(choice.names), scratch / "rendezvous")
+
+
+def _found_queued_run(home: Home) -> None:
+    """Before this node's data and devices are tried, since the others can train without it."""
+    with DaemonLink(home) as link:
+        description = link.describe(builtin=True)
+        sources, settings = description.sources, description.run_settings
+        if sources is None or settings.model is None:
+            return
+        with importing():
+            from p2pd.learner.builtin.genesis import make_genesis
+
+        node, device = home.settings().replace(**sources.model_dump()), torch.device("cpu")
+        if settings.model.quantization != "none":
+            device = choose_devices(node.devices).devices[0]
+        scratch = home.learner_folder / "scratch"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        with spilling_to(scratch):
+            make_genesis(link, settings, node, scratch / "base", device, description.protocol)
+        torch.cuda.empty_cache()
 
 
 def run_rank(home: Home, rank: int, rendezvous: Path) -> None:

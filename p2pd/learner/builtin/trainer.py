@@ -230,6 +230,8 @@ class Trainer:
         self.warm_steps += 1
         if swarm := self.swarm:
             rate = self._schedule.next_rate(swarm.round, swarm.count, self.warm_steps, swarm.progress)
+            if swarm.learning_rate:
+                rate *= swarm.learning_rate / self._settings.learning_rate
         else:
             rate = self._schedule.own_rate(self.warm_steps)
         for group in self.optimizer.param_groups:

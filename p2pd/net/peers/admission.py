@@ -99,7 +99,7 @@ class Admission:
         self._identity = identity
         self._ledger = ledger
         self._has_met = has_met
-        self._manifest = ledger.manifest()
+        self._manifest = ledger.first_manifest()
         self._chains = (ledger.fact(VOUCHERS_FACT, Vouchers) or Vouchers()).chains
 
     async def request(self, connection: Connection, purpose: Purpose) -> tuple[Hello, Stream]:

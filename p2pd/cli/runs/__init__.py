@@ -1,0 +1,1 @@
+"""Queueing runs for the same members, and comparing them."""

@@ -1,0 +1,1 @@
+"""Going on from one run to the next, with the same members."""
