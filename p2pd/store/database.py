@@ -89,7 +89,7 @@ class Database:
     def copy_to(self, empty_file: Path) -> None:
         """As one file with no log beside it. The caller syncs it."""
         with self._write_lock, self._explained():
-            self._writer.execute("VACUUM INTO ?", (os.fsencode(empty_file.absolute()),))
+            self._writer.execute("VACUUM INTO ?", (empty_file.absolute().as_uri(),))
 
     def _connect(self) -> sqlite3.Connection:
         # With the daemon down there is no log file, and a user who may only read the home cannot make one.

@@ -12,6 +12,7 @@ from sqlite3 import Connection
 from typing import Literal
 
 from p2pd.core.canonical import Id, Record
+from p2pd.core.config import NodeSettings
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import UsageError
 from p2pd.core.files import make_folder_durably, replacing
@@ -59,6 +60,13 @@ class OwnRuns(Record):
 
     def plan(self, run: str) -> FoundingPlan | None:
         return next((each for each in self.plans if each.run == run), None)
+
+    def sources(self, run: ListedRun, node: NodeSettings) -> ModelSources:
+        """The first run's are in node.toml."""
+        if plan := self.plan(run.manifest.id):
+            return plan.sources
+        names = ModelSources.model_fields if run.number == 1 else ()
+        return ModelSources(**{name: getattr(node, name) for name in names})
 
 
 class HeardNews(Record):

@@ -10,6 +10,7 @@ class Referee:
         self._world = world
         rounds = world.manifest.settings.rounds
         self._limits = {None: (rounds.count, rounds.min_peers)}  # by the last amendment's id or number
+        self._finishes = set()  # the amendments that end the run with a head of any authors
         self._bits = {}  # a bit for each (author, attach id, sequence), in the order in which they were cut
         self._work = {}  # by bit
         self._contents = {}  # head id: the bits of all that its weights were made from
@@ -19,6 +20,7 @@ class Referee:
         count, min_peers = self._limits[amendment.previous if chained else amendment.number - 1 or None]
         limits = amendment.count or count, amendment.min_peers or min_peers
         self._limits[amendment.id if chained else amendment.number] = limits
+        self._finishes |= {amendment.id} if amendment.finish else set()
 
     def cut(self, candidate):
         bit = self._bits.setdefault(_slot(candidate), 1 << len(self._bits))
@@ -81,6 +83,7 @@ class Referee:
         merged = records.merge(self.heads[head.parent].head, head.contributions, branches)
         assert head.artifacts == merged, "a wrong merge was adopted"
         count, min_peers = self._limits[head.last_amendment if head.version > 1 else head.amendments or None]
+        min_peers = 1 if head.last_amendment in self._finishes else min_peers
         assert count is None or head.round <= count, "a head is past the run's end"
         authors = {part.author for part in head.contributions}
         excused = {host.peer_id for host in self._world.hosts if host.has_said_done or host.has_long_steps}

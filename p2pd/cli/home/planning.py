@@ -64,7 +64,7 @@ def plan_run(options: RunOptions, node: NodeSettings) -> RunPlan:
         table["adapter"] = {"rank": 16, "alpha": 32} if is_large else {"rank": 8, "alpha": 16}
     if given.rounds.unit is None and not node.script:
         table["rounds"]["epochs"] = 3 if data.has_answers and not data.has_pairs else 1
-    total = _total_work(check_settings(table, RunFile, "The options"), data)
+    total = _total_tokens(check_settings(table, RunFile, "The options"), data)
     length = options.train.get("sequence_length") or _row_length(outline, data, total, is_new)
     rows = 8 if is_new else 4
     table["train"] = {
@@ -128,10 +128,13 @@ def _require_fit(options: RunOptions, given: RunFile, outline: "ModelOutline", d
         raise UsageError("sequence_too_long", message, "Give less, or leave it out.")
 
 
-def _total_work(settings: RunSettings, data: "DataEstimate") -> float | None:
-    """As far as this node's data tells."""
+def _total_tokens(settings: RunSettings, data: "DataEstimate") -> float | None:
+    """As far as this node's data tells. Prompts fill rows too, though they are no work."""
     rounds = settings.rounds
-    return rounds.work or (rounds.epochs * data.work if rounds.epochs and data.work else None)
+    if not data.work:
+        return rounds.work
+    passes = rounds.work / data.work if rounds.work else rounds.epochs
+    return passes and passes * data.tokens
 
 
 def _row_length(outline: "ModelOutline", data: "DataEstimate", total: float | None, is_new: bool) -> int:

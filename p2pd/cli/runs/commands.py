@@ -172,7 +172,7 @@ def config_show(run: RunOption = None, home: HomeOption = None) -> None:
     with Store(place) as store:
         listed, own = store.runs.listed(), store.runs.own()
         shown = find_run(listed, run or str(store.runs.number), store.runs.number)
-        sources = queueing.sources_of(shown, own, place.settings())
+        sources = own.sources(shown, place.settings())
         model = next(each.model for each in overviews(place, store) if each.number == shown.number)
     settings, plan = shown.manifest.settings, own.plan(shown.manifest.id)
     table: dict[str, Any] = {"protocol": shown.manifest.version} | settings.model_dump(exclude_none=True)

@@ -60,7 +60,7 @@ def overviews(home: Home, store: Store) -> list[RunOverview]:
 
 
 def _overview(home: Home, store: Store, runs: RunList, run: ListedRun) -> RunOverview:
-    settings, plan = run.manifest.settings, store.runs.own().plan(run.manifest.id)
+    settings, sources = run.manifest.settings, store.runs.own().sources(run, home.settings())
     state: RunState = "running" if run.number == runs.current else "queued"
     if run.number < runs.current:
         state = "failed" if run.failure else "finished"
@@ -70,7 +70,7 @@ def _overview(home: Home, store: Store, runs: RunList, run: ListedRun) -> RunOve
         name=settings.name,
         state=state,
         here=_part(home, store, runs, run),
-        model=plan.sources.model_source if plan else None,
+        model=sources.model_source,
         learning_rate=settings.train.learning_rate if settings.model else None,
         budget=settings.rounds.budget if settings.rounds.unit else None,
         settings=settings.model_dump(mode="json", exclude_none=True),

@@ -33,14 +33,6 @@ def founders_key(home: Home) -> Key:
     return home.owner_key()
 
 
-def sources_of(run: ListedRun, own: OwnRuns, node: NodeSettings) -> ModelSources:
-    """The first run's are in node.toml."""
-    if plan := own.plan(run.manifest.id):
-        return plan.sources
-    names = ModelSources.model_fields if run.number == 1 else ()
-    return ModelSources(**{name: getattr(node, name) for name in names})
-
-
 def queue(home: Home, store: Store, files: list[Path]) -> list[ListedRun]:
     owner, node = founders_key(home), home.settings()
     loaded = [(file, load_settings(file, RunFile)) for file in files]
@@ -126,7 +118,7 @@ class _Draft:
         self, file: Path, shared: RunSettings, sources: ModelSources, earlier: ListedRun
     ) -> tuple[RunSettings, ModelSources]:
         """A head fits only the model and the adapter that it was trained in."""
-        old, old_sources = earlier.manifest.settings, sources_of(earlier, self.own, self.node)
+        old, old_sources = earlier.manifest.settings, self.own.sources(earlier, self.node)
         differs = {
             "[model]": shared.model is not None and (shared.model, sources) != (old.model, old_sources),
             "[adapter]": shared.adapter is not None and shared.adapter != old.adapter,

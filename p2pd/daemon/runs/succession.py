@@ -110,7 +110,7 @@ class Succession:
             return None
         if (view := self._driver.view()) is None:
             return self._give_up_founding()
-        if view.state != "finished" or view.tip is None:
+        if view.state != "finished" or not view.run_is_over or view.tip is None:
             self._unchanged_s(None)
             return None
         # Late work may still make the last head anew, and a node that has just started has heard of none.
