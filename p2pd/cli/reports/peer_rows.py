@@ -22,6 +22,7 @@ WARNING_WORDS = {
     "learner_failed": "Its learner has failed.",
     "network": "It has trouble with a link.",
     "not_joined": "An earlier tip of its own cannot be joined.",
+    "runs": "A queued run waits for its operator, or cannot start there.",
     "settings": "Its node.toml is not in force as it stands.",
     "tracker": "Its curves do not reach a tracker.",
     "work_capped": "Some of its work is capped.",
