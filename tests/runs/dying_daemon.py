@@ -1,4 +1,4 @@
-"""`python -m tests.runs.dying_daemon POINT run ...`: a daemon that is killed at one point of changing runs."""
+"""`python -m tests.runs.dying_daemon POINT run ...`: a daemon killed at one point of changing runs."""
 
 import errno
 import os

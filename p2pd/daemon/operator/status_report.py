@@ -48,7 +48,7 @@ class StatusReporter:
     @property
     def is_healthy(self) -> bool:
         has_diverged = self._state(self._driver.view()) == "diverged"
-        return not (has_diverged or self._disk.trouble or self._learner().state == "restarting")
+        return not (has_diverged or self._disk.trouble or self.learner().state == "restarting")
 
     def headline(self) -> str:
         view = self._driver.view()
