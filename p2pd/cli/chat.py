@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from p2pd.cli.common import HomeOption, warn
+from p2pd.cli.common import HomeOption, RunOption, warn
 from p2pd.cli.progress import Bar, progress_bars
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
@@ -35,6 +35,7 @@ def chat(
     head: Annotated[
         str, typer.Option(metavar="ROUND|ID|best", help="Which head; `best` has the lowest held-out loss.")
     ] = "tip",
+    run: RunOption = None,
     base: Annotated[bool, typer.Option("--base", help="Give the base's answer too.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
@@ -65,15 +66,17 @@ def chat(
             "bad_options", f"--temperature cannot be {temperature}.", "Give 0, or 0.0001 or more."
         )
     is_live = prompt is None and sys.stdin.isatty()
-    with Store(Home.locate(home)) as store:
+    with Store(Home.locate(home).at_run(run)) as store:
         store.find_head(head)  # fail before waiting for a pipe
         prompts = [] if is_live else _given(prompt, each_line)
         model, files = _load(store, head, device, precision, base)
+        manifest = store.ledger.run.manifest
     label = f"round {files.signed.head.round}"
     talk = _Talk(model, [label, "base"] if base else [label], system, raw, max_tokens, temperature, json)
     if is_live:
+        of_run = f" of run {manifest.number}" if run or manifest.sequel else ""
         print(
-            f"This is {label}, on {device}. /new forgets the conversation, and Ctrl-D leaves.",
+            f"This is {label}{of_run}, on {device}. /new forgets the conversation, and Ctrl-D leaves.",
             file=sys.stderr,
         )
         talk.converse()

@@ -47,7 +47,7 @@ _EXAMPLES = {
     "data": "'chats/*.jsonl.gz'",
     "peers": "Xq3ZkP9a",
     "events": "--follow --json | jq .name",
-    "report": "run.html",
+    "report": "runs.html --run 1 --run 2",
     "chat": "--head best --base",
     "track": "mlflow --to http://localhost:5000 --follow",
     "connect": "b.example.org:4710/p2p/12D3KooW...",

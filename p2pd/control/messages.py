@@ -174,6 +174,7 @@ class PeerReport(Record):
     quarantined: bool
     # Release 0.1.0 gives none of these.
     state: str | None = None
+    other_run: int | None = None  # the number of the run that it was last heard from in, if not this one
     last_seen_s: float | None = None
     work: int = 0  # in the whole run; in protocol 1, in the last few heads
     work_per_s: float | None = None  # this and the rest are as of its latest candidate

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from p2pd.core.canonical import Addressed, Count, Id, Record
+from p2pd.core.canonical import Addressed, Count, Id, Name, Record
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.extras import MAX_NAME_CHARS
@@ -49,6 +49,7 @@ class ListedRun(Record):
     """One that is over has a `last` head, or else the `failure` that kept it from being founded."""
 
     manifest: Manifest
+    base: Name | None = None  # as its genesis will name it, so that an operator knows what is offered
     last: LastHead | None = None
     failure: Cause | None = None
 

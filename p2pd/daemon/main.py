@@ -5,7 +5,6 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
-from functools import partial
 
 import structlog
 import trio
@@ -48,6 +47,7 @@ from p2pd.daemon.revocation_proof import revocation_proof
 from p2pd.daemon.runs.changeover import Changeover
 from p2pd.daemon.runs.earlier import EarlierRuns
 from p2pd.daemon.runs.early_stop import EarlyStop
+from p2pd.daemon.runs.elsewhere import Elsewhere
 from p2pd.daemon.runs.envelopes import RunNetwork
 from p2pd.daemon.runs.notices import RunNotices
 from p2pd.daemon.runs.router import RunRouter
@@ -169,7 +169,7 @@ async def _serve(
             seat = LearnerSeat(store, disk, driver, signer, handover, founder, repairer)
             supervisor = Supervisor(home, settings, disk, driver, founder, seat)
 
-            steering = Steering(store, driver, disk)
+            steering = Steering(store, driver, disk, changeover.is_paused)
             buffers = BufferWatch(store, identity.peer_id)
             fleet = Fleet(ledger, driver, inbox.names, identity.peer_id)
             tracking = Tracking(home, settings)
@@ -192,7 +192,12 @@ async def _serve(
             )
             telemetry = OwnTelemetry(settings, network, driver, status, fleet)
             signer.telemetry = telemetry.for_candidate
-            peers = partial(peers_report, network, driver, inbox, fleet, identity.peer_id)
+            elsewhere = Elsewhere(home, store, network)
+
+            def peers() -> messages.PeersReport:
+                report = peers_report(network, driver, inbox, fleet, identity.peer_id)
+                return elsewhere.added_to(report, driver.view())
+
             handlers: dict[type[Record], server.Handler] = {
                 messages.GetStatus: _answering(status.report),
                 messages.GetPeers: _answering(peers),
@@ -207,7 +212,9 @@ async def _serve(
                 **network_requests.handlers(network, identity.peer_id),
             }
 
-            await nursery.start(network.run, RunRouter(network.run_number, inbox, notices, earlier))
+            await nursery.start(
+                network.run, RunRouter(network.run_number, inbox, notices, earlier, elsewhere)
+            )
             if settings.current.metrics:
                 await nursery.start(http_server.serve, settings.current.metrics, status, peers)
             await nursery.start(server.serve, home, handlers)
@@ -224,9 +231,11 @@ async def _serve(
                 nursery.start_soon(task)
             changeover.end(store, settings.current)
             nursery.start_soon(early_stop.run)
+            nursery.start_soon(steering.keep_pause)
             nursery.start_soon(succession.run, nursery.cancel_scope.cancel)
             await _obey(signals, reload, steering, notifier, changeover)
             nursery.cancel_scope.cancel()
+        changeover.is_paused = steering.is_paused
 
 
 def _answering(report: Callable[[], Record]) -> server.Handler:

@@ -214,3 +214,10 @@ class Store:
                 "A running daemon fetches it again from a peer; then try again.",
             )
         return self.artifacts.path(artifact_id)
+
+
+def has_head(home: Home, run_number: int) -> bool:
+    """False for a run that is queued, that was never founded, or that this node has missed."""
+    with suppress(UsageError), Store(home.at_run(str(run_number))) as store:
+        return store.ledger.tip() is not None
+    return False

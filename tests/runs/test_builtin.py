@@ -1,12 +1,14 @@
 """Queued runs and steering, with the built-in learner on the tiny model."""
 
 import json
+import shutil
 import tomllib
 
 import pytest
 import tomli_w
 
 from p2pd.core.home import Home
+from p2pd.learner.builtin import tiny
 from p2pd.store.store import Store
 from tests.harness import LOOPBACK, finish, until
 from tests.runs.support import command, finished, run_file, runs, warned
@@ -135,3 +137,26 @@ def test_a_new_rate_comes_at_one_round_and_patience_then_ends_the_run(cluster, t
     last = finish([owner, other])
     assert owner.events("stopping early") and last["finishing"]
     assert last["best_round"] <= last["round"] - 2
+
+
+def test_the_owner_founds_the_next_run_on_its_own_copy_of_a_hubs_model(cluster, tmp_path, monkeypatch):
+    cached = tmp_path / "cache/models--someone--model"
+    for part in (tiny.tiny_model(), tiny.tiny_tokenizer()):
+        part.save_pretrained(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    tables = TINY | {"model": {"source": "someone/model", "quantization": "nf4"}}
+    text = write_text(tmp_path / "a.txt")
+    owner = cluster.found("--data", text, **tables, adapter={}, rounds={"window": "0.2s", "count": 1}).start()
+    finished(owner, 1)
+    held = base_files(owner)
+
+    shutil.rmtree(cached)
+    command(owner.home, "next", run_file(tmp_path, "second", **tables, adapter={"rank": 2}))
+    assert finished(owner, 2)["work"]["merged"]
+    assert base_files(owner) == held
+    first, second = (json.loads(command(owner.home, "adapters", "--run", n, "--json"))[0] for n in (1, 2))
+    assert first["base_id"] == second["base_id"] == "someone/model"
+    assert first["size_bytes"] > 2 * second["size_bytes"]

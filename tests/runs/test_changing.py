@@ -1,19 +1,25 @@
 """Daemons that go on from run to run, with learners that need no torch."""
 
 import json
+import os
 import signal
 
 import pytest
 
 from p2pd.core.errors import P2pdError
 from p2pd.core.home import Home
+from p2pd.core.training_packages import TRAINING_PACKAGES
 from p2pd.store.store import Store
+from tests.containers.support import children, up
 from tests.harness import PATIENCE_S, finish, until
+from tests.runs.dying_daemon import POINTS
 from tests.runs.support import SCRIPT, command, finished, run_file, runs, warned
 
 pytestmark = pytest.mark.slow
 
 SHORT = {"window": "0.2s", "count": 2}
+WITHOUT_TORCH = f"import sys; sys.modules.update(dict.fromkeys({TRAINING_PACKAGES}))"
+LIGHT = ("-c", f"{WITHOUT_TORCH}; from p2pd.cli.main import main; main()")
 
 
 def last_weights(node, run):
@@ -24,7 +30,8 @@ def last_weights(node, run):
 
 def test_followers_go_on_others_wait_and_revocations_carry_over(cluster, tmp_path):
     owner = cluster.found(*SCRIPT, rounds=SHORT).start()
-    hub, asked = cluster.join("--follow").start(), cluster.join("--name", "bo\x1b[2Jb").start()
+    hub = cluster.join("--follow").start(launcher=LIGHT)
+    asked = cluster.join("--name", "bo\x1b[2Jb").start()
     finish([owner, hub, asked])
     outcast = cluster.join("--follow")
     command(owner.home, "revoke", outcast.peer_id)
@@ -50,6 +57,8 @@ def test_followers_go_on_others_wait_and_revocations_carry_over(cluster, tmp_pat
     asked.start().wait(lambda status: status["head"] == listed[0]["head"], "the first run's last head")
     assert warned(asked, "gone on to run 3 (third)")["run_number"] == 1
     assert "\x1b" not in "".join(warned(owner, "waits for its operator")["warnings"])
+    (seen,) = [peer for peer in owner.peers() if peer["peer_id"] == asked.peer_id]
+    assert (seen["state"], seen["other_run"]) == ("other_run", 1)
     assert "Accepted run 3" in command(asked.home, "next")
     finished(asked, 3)
     finish([owner, asked])
@@ -82,9 +91,11 @@ def test_a_late_joiner_lands_in_the_run_that_is_on_and_ports_stay(cluster, tmp_p
     assert warned(late, "gone on to run 3")["run_number"] == 2
 
 
-def test_a_crash_at_any_point_of_a_change_loses_neither_run(cluster, tmp_path):
+@pytest.mark.parametrize(
+    "points", [["committing"], pytest.param(list(POINTS), marks=pytest.mark.long)], ids=["one", "each"]
+)
+def test_a_crash_at_any_point_of_a_change_loses_neither_run(cluster, tmp_path, points):
     owner = cluster.found(*SCRIPT, rounds=SHORT)
-    points = ("copying", "archived", "committing", "committed")
     command(owner.home, "next", run_file(tmp_path, "second", start={"run": 1}))
     ends = set()
     for point in points:
@@ -131,3 +142,37 @@ def test_an_earlier_run_outlasts_any_budget_until_it_is_removed(cluster, tmp_pat
     assert runs(owner.home)[0] == first | {"here": "removed", "kept_bytes": 0}
     with pytest.raises(P2pdError, match="no longer holds"):
         last_weights(owner, 1)
+
+
+@pytest.mark.long
+def test_a_pause_holds_in_the_next_run_and_a_dead_trainer_stays_listed(cluster, tmp_path):
+    owner = cluster.found(*SCRIPT, rounds=SHORT | {"min_peers": 3}).start()
+    resting, dying = (cluster.join("--follow", "--name", name, *SCRIPT).start() for name in ("rests", "dies"))
+    finish([owner, resting, dying])
+    command(resting.home, "pause")
+    dying.kill()
+    command(owner.home, "next", run_file(tmp_path, "second", rounds={"window": "0.2s"}))
+    paused = resting.wait(lambda s: s["run_number"] == 2 and (s["round"] or 0) >= 3, "run 2")
+    assert (paused["state"], paused["work"]["cut"]) == ("paused", 0)
+    (dead,) = [peer for peer in owner.peers() if peer["name"] == "dies"]
+    assert (dead["state"], dead["other_run"]) == ("gone", 1) and dead["last_seen_s"] > 0
+    assert "1 gone (dies)" in command(owner.home, "status")
+    command(resting.home, "resume")
+    resting.wait(lambda status: status["work"]["merged"], "its work")
+
+
+@pytest.mark.long
+def test_a_batch_job_follows_to_the_last_run_and_stays_deaf_to_slurms_signal(cluster, tmp_path):
+    owner = cluster.found(*SCRIPT, rounds=SHORT).start()
+    variables = {"P2PD_FOLLOW": "true", "P2PD_UNTIL_FINISHED": "true", "SLURM_JOB_ID": "1"}
+    job = up(cluster.node(), P2PD_TOKEN=owner.cli("invite").stdout.strip(), **variables)
+    until(lambda: job.events("started"), "the daemon")
+    job.wait_round(0)
+    command(owner.home, "next", run_file(tmp_path, "second", rounds={"window": "0.2s"}))
+    job.wait(lambda status: status["run_number"] == 2 and status["round"], "run 2")
+    os.kill(children(job.daemon.pid)[0], signal.SIGTERM)
+    job.wait_round(owner.status()["round"] + 3)
+    assert not job.events("stopping")
+    command(owner.home, "finish")
+    assert job.daemon.wait(PATIENCE_S) == 0, job.log()
+    assert runs(job.home)[1]["head"] == finished(owner, 2)["head"]

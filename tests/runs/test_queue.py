@@ -1,6 +1,10 @@
 """`next`, `runs` and `config show` on homes at rest, and the records that they sign."""
 
+import json
+import shutil
+import signal
 import tomllib
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -11,11 +15,14 @@ from p2pd.core.keys import Key
 from p2pd.core.queued_runs import MemberNews, SignedMemberNews, SignedRunList
 from p2pd.core.records import Amendment, SignedAmendment
 from p2pd.daemon.runs.causes import public_cause
+from p2pd.daemon.runs.changeover import Changeover, Departure
 from p2pd.daemon.runs.early_stop import has_stalled
 from p2pd.daemon.runs.envelopes import RunEnvelope
 from p2pd.store.store import Store
+from tests.harness import ROOT
 from tests.runs.support import command, run_file, runs
 from tests.store.support import FIRST, ME, branch
+from tests.texts import write_text
 
 LORA = {"model": {"source": "tiny"}, "adapter": {"rank": 4}}
 
@@ -75,6 +82,41 @@ def test_one_bad_file_queues_nothing(home, tmp_path, tables, why):
     assert signed_list(home) is None
 
 
+def test_a_run_with_nothing_to_train_is_refused_where_the_learner_is_built_in(tmp_path):
+    text = write_text(tmp_path / "a.txt")
+    command(tmp_path / "home", "init", run_file(tmp_path, "first", **LORA), "--data", text)
+    with pytest.raises(UsageError, match="takes nothing over"):
+        command(tmp_path / "home", "next", run_file(tmp_path, "second", train={"learning_rate": 1e-4}))
+
+
+def test_a_home_of_release_0_1_0_has_one_run_that_can_be_founded_again(tmp_path):
+    shutil.copytree(ROOT / "tests/releases/0.1.0/home", home := tmp_path / "home")
+    for key in home.glob("*.key"):
+        key.chmod(0o600)
+    (run,) = runs(home)
+    assert (run["number"], run["here"]) == (1, "present")
+    assert run["head"] == json.loads(command(home, "heads", "--run", "1", "--json"))[-1]["head"]
+    (file := tmp_path / "again.toml").write_text(command(home, "config", "show"))
+    with Store(Home(home)) as store:
+        manifest = store.ledger.manifest()
+    assert load_settings(file, RunFile).manifest(manifest.owner) == manifest
+
+
+def test_between_runs_signals_are_put_off_and_an_ignored_one_stays_ignored(home):
+    caught = []
+    handlers = {signal.SIGTERM: signal.SIG_IGN, signal.SIGUSR1: lambda number, _: caught.append(number)}
+    with ExitStack() as stack:
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        changeover = stack.enter_context(closing(Changeover(Home(home))))
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_IGN  # as under Slurm
+        changeover.begin(Departure())
+        signal.raise_signal(signal.SIGUSR1)
+        assert caught == []
+        changeover.end(stack.enter_context(Store(Home(home))), Home(home).settings())
+        assert caught == [signal.SIGUSR1]
+
+
 def test_only_the_founder_of_a_run_of_protocol_2_can_queue(home, tmp_path):
     file = run_file(tmp_path, "second")
     command(tmp_path / "member", "join", command(home, "invite"), "--follow")
@@ -111,7 +153,8 @@ def test_the_list_holds_no_path_and_only_the_owner_can_sign_it(home, tmp_path):
     command(home, "next", run_file(tmp_path, "second", model={"source": "secret-model"}))
     signed, identity = signed_list(home), Home(home).identity()
     sealed = RunEnvelope(run=1, runs=signed).sealed()
-    assert b"secret-model" not in sealed
+    assert str(tmp_path).encode() not in sealed
+    assert signed.runs.runs[1].base == "secret-model"  # as the genesis will have it
     RunEnvelope.opened(sealed).runs.verify(identity.run, identity.owner)
 
     for forged in (

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from p2pd.cli.steering.commands import wait
+from p2pd.cli.runs.overview import is_last_run
 from p2pd.control.client import Client
 from p2pd.control.messages import PeerReport, StatusReport
 from p2pd.core.errors import P2pdError
@@ -34,8 +34,7 @@ def wait_until_finished(home: Home) -> None:
         with suppress(P2pdError), Client(home) as client:
             status = client.status()
             if is_finished(status) and status.head == head:
-                if may_leave(time.monotonic() - since, client.peers()):
-                    wait(timeout="1s", home=home.path)  # it raises unless that was the node's last round
+                if may_leave(time.monotonic() - since, client.peers()) and is_last_run(home, status):
                     return
                 continue
             head = status.head

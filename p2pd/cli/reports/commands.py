@@ -100,13 +100,14 @@ def events(
     limit: Annotated[
         int, typer.Option(min=1, max=messages.MAX_EVENTS, metavar="N", help="Start with the last N.")
     ] = 50,
+    run: RunOption = None,
     offline: OfflineOption = False,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
     home: HomeOption = None,
 ) -> None:
     """Show what has happened on this node: heads, peers, refusals and faults."""
     place, after = Home.locate(home), 0
-    with Store(place) if offline else _client_or_hint(place) as source:
+    with Store(place.at_run(run)) if offline or run else _client_or_hint(place) as source:
         read = source.events.last if isinstance(source, Store) else source.events
         while True:
             for event in read(limit, after):
@@ -132,17 +133,20 @@ def report(
         typer.Option(metavar="HOME", help="Lay the run in another home over this one's. Repeatable."),
     ] = None,
     force: ForceOption = False,
-    run: RunOption = None,
+    run: Annotated[
+        list[str] | None,
+        typer.Option("--run", metavar="RUN", help="A number or name from `p2pd runs`, or `all`. Repeatable."),
+    ] = None,
     home: HomeOption = None,
 ) -> None:
     """Write one self-contained page: the curves, each trainer's part, and a timeline of rounds and faults."""
     from p2pd.cli.reports.html_report import write_page
-    from p2pd.cli.reports.loaded_run import load_run
+    from p2pd.cli.reports.loaded_run import load_run, named_runs
 
     if out.is_dir() or not out.absolute().parent.is_dir():
         raise UsageError("bad_output", f"Cannot write {out}.", "Name a file in a folder that exists.")
     if out.exists() and not force:
         raise UsageError("output_exists", f"{out} exists.", "Name another file, or add --force.")
-    homes = [Home.locate(home).at_run(run), *map(Home.locate, compare or ())]
+    homes = [*named_runs(Home.locate(home), run or ()), *map(Home.locate, compare or ())]
     write_page([load_run(each) for each in homes], out)
     say(f"Wrote {out}.")

@@ -114,7 +114,10 @@ def _curves(heads: Sequence[HeadReport]) -> str:
 
 def _overlay(runs: Sequence[LoadedRun]) -> str:
     """Against work, since the rounds of two runs need not be equally long."""
-    labels = [f"{number}. {run.manifest.settings.name}" for number, run in enumerate(runs, 1)]
+    numbers = [run.manifest.number for run in runs]  # as `p2pd runs` has them, if that tells them apart
+    if len(set(numbers)) < len(runs):
+        numbers = list(range(1, len(runs) + 1))
+    labels = [f"{number}. {run.manifest.settings.name}" for number, run in zip(numbers, runs, strict=True)]
     figures = [_figures(run.heads) for run in runs]
     parts = [f"<h2>Runs</h2>{_comparison(runs, labels)}"]
     for name in figures[0]:

@@ -18,7 +18,8 @@ from p2pd.core.manifest import Manifest
 from p2pd.core.records import Head
 from p2pd.core.telemetry import read_telemetry
 from p2pd.core.text import printable
-from p2pd.store.store import Store
+from p2pd.store.runs import find_run
+from p2pd.store.store import Store, has_head
 
 _MAX_HEADS = 20_000
 _MAX_SETTING_CHARS = 200
@@ -36,6 +37,22 @@ class LoadedRun:
     devices: Mapping[str, str | None]
     status: StatusReport | None  # this and `peers` need the daemon
     peers: Sequence[PeerReport]
+
+
+def named_runs(home: Home, names: Sequence[str]) -> list[Home]:
+    """Each once, and with no name the present one. `all` is those that this node holds a head of."""
+    if not names:
+        return [home]
+    numbers: list[int] = []
+    with Store(home) as store:
+        listed, present = store.runs.listed(), store.runs.number
+        for name in names:
+            if name == "all":
+                held = [run.number for run in reversed(listed.runs) if has_head(home, run.number)]
+                numbers += held or [present]
+            else:
+                numbers.append(find_run(listed, name, present).number)
+    return [home.at_run(str(number)) for number in dict.fromkeys(numbers)]
 
 
 def load_run(home: Home) -> LoadedRun:

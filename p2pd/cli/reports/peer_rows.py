@@ -73,7 +73,7 @@ def devices_text(devices: Sequence[DeviceUse]) -> str | None:
 
 
 def seen_text(peer: PeerReport) -> str | None:
-    if peer.connected and peer_state(peer) in ("training", "serving"):
+    if peer.connected and peer_state(peer) in ("training", "serving", "other_run"):
         return "now"
     return None if peer.last_seen_s is None else f"{duration_text(round(peer.last_seen_s))} ago"
 
@@ -158,7 +158,8 @@ def trainers_text(status: StatusReport, peers: Sequence[PeerReport]) -> str | No
             f"{len(training)} training" + (f" at {amount_text(sum(speeds))} work/s" if speeds else "")
         )
     for state, some in sorted(by_state.items()):
-        parts.append(f"{len(some)} {state}" + (f" ({_names_text(some)})" if state == "gone" else ""))
+        names = f" ({_names_text(some)})" if state in ("gone", "other_run") else ""
+        parts.append(f"{len(some)} {state.replace('other_run', 'last seen in another run')}{names}")
     if warning := [peer for peer in by_name(peers) if peer.warnings and peer_state(peer) != "gone"]:
         parts.append(f"{len(warning)} with warnings ({_names_text(warning)})")
     return ", ".join(parts) or None
@@ -179,6 +180,7 @@ def peer_rows_in_depth(peer: PeerReport, heads: Iterable[HeadReport]) -> list[tu
         ("peer id", peer.peer_id),
         ("name", peer.name),
         ("state", peer_state(peer)),
+        ("in run", peer.other_run),
         ("last seen", seen_text(peer)),
         ("speed", None if peer.work_per_s is None else f"{amount_text(peer.work_per_s)} work/s"),
         ("loss", loss_text(peer.loss)),

@@ -68,6 +68,8 @@ def _describe_queued(store: Store, added: list[ListedRun]) -> None:
         say(f"Queued {run.label}, after {before.label}.")
         if not _has_an_end(store, before):
             warn(f"There is no budget in {before.label}, so it goes on until `p2pd finish`.")
+        if run.manifest.settings.model is None and before.manifest.settings.model:
+            warn(f"There is no [model] in {run.label}, so it waits for a script to attach on this node.")
     say("Nodes that joined with --follow go on by themselves. On the others, `p2pd next` accepts a run.")
 
 

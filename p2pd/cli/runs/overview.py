@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from p2pd.control.messages import StatusReport
 from p2pd.core.budget import Budget
 from p2pd.core.canonical import Record
 from p2pd.core.home import Home
@@ -48,10 +49,12 @@ class RunOverview(Record):
     absent: tuple[AbsentMember, ...] = ()
 
 
-def goes_on(home: Home, store: Store) -> bool:
-    """Whether the node will leave its run for another, without its operator."""
-    offer = store.runs.listed().offer_to(store.runs.number)
-    return offer is not None and store.runs.agrees_to(offer, home.follows())
+def is_last_run(home: Home, status: StatusReport) -> bool:
+    """Whether the node stays in the run of that status, unless its operator steps in."""
+    with Store(home) as store:
+        offer = store.runs.listed().offer_to(store.runs.number)
+        goes_on = offer is not None and store.runs.agrees_to(offer, home.follows())
+        return not goes_on and store.runs.number == (status.run_number or 1)
 
 
 def overviews(home: Home, store: Store) -> list[RunOverview]:
@@ -70,7 +73,7 @@ def _overview(home: Home, store: Store, runs: RunList, run: ListedRun) -> RunOve
         name=settings.name,
         state=state,
         here=_part(home, store, runs, run),
-        model=sources.model_source,
+        model=sources.model_source or run.base,
         learning_rate=settings.train.learning_rate if settings.model else None,
         budget=settings.rounds.budget if settings.rounds.unit else None,
         settings=settings.model_dump(mode="json", exclude_none=True),

@@ -11,6 +11,7 @@ from p2pd.core.keys import Key
 from p2pd.core.manifest import MAX_RUNS, Manifest, RunSettings, Sequel
 from p2pd.core.queued_runs import ListedRun, ModelSources, RunList
 from p2pd.core.text import size_text
+from p2pd.core.training_packages import require_training_packages
 from p2pd.store.runs import FoundingPlan, OwnRuns, StartingHead, find_run
 from p2pd.store.store import Store
 
@@ -99,10 +100,20 @@ class _Draft:
             earlier = self._earlier(file, settings.start.run, number)
             shared, sources = self._inherited(file, shared, sources, earlier)
             start = StartingHead(run=earlier.number, head=self._head(file, settings.start.head, earlier))
+        elif shared.model:
+            require_training_packages()  # this node makes its round 0
+        if shared.model is None and self.node.data and not self.node.script:
+            raise UsageError(
+                "no_model",
+                f"{file} has no [model] table, so this node's learner would have nothing to train.",
+                "A queued run takes nothing over from the one before. Start from `p2pd config show`,"
+                " or add [start] to train on from its head.",
+            )
         if shared.rounds.patience:
             require_held_out(self.node, shared, f"`patience` in {file}")
         sequel = Sequel(first_run=first.id, number=number)
-        run = ListedRun(manifest=Manifest(version=2, owner=first.owner, settings=shared, sequel=sequel))
+        manifest = Manifest(version=2, owner=first.owner, settings=shared, sequel=sequel)
+        run = ListedRun(manifest=manifest, base=_base_name(sources))
         plan = FoundingPlan(run=run.manifest.id, sources=sources, start=start)
         self.runs = self.runs.replace(runs=(*self.runs.runs, run))
         self.own = self.own.replace(plans=(*self.own.plans, plan))
@@ -157,6 +168,12 @@ class _Draft:
             message = f"{file} starts from round {head.round}, which may be pruned before its turn."
             raise UsageError("bad_start", message, f"Keep it with `p2pd pin {head.round}` first.")
         return head.id
+
+
+def _base_name(sources: ModelSources) -> str | None:
+    """Where a folder lies is the owner's own business."""
+    source = sources.model_source
+    return (source and (Path(source).name if Path(source).is_absolute() else source)[:200]) or None
 
 
 def _full(message: str) -> UsageError:

@@ -10,13 +10,12 @@ import typer
 from p2pd.cli.common import HomeOption, say, time_option
 from p2pd.cli.progress import ShowBars, progress_bars
 from p2pd.cli.reports.rows import waiting_bars
-from p2pd.cli.runs.overview import goes_on
+from p2pd.cli.runs.overview import is_last_run
 from p2pd.control.client import Client
 from p2pd.control.messages import StatusReport
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.units import seconds
-from p2pd.store.store import Store
 
 _POLL_S = 0.2
 _DAEMON_START_S = 15.0
@@ -87,16 +86,11 @@ def _wait_for(home: Path | None, round_: int | None, limit_s: float, show: ShowB
         time.sleep(_POLL_S)
 
 
-def _is_last_run(home: Home, status: StatusReport) -> bool:
-    with Store(home) as store:
-        return not goes_on(home, store) and store.runs.number == (status.run_number or 1)
-
-
 def _arrived(status: StatusReport, round_: int | None, home: Home) -> bool:
     if round_ is None:
         if status.timing and status.count is None and status.budget is None and not status.finishing:
             raise UsageError("no_end", "This run has no budget, so it never finishes.", "Give --round.")
-        return status.state == "finished" and _is_last_run(home, status)
+        return status.state == "finished" and is_last_run(home, status)
     if (
         status.state == "finished"
         and (status.count is None or status.finishing)

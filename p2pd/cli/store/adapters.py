@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from p2pd.cli.common import HomeOption, JsonOption, print_json, print_table, say
+from p2pd.cli.common import HomeOption, JsonOption, RunOption, print_json, print_table, say
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.text import short, size_text
@@ -13,11 +13,12 @@ from p2pd.store.store import Store
 
 def adapters(
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the last N rounds.")] = None,
+    run: RunOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the adapter of each head: its base, layers, size and authors."""
-    with Store(Home.locate(home)) as store:
+    with Store(Home.locate(home).at_run(run)) as store:
         store.find_head()  # says so if there is none yet
         signed = store.ledger.genesis()
         assert signed is not None

@@ -10,12 +10,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from p2pd.cli.common import HomeOption, say
+from p2pd.cli.common import HomeOption, RunOption, say
 from p2pd.core.config import TENSORBOARD_FOLDER
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.home import Home
-from p2pd.store.store import Store
+from p2pd.store.store import Store, has_head
 
 _LOOK_S = 2.0
 _HISTORY_S = 60.0
@@ -35,6 +35,7 @@ def track(
         ),
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep sending new rounds.")] = False,
+    run: RunOption = None,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
     home: HomeOption = None,
 ) -> None:
@@ -45,14 +46,28 @@ def track(
     if supervised:
         start_parent_watchdog()
     place, stopped = Home.locate(home), threading.Event()
-    with Store(place) as store:
-        where = _destination(place, tracker, to)
-        _require_client(tracker)
-        if follow:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: stopped.set())
-            _wait_for_history(store, stopped)
-        while not stopped.is_set():
+    with Store(place.at_run(run)) as store:
+        kept = store.runs.own().kept
+    where = _destination(place, tracker, to)
+    _require_client(tracker)
+    if follow:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stopped.set())
+    # The tracker may have been down, or still starting, when the daemon left those.
+    for each in kept if supervised else ():
+        if has_head(place, each.number) and not stopped.is_set():
+            with Store(place.at_run(str(each.number))) as store:
+                if (feed := Feed(place, store, tracker, where)).is_behind():
+                    with feed:
+                        feed.catch_up()
+    while not stopped.is_set():
+        with Store(place.at_run(run)) as store:
+            if follow and not store.is_earlier_run:
+                while store.ledger.tip() is None and not stopped.wait(_LOOK_S):
+                    pass
+                _wait_for_history(store, stopped)
+            if stopped.is_set():
+                return
             with Feed(place, store, tracker, where) as feed:
                 rounds = feed.catch_up()
                 say(f"Sent {rounds} new round(s) to {tracker}, as {feed.name}.")
@@ -60,10 +75,17 @@ def track(
                     say(f"To see them: tensorboard --logdir {shlex.quote(str(feed.folder.parent))}")
                 if not follow:
                     return
-                while store.find_head().head.epoch == feed.epoch and not stopped.is_set():
+                while not store.is_earlier_run and feed.is_current() and not stopped.is_set():
                     stopped.wait(_LOOK_S)
                     _wait_for_history(store, stopped)
                     feed.catch_up()
+            # A run that the node has just left is opened once more, for its last rounds.
+            run = _run_after(place, store, feed.run_number) if store.is_earlier_run else str(feed.run_number)
+
+
+def _run_after(home: Home, store: Store, number: int) -> str:
+    present = store.runs.number
+    return str(next((each for each in range(number + 1, present) if has_head(home, each)), present))
 
 
 def _destination(home: Home, kind: str, given: str | None) -> str:
@@ -86,8 +108,6 @@ def _require_client(kind: str) -> None:
 
 def _wait_for_history(store: Store, stopped: threading.Event) -> None:
     """A node that joins or comes back takes the tip first, and a curve cannot be filled in behind it."""
-    while store.ledger.tip() is None and not stopped.wait(_LOOK_S):
-        pass
     give_up_at = time.monotonic() + _HISTORY_S
     while store.ledger.above_gap() and time.monotonic() < give_up_at and not stopped.wait(_LOOK_S):
         pass

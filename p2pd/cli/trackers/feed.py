@@ -48,7 +48,9 @@ class Feed:
         manifest, identity = store.ledger.run.manifest, home.identity()
         self.epoch = store.find_head().head.epoch
         rollback = f"-rollback{self.epoch}" if self.epoch else ""
-        self.name = f"{label(manifest.settings.name)}-{manifest.id[:6]}-{short(identity.peer_id)}{rollback}"
+        self.run_number, self._run = manifest.number, manifest.id
+        name = label(manifest.settings.name) + (f"-run{manifest.number}" if manifest.sequel else "")
+        self.name = f"{name}-{manifest.id[:6]}-{short(identity.peer_id)}{rollback}"
         self.folder = home.path / "trackers" / f"{kind}-{digest('tracker', where)[:8]}" / self.name
         if kind == "tensorboard":  # so that removing the files starts them anew
             self.folder = home.path / expanded(where) / self.name
@@ -82,12 +84,25 @@ class Feed:
                 with self._calling():
                     self._tracker.close()
 
+    def is_current(self) -> bool:
+        """False after a rollback, and once the node has emptied this ledger for the next run."""
+        tip = self._store.ledger.tip()
+        return tip is not None and (tip.signed.head.run, tip.signed.head.epoch) == (self._run, self.epoch)
+
+    def is_behind(self) -> bool:
+        """It asks no tracker."""
+        sent, tip = _read(self._file), self._store.ledger.tip()
+        last = tip.signed.head.round if tip else -1
+        return sent.round < last or bool(tip and tip.eval_loss is not None and sent.eval_round < last)
+
     def catch_up(self) -> int:
         """Returns how many rounds were new."""
-        tip = self._store.find_head().head
+        if (entry := self._store.ledger.tip()) is None:
+            return 0
+        tip = entry.signed.head
         wanted = max(0, tip.round - self._sent.round) + _EVAL_LAG_ROUNDS
         heads = read_heads(partial(heads_report, self._store), wanted)
-        if heads[-1].epoch != self.epoch:
+        if not self.is_current():
             return 0
         new = len([head for head in heads if head.round > self._sent.round])
         for start in range(0, len(heads), _BATCH_ROUNDS):
@@ -121,7 +136,8 @@ class Feed:
     def _own_rate(self) -> float | None:
         """Candidates have none in protocol 1, or when all withhold it."""
         with suppress(P2pdError), Client(self._home) as client:
-            return client.status().learner.learning_rate
+            status = client.status()
+            return status.learner.learning_rate if status.run == self._run else None
         return None
 
     def _save(self, sent: Sent) -> None:

@@ -37,6 +37,10 @@ def peers_report(network: Network, driver: Driver, inbox: Inbox, fleet: Fleet, o
     return PeersReport(peers=tuple(reports))
 
 
+def unlinked_peer(peer_id: str, name: str | None) -> PeerReport:
+    return _peer(peer_id, name, None, None, 0.0)
+
+
 def _state(peer: PeerReport, standing: str | None, is_heard: bool) -> str:
     """A frozen neighbour keeps its link, so a trainer's own word counts only while it is heard."""
     if peer.quarantined:

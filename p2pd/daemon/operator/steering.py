@@ -22,11 +22,19 @@ _TAKEN_S = 10.0
 class Steering:
     """Turns an operator's requests into the driver's events."""
 
-    def __init__(self, store: Store, driver: Driver, disk: DiskHealth) -> None:
+    def __init__(self, store: Store, driver: Driver, disk: DiskHealth, is_paused: bool = False) -> None:
+        self.is_paused = is_paused  # the operator's last word
         self._store = store
         self._driver = driver
         self._disk = disk
         self._leave_s = stop_times().leave_s
+
+    async def keep_pause(self) -> None:
+        """One from the run before this."""
+        await self._driver.has_genesis.wait()
+        if self.is_paused:
+            self._driver.events.post(OperatorPaused(True))
+            log.info("paused", why="p2pd pause, in an earlier run")
 
     async def pause(self, _request: Pause, _connection: ControlConnection) -> Done:
         if not self._driver.has_genesis.is_set():
@@ -63,6 +71,7 @@ class Steering:
 
     async def _set_paused(self, paused: bool) -> bool:
         """Returns whether that is a change."""
+        self.is_paused = paused
         if (view := self._driver.view()) is None:
             return False
         with trio.move_on_after(_TAKEN_S):  # a driver that is retrying a commit takes it only afterwards

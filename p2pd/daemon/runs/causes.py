@@ -14,6 +14,8 @@ _QUOTABLE = {
     "disk_full",
     "hub_unreachable",
     "learner_hung",
+    "light_install",
+    "missing_tensor",
     "no_dataset",
     "no_model",
     "os_error",
@@ -25,9 +27,12 @@ _QUOTABLE = {
     "unknown_target",
     "unsupported_adapter",
     "unsupported_model",
+    "unsupported_quantization",
     "wrong_base",
+    "wrong_shape",
 }
 _IN_OUTLINE = {
+    "bad_chat": "Its conversations do not fit this run's chat template.",
     "bad_data": "Its data is missing or broken, or does not fit this run's chat template.",
     "bad_start": "The head that it starts from is not on the owner's node.",
     "bad_template": "This run's chat template fails on its data.",

@@ -13,6 +13,7 @@ from p2pd.core.config import NodeSettings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.lock import changing_runs
+from p2pd.core.stopping import daemon_signals
 from p2pd.daemon.operator.event_log import EventLog
 from p2pd.daemon.runs.leaving import leave_run
 from p2pd.daemon.runs.opening import carry_revocations, found_from_earlier_head
@@ -22,7 +23,6 @@ from p2pd.store.store import Store
 log = structlog.get_logger()
 
 RETRY_S = 30.0
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,13 @@ class Changeover:
         self.departure: Departure | None = None  # until the daemon is up again
         self.trouble: str | None = None  # why the last change failed
         self.founding_failure: UsageError | None = None
+        self.is_paused = False  # by `p2pd pause`, which holds in the next run too
         self._home = home
         self._retry_at = 0.0
         self._listening: Listening | None = None
         self._signals: list[int] = []
         self._waiting = ExitStack()
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in daemon_signals()}
 
     def close(self) -> None:
         self._waiting.close()
@@ -70,10 +71,7 @@ class Changeover:
             leave_run(self._home, store, self.departure.failure, event_log.flush)
             self.trouble = None
         except (OSError, P2pdError) as error:
-            cause = f"its disk says `{error.strerror}`" if isinstance(error, OSError) else error.reason
-            self.trouble = f"The node cannot go on to the next run ({cause}), and will try again."
-            self._retry_at = time.monotonic() + RETRY_S
-            log.error("run not changed", why=str(error), retry_in_s=RETRY_S)
+            self._try_later(error)
 
     def open_run(self, store: Store) -> None:
         """At every start, so that the founder's node finishes what a crash has interrupted."""
@@ -85,11 +83,11 @@ class Changeover:
             try:
                 carry_revocations(self._home, store)
                 found_from_earlier_head(self._home, store)
-            except (OSError, P2pdError) as error:
+            except OSError as error:  # a full disk passes, and must not cost the run its turn
+                self._try_later(error)
+            except P2pdError as error:
                 log.error("run not founded", why=str(error))
-                self.founding_failure = UsageError(
-                    "os_error" if isinstance(error, OSError) else "bad_start", str(error)
-                )
+                self.founding_failure = UsageError("bad_start", str(error))
 
     def same_ports(self, settings: NodeSettings) -> NodeSettings:
         """Where the system chose a port, peers must still find this node there."""
@@ -105,6 +103,12 @@ class Changeover:
         self._waiting.close()
         while self._signals:
             signal.raise_signal(self._signals.pop(0))
+
+    def _try_later(self, error: OSError | P2pdError) -> None:
+        cause = f"its disk says `{error.strerror}`" if isinstance(error, OSError) else error.reason
+        self.trouble = f"The node cannot go on to the next run ({cause}), and will try again."
+        self._retry_at = time.monotonic() + RETRY_S
+        log.error("run not changed", why=str(error), retry_in_s=RETRY_S)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if self.departure:

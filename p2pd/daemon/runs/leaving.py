@@ -5,7 +5,7 @@ from collections.abc import Callable
 import structlog
 
 from p2pd.core.home import Home
-from p2pd.core.queued_runs import LastHead, ListedRun, RunList
+from p2pd.core.queued_runs import LastHead, RunList
 from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.store.ledger import Ledger
 from p2pd.store.runs import KeptRun
@@ -57,9 +57,12 @@ def _make_durable(store: Store, number: int) -> KeptRun:
     best = ledger.best()
     heads = [tip.signed, *([best.signed] if best else []), *ledger.pinned()]
     weights = [ref for ref in dict.fromkeys(each.head.weights for each in heads) if store.keep_weights(ref)]
-    base = [file.artifact for file in ledger.run.genesis.base.files if artifacts.has(file.artifact.id)]
+    genesis = ledger.run.genesis
+    base = [file.artifact for file in genesis.base.files if artifacts.has(file.artifact.id)]
+    # Where every weight is trained, round 0 is the model that a later run would else fetch again.
     # A neighbour that is behind adopts the last head only with its momentum.
-    return KeptRun(number=number, needed=(*weights, *base), wanted=tip.signed.head.artifacts[1:])
+    wanted = (genesis.weights, *tip.signed.head.artifacts[1:])
+    return KeptRun(number=number, needed=(*weights, *base), wanted=wanted)
 
 
 def _is_over(ledger: Ledger, failure: str | None) -> bool:
@@ -70,7 +73,7 @@ def _is_over(ledger: Ledger, failure: str | None) -> bool:
 
 
 def _advanced(listed: RunList, ledger: Ledger, failure: str | None) -> RunList:
-    ended = ListedRun(manifest=listed.current_run.manifest, failure=failure)
+    ended = listed.current_run.replace(failure=failure)
     if tip := ledger.tip():
         head = tip.signed.head
         last = LastHead(id=head.id, round=head.round, work=head.work, weights=head.weights)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from p2pd.core.errors import Refusal
 from p2pd.daemon.runs.earlier import EarlierRuns
+from p2pd.daemon.runs.elsewhere import Elsewhere
 from p2pd.daemon.runs.envelopes import RunEnvelope
 from p2pd.daemon.runs.notices import RunNotices
 from p2pd.net.network import Listener
@@ -17,12 +18,14 @@ class RunRouter:
     _inbox: Listener
     _notices: RunNotices
     _earlier: EarlierRuns
+    _elsewhere: Elsewhere
 
     def connected(self, peer_id: str) -> None:
         self._notices.greet(peer_id)
         self._inbox.connected(peer_id)
 
     def disconnected(self, peer_id: str) -> None:
+        self._elsewhere.disconnected(peer_id)
         self._inbox.disconnected(peer_id)
 
     def refused(self, peer_id: str, refusal: Refusal) -> None:
@@ -39,6 +42,7 @@ class RunRouter:
     def received(self, peer_id: str, payload: bytes) -> None:
         envelope = RunEnvelope.opened(payload)
         self._notices.hear(envelope)
+        self._elsewhere.heard(peer_id, envelope)
         if envelope.payload is None:
             return
         if (envelope.answers or envelope.run) == self._number:

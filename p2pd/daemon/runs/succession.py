@@ -106,9 +106,12 @@ class Succession:
         return not (self._disk.trouble or self._changeover.must_wait)
 
     def _lead(self, runs: RunList) -> Departure | None:
+        view = self._driver.view()
+        if view is None and self._changeover.trouble:
+            return Departure()  # it stays in this run, and tries again to found it
         if not (runs.queued and self._identity.founder and self._home.owner_key_file.exists()):
             return None
-        if (view := self._driver.view()) is None:
+        if view is None:
             return self._give_up_founding()
         if view.state != "finished" or not view.run_is_over or view.tip is None:
             self._unchanged_s(None)

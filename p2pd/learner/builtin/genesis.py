@@ -24,6 +24,7 @@ from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import named_tensors, untied
 from p2pd.learner.quantized.checkpoint import quantize_nf4, read_scheme
 from p2pd.learner.quantized.renaming import under_live_names
+from p2pd.store.store import HeadFiles
 
 
 def make_genesis(
@@ -46,6 +47,24 @@ def make_genesis(
         if settings.adapter is None:
             del files["model.safetensors"]  # round 0 holds the weights
         found(link, model, source.base_id, files)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def make_genesis_on(link: DaemonLink, settings: RunSettings, earlier: HeadFiles, folder: Path) -> None:
+    """With a new adapter on the very files of an earlier run's base, which no node then has to fetch."""
+    assert settings.adapter
+    config = json.loads(earlier.base["config.json"].read_bytes())
+    scheme = read_scheme(config)
+    _require_trainable(settings, config, scheme.name if scheme else None, "none")
+    folder.mkdir(parents=True)
+    try:
+        files = {name: folder / name for name in get_args(BaseFileName) if name in earlier.base}
+        for name, file in files.items():
+            shutil.copyfile(earlier.base[name], file)
+        model = base_model(files_in(folder))
+        model = with_new_adapter(model, settings.adapter, TextPath(model).can_adapt)
+        found(link, model, earlier.genesis.base.id, files)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

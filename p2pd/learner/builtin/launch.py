@@ -80,16 +80,21 @@ def _found_queued_run(home: Home) -> None:
         if sources is None or settings.model is None:
             return
         with importing():
-            from p2pd.learner.builtin.genesis import make_genesis
+            from p2pd.learner.builtin.genesis import make_genesis, make_genesis_on
+            from p2pd.learner.builtin.held_base import held_base
 
+        earlier = held_base(home, settings, sources)
         node, device = home.settings().replace(**sources.model_dump()), torch.device("cpu")
-        if settings.model.quantization != "none":
+        if settings.model.quantization != "none" and not earlier:
             device = choose_devices(node.devices).devices[0]
         scratch = home.learner_folder / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         with spilling_to(scratch):
-            make_genesis(link, settings, node, scratch / "base", device, description.protocol)
+            if earlier:
+                make_genesis_on(link, settings, earlier, scratch / "base")
+            else:
+                make_genesis(link, settings, node, scratch / "base", device, description.protocol)
         torch.cuda.empty_cache()
 
 
