@@ -160,3 +160,13 @@ def test_the_owner_founds_the_next_run_on_its_own_copy_of_a_hubs_model(cluster, 
     first, second = (json.loads(command(owner.home, "adapters", "--run", n, "--json"))[0] for n in (1, 2))
     assert first["base_id"] == second["base_id"] == "someone/model"
     assert first["size_bytes"] > 2 * second["size_bytes"]
+
+
+def test_the_last_head_of_a_run_without_a_budget_is_measured_before_wait_returns(cluster, tmp_path):
+    train = TINY["train"] | {"eval_batches": 64}  # too costly to measure at every head
+    data = ("--data", write_text(tmp_path / "a.txt"), "--eval-data", write_text(tmp_path / "b.txt", 1))
+    owner = cluster.found(*data, **TINY | {"train": train}, rounds={"window": "auto"}).start()
+    owner.wait_round(2)
+    command(owner.home, "finish")
+    command(owner.home, "wait")
+    assert owner.heads()[-1]["eval_loss"] is not None

@@ -86,11 +86,16 @@ def _wait_for(home: Path | None, round_: int | None, limit_s: float, show: ShowB
         time.sleep(_POLL_S)
 
 
+def _is_measuring(status: StatusReport, home: Home) -> bool:
+    """The built-in learner leaves once it has the last head's loss, which `--head best` must know."""
+    return status.learner.state == "attached" and bool(status.learner.pid) and not home.settings().script
+
+
 def _arrived(status: StatusReport, round_: int | None, home: Home) -> bool:
     if round_ is None:
         if status.timing and status.count is None and status.budget is None and not status.finishing:
             raise UsageError("no_end", "This run has no budget, so it never finishes.", "Give --round.")
-        return status.state == "finished" and is_last_run(home, status)
+        return status.state == "finished" and not _is_measuring(status, home) and is_last_run(home, status)
     if (
         status.state == "finished"
         and (status.count is None or status.finishing)

@@ -82,7 +82,11 @@ def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> Non
         if not ranks.all(batches.resumed):
             batches.share(swarm, ranks)
 
+        measured = None
+
         def evaluate() -> None:
+            nonlocal measured
+            measured = swarm.head
             with swarm.at_head():
                 loss, wins = trainer.held_out_figures(held_out)
             swarm.record_eval_loss(loss, sample_id, wins=wins)
@@ -100,6 +104,8 @@ def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> Non
                     evaluate()
                 head = swarm.head
             if swarm.finished:
+                if held_out and measured != swarm.head:  # `p2pd finish` may end a run on any head
+                    evaluate()
                 return
             step = batches.take_step(wishes.batch_rows, wishes.batches, ahead=device.type == "cuda")
             if any(map(holds_pairs, step)):
