@@ -6,6 +6,7 @@ import pytest
 import typer
 
 from p2pd.cli.main import app
+from p2pd.cli.runs.overview import RunOverview
 from p2pd.control import messages
 from tests.harness import ROOT
 
@@ -43,6 +44,8 @@ def test_the_reference_has_each_command_with_its_flags(command):
     assert [flag for flag in flags(command) - {"--home"} if flag not in row] == []
 
 
-@pytest.mark.parametrize("report", [messages.StatusReport, messages.PeerReport, messages.HeadReport])
+@pytest.mark.parametrize(
+    "report", [messages.StatusReport, messages.PeerReport, messages.HeadReport, RunOverview]
+)
 def test_the_reference_has_each_field_of_a_report(report):
     assert [name for name in report.model_fields if f"`{name}`" not in REFERENCE] == []

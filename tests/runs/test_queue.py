@@ -12,7 +12,8 @@ from p2pd.core.config import RunFile, load_settings
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key
-from p2pd.core.queued_runs import MemberNews, SignedMemberNews, SignedRunList
+from p2pd.core.manifest import Manifest
+from p2pd.core.queued_runs import MemberNews, RunList, SignedMemberNews, SignedRunList
 from p2pd.core.records import Amendment, SignedAmendment
 from p2pd.daemon.runs.causes import public_cause
 from p2pd.daemon.runs.changeover import Changeover, Departure
@@ -25,6 +26,7 @@ from tests.store.support import FIRST, ME, branch
 from tests.texts import write_text
 
 LORA = {"model": {"source": "tiny"}, "adapter": {"rank": 4}}
+VECTORS = json.loads((ROOT / "protocols/vectors/runs.json").read_text())["cases"]
 
 
 @pytest.fixture
@@ -167,6 +169,12 @@ def test_the_list_holds_no_path_and_only_the_owner_can_sign_it(home, tmp_path):
         signed.verify("0" * 64, identity.owner)
     with pytest.raises(Refusal):
         RunEnvelope.opened(sealed[:-5])
+
+
+@pytest.mark.parametrize("case", VECTORS, ids=[each["name"] for each in VECTORS])
+def test_a_record_has_the_id_of_its_vector(case):
+    (kind,) = (each for each in (Amendment, Manifest, MemberNews, RunList) if each.domain == case["domain"])
+    assert kind.model_validate_json(json.dumps(case["record"])).id == case["id"]
 
 
 def test_a_members_news_is_bounded_and_stays_text(home):
