@@ -1,7 +1,7 @@
 #!/bin/sh
 # Checks for what pip cannot install. Installs it when that needs no password, or else prints the command.
 #   prerequisites.sh build   Python 3.11 to 3.13, a C compiler and headers; prints the Python to use
-#   prerequisites.sh test    the tools of the network namespace tests
+#   prerequisites.sh test    the tools and servers of the network's tests; starts no service
 set -eu
 
 # libp2p needs a release of coincurve that cannot be installed on Python 3.14.
@@ -46,16 +46,39 @@ check_build() {
     compiles gmp.h || lacks "the GMP headers" "libgmp-dev" "gmp-devel"
 }
 
+# Debian starts a server that it installs, at once and at every boot. So these are only unpacked, which needs no root.
+unpack_servers() {
+    servers=$(cd "$(dirname "$0")/.." && pwd)/build/servers
+    PATH=$PATH:/usr/sbin:/sbin:$servers/usr/sbin:$servers/usr/bin
+    command -v apt-get >/dev/null || return 0
+    packages=""
+    command -v nginx >/dev/null || packages="nginx nginx-light" # which of them has the program depends on the release
+    command -v tinyproxy >/dev/null || packages="$packages tinyproxy-bin"
+    command -v microsocks >/dev/null || packages="$packages microsocks"
+    [ -n "$packages" ] || return 0
+    scratch=$(mktemp -d)
+    mkdir -p "$scratch/lists/partial" "$servers"
+    apart="-qq -o Dir::State::Lists=$scratch/lists -o Dir::Cache=$scratch -o APT::Sandbox::User=$(id -un)"
+    # shellcheck disable=SC2086 # both are lists of words
+    if (cd "$scratch" && apt-get $apart update && apt-get $apart download $packages) >&2; then
+        for package in "$scratch"/*.deb; do dpkg-deb --extract "$package" "$servers"; done
+    else
+        echo "Could not fetch $packages. The tests that need them will be skipped." >&2
+    fi
+    rm -rf "$scratch"
+}
+
 check_test() {
-    PATH=$PATH:/usr/sbin:/sbin
     command -v ip >/dev/null || lacks "ip" "iproute2" "iproute"
     command -v nft >/dev/null || lacks "nft" "nftables" "nftables"
     command -v tc >/dev/null || lacks "tc" "iproute2" "iproute-tc"
     command -v vde_switch >/dev/null || lacks "vde_switch" "vde-switch" "vde2"
     command -v wirefilter >/dev/null || lacks "wirefilter" "vde-wirefilter" "vde2"
-    command -v nginx >/dev/null || lacks "nginx" "nginx-light" "nginx"
-    command -v tinyproxy >/dev/null || lacks "tinyproxy" "tinyproxy-bin" "tinyproxy"
-    command -v microsocks >/dev/null || lacks "microsocks" "microsocks" "microsocks"
+    if ! command -v apt-get >/dev/null; then # Fedora starts none of them
+        for server in nginx tinyproxy microsocks; do
+            command -v "$server" >/dev/null || lacks "$server" "" "$server"
+        done
+    fi
     find /usr/lib /usr/lib64 /usr/local/lib -maxdepth 3 -name libfaketime.so.1 2>/dev/null | grep -q . ||
         lacks "libfaketime" "libfaketime" "libfaketime"
 }
@@ -65,6 +88,7 @@ check() {
     "check_$1"
 }
 
+[ "$1" != test ] || unpack_servers
 check "$1"
 if [ -n "$missing" ]; then
     if command -v apt-get >/dev/null; then

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from tests.harness import alive, until
+from tests.harness import ROOT, alive, until
 
 PORT = 4710
 PUBLIC = "203.0.113"  # set aside for documentation, so it is nobody's
@@ -23,7 +23,9 @@ _CLONE_NEWNET = 0x40000000
 
 
 def tool(name):
-    return shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
+    unpacked = ROOT / "build/servers/usr"  # by scripts/prerequisites.sh
+    places = (os.environ.get("PATH", ""), "/usr/sbin", "/sbin", f"{unpacked}/sbin", f"{unpacked}/bin")
+    return shutil.which(name, path=":".join(places))
 
 
 def faketime_library():

@@ -51,11 +51,11 @@ class Servers:
         tls = f"ssl; ssl_certificate {certificate}; ssl_certificate_key {certificate}" if certificate else ""
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         (folder / "nginx.conf").write_text(
-            f"daemon off; master_process off; pid {folder}/pid; events {{}}\n"
+            f"daemon off; master_process off; error_log stderr; pid {folder}/pid; events {{}}\n"
             f"http {{ access_log off; {''.join(f'{kind}_temp_path {folder}/{kind};' for kind in kinds)}\n"
             f"server {{ listen {_ip(host)}:{port} {tls}; {body} }} }}"
         )
-        return self._start(host, port, "nginx", "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf")
+        return self._start(host, port, "nginx", "-p", folder, "-c", folder / "nginx.conf")
 
     def _start(self, host, port, program, *arguments):
         """Returns the `host:port` at which it listens."""
