@@ -24,6 +24,7 @@ from p2pd.net.transport.pipe import BandwidthCaps
 
 PING_INTERVAL_S = 5.0
 SILENCE_S = 30.0
+BULK_IDLE_S = 60.0  # the NATs of clouds forget a connection within minutes
 BULK_TIMEOUT_S = 60.0
 CONTROL_WINDOW_BYTES = 2 << 20
 BULK_WINDOW_BYTES = 16 << 20
@@ -261,16 +262,22 @@ class Link:
         if pong.number in self._pings:
             self._pings[pong.number].set()
 
+    async def _keep_bulk_alive(self) -> None:
+        """Proxies and routers close an idle connection, and bulk is idle for most of a round."""
+        if self._bulk is None or self.relay:  # the links to the relay keep theirs alive
+            return
+        pipe = self._bulk.pipe
+        is_fragile = pipe.proxy or pipe.remote.web or pipe.punched
+        if is_fragile or trio.current_time() - pipe.heard_at > BULK_IDLE_S:
+            await self._bulk.keep_alive()
+
     async def _watch(self) -> None:
         """A frozen peer, or one whose address is gone, never closes its end."""
         for _ in range(2):  # the first answer also waits for both sides' streams to open
             self.rtt_s = await self.ping(SILENCE_S / 4)
         while trio.current_time() - self.control.pipe.heard_at < SILENCE_S:
             await trio.sleep(PING_INTERVAL_S)
-            pipe = self.control.pipe
-            # Proxies close an idle connection, and bulk is idle for most of a round.
-            if self._bulk and not self.relay and (pipe.proxy or pipe.remote.web or pipe.punched):
-                await self._bulk.keep_alive()
+            await self._keep_bulk_alive()
             if (rtt_s := await self.ping(PING_INTERVAL_S)) is not None:
                 self.rtt_s = rtt_s if self.rtt_s is None else 0.7 * self.rtt_s + 0.3 * rtt_s
         raise LinkError("silent", f"The peer was silent for {SILENCE_S:g} s.")

@@ -150,7 +150,15 @@ class Network:
                 raise failure
 
     async def link_to(self, peer_id: str) -> None:
-        """Link to any member now, directly or through a relay. Raises why that failed."""
+        """Link to any member now: directly if that works within a second, and else through a relay.
+
+        On return it is a neighbour, for `send` and `fetch`. It returns at once if it is one already, both
+        sides may call it at the same time, and cancelling it leaves the dial to finish alone. It takes
+        a minute at worst, and raises `LinkError`: `unknown_peer`, `full` or `no_route`.
+
+        The link stays until it breaks, and is not certain to come back by itself. A relayed one may be
+        replaced by a direct one, which loses the messages in flight: see `Listener.connected`.
+        """
         if peer_id in self._links:
             return
         if self._book.is_revoked(peer_id) or peer_id not in (*self._book.peer_ids(), *self._dialer.bootstrap):

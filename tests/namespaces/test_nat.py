@@ -11,6 +11,7 @@ from tests.namespaces.support import (
     found,
     invite,
     join,
+    link_between,
     neighbours,
     start,
     wait_linked,
@@ -54,6 +55,15 @@ def test_two_trainers_behind_separate_nats_train_through_a_hub_without_a_learner
     assert (dial_back["outcome"], dial_back["reason"]) == ("warn", "no_answer")
     assert f"{homes[1].outside}:{PORT}" in dial_back["message"]
     assert "fine while one peer is reachable" in dial_back["remedy"]
+
+
+def test_behind_routers_that_keep_ports_two_nodes_punch_a_hole(internet, cluster):
+    hub = found(cluster, internet.host())
+    homes = [internet.behind_nat(keeps_ports=True) for _ in range(2)]
+    one, other = (join(cluster, home) for home in homes)
+    start(hub, one, other)
+    wait_route(one, other, "direct")
+    assert f"/{homes[1].outside}/" in link_between(one, other)["address"]
 
 
 @pytest.mark.long

@@ -31,16 +31,23 @@ def logged_at(event):
     return datetime.fromisoformat(event["timestamp"]).timestamp()
 
 
-def two_homes(internet, cluster, *, keeps_ports, hubs=1, **rounds):
+def two_homes(internet, cluster, homes, hubs=1):
     """Two trainers that are not started yet, and running hubs without a learner."""
-    owner = found(cluster, internet.behind_nat(keeps_ports), min_peers=2, **rounds)
+    owner = found(cluster, homes[0], min_peers=2)
     token, clouds = invite(owner), [internet.host() for _ in range(hubs)]
     reachable = [join(cluster, cloud, token) for cloud in clouds]
-    friend = join(cluster, internet.behind_nat(keeps_ports), token)
+    friend = join(cluster, homes[1], token)
     for node in (owner, friend):
         node.configure(bootstrap=list(map(address_of, reachable, clouds)))
     start(*reachable)
     return owner, friend, reachable
+
+
+def assert_all_work_so_far_is_merged(trainers):
+    for node, cut in [(node, node.status()["work"]["cut"]) for node in trainers]:
+        status = node.wait(lambda now, cut=cut: now["work"]["merged"] + now["work"]["lost"] >= cut, "a head")
+        print(f"round {status['round']}: {status['work']}")
+        assert (status["work"]["lost"], cut > 0) == (0, True), status["work"]
 
 
 def test_nodes_behind_an_http_and_a_socks_proxy_train_with_one_behind_nginx(internet, cluster, tmp_path):
@@ -97,8 +104,9 @@ def test_nodes_behind_an_http_and_a_socks_proxy_train_with_one_behind_nginx(inte
         assert not (by_http.home / "node.toml").stat().st_mode & 0o007
 
 
-def test_behind_routers_that_keep_ports_nodes_go_direct_and_spare_the_hub(internet, cluster):
-    owner, friend, (hub,) = two_homes(internet, cluster, keeps_ports=True, count=6)
+def test_behind_routers_that_keep_ports_nodes_go_direct_spare_the_hub_and_fall_back(internet, cluster):
+    homes = [internet.behind_nat(keeps_ports=True) for _ in range(2)]
+    owner, friend, (hub,) = two_homes(internet, cluster, homes)
     wait_linked(owner.start(), hub)
     took_s = []
     for _ in range(10):
@@ -121,15 +129,22 @@ def test_behind_routers_that_keep_ports_nodes_go_direct_and_spare_the_hub(intern
         return by_hub, link_between(owner, friend)["sent_bytes"] + link_between(friend, owner)["sent_bytes"]
 
     before = sent_bytes()
-    finish([owner, friend, hub])
+    owner.wait_round(owner.status()["round"] + 6)
     by_hub, direct = (now - then for now, then in zip(sent_bytes(), before, strict=True))
     print(f"the hub sent {by_hub} bytes, and the trainers each other {direct}")
     assert by_hub < 0.1 * (by_hub + direct)
     assert "keeps port numbers" in doctor(friend)["router"]["message"]
 
+    homes[0].filter("output", f"ip daddr {homes[1].outside} drop")  # the hole closes, without a word
+    reached, began = owner.status()["round"], time.monotonic()
+    wait_route(owner, friend, "relayed")
+    rounds = owner.status()["round"] - reached
+    print(f"relayed again after {time.monotonic() - began:.1f} s, in which {rounds} heads were made")
+    assert_all_work_so_far_is_merged([owner, friend])
+
 
 def test_behind_routers_that_randomise_ports_they_stay_relayed_and_outlive_the_relay(internet, cluster):
-    owner, friend, hubs = two_homes(internet, cluster, keeps_ports=False, hubs=2)
+    owner, friend, hubs = two_homes(internet, cluster, [internet.behind_nat() for _ in range(2)], hubs=2)
     trainers = owner, friend
     start(*trainers)
     for node in trainers:
@@ -138,15 +153,15 @@ def test_behind_routers_that_randomise_ports_they_stay_relayed_and_outlive_the_r
     until(lambda: any(node.events("link stays relayed") for node in trainers), "hole punching to fail")
     wait_route(owner, friend, "relayed")
     owner.wait_round(3)
+    assert_all_work_so_far_is_merged(trainers)
     router = doctor(friend)["router"]
     assert (router["reason"], "forward TCP port 4710" in router["remedy"]) == ("random_ports", True)
     used, spare = sorted(hubs, key=lambda hub: hub.peer_id != link_between(owner, friend)["via"])
 
     used.kill()
 
-    cut = [node.status()["work"]["cut"] for node in trainers]
+    began = time.monotonic()
     owner.wait(lambda _: link_between(owner, friend).get("via") == spare.peer_id, "the other relay")
-    reached = owner.status()["round"]
-    for node, cut_by_then in zip(trainers, cut, strict=True):
-        work = node.wait_round(reached + 6)["work"]
-        assert (work["lost"], work["merged"] >= cut_by_then > 0) == (0, True), work
+    print(f"linked through the other relay after {time.monotonic() - began:.1f} s")
+    owner.wait_round(owner.status()["round"] + 3)
+    assert_all_work_so_far_is_merged(trainers)

@@ -202,7 +202,7 @@ async def test_a_silent_connection_is_closed(run, monkeypatch):
     monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT_S", 0.1)
     member = await run.member().start()
     async with await trio.open_tcp_stream("127.0.0.1", Address.parse(member.address).port) as stream:
-        assert b"".join([data async for data in stream]) == b"\x13/multistream/1.0.0\n"
+        assert b"".join([data async for data in stream]) == b""
 
 
 @pytest.mark.parametrize("by", ["grant", "peer"])

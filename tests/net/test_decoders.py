@@ -218,7 +218,7 @@ def test_addresses_become_multiaddrs(text, canonical):
         (f"::1:4710{PEER}", "brackets"),
         (f"[fe80::1%eth0]:1{PEER}", "zone"),
         (f"/ip4/192.0.2.1/udp/1/quic-v1{PEER}", "TCP"),
-        (f"http://hub:1{PEER}", "neither"),
+        (f"http://hub:1{PEER}", "ws:// or wss://"),
         (f"h\x1bub:1{PEER}", "valid name"),
     ],
 )

@@ -1,5 +1,7 @@
 """Links through a member, and direct ones in their place. tests/namespaces has them behind real routers."""
 
+from itertools import permutations
+
 import pytest
 import trio
 from libp2p.peer.id import ID
@@ -15,8 +17,8 @@ from p2pd.net import frames
 from p2pd.net.errors import LinkError
 from p2pd.net.frames import RouteNote, RouteRecord
 from p2pd.net.peers import dialer
+from p2pd.net.relay import circuits, punching, service
 from p2pd.net.relay import dialer as relay_dialer
-from p2pd.net.relay import punching, service
 from p2pd.net.transfer import download
 from p2pd.net.transport.protobuf import receive_message, send_message
 from tests.net.rogue import Rogue
@@ -156,6 +158,38 @@ async def test_a_link_is_made_on_demand_even_with_no_relay_in_common(run, only_o
         with pytest.raises(LinkError) as caught:
             await a.network.link_to(peer_id)
         assert caught.value.reason == reason
+
+
+async def test_members_may_all_ask_for_each_other_at_once(run, only_on_demand):
+    hub, spokes = await run.star(4, relay=True)
+    await reserved(hub, *spokes)
+    await until(lambda: all(len(each.network._book.peer_ids()) == 4 for each in spokes))
+    await until(lambda: all(each.network._relay_dialer._circuits.reserved for each in spokes))
+
+    async def greet(one, other):
+        await one.network.link_to(other.id)
+        one.network.send(other.id, b"hello")
+
+    async with trio.open_nursery() as nursery:
+        for one, other in [*permutations(spokes, 2), spokes[:2]]:
+            nursery.start_soon(greet, one, other)
+    await until(lambda: all(len({peer_id for peer_id, _ in each.messages}) == 3 for each in spokes))
+    assert [each for node in spokes for each in node.events if each[0] != "connected"] == []
+
+
+async def test_a_relayed_dial_that_fails_half_way_is_tried_ever_more_slowly(run, monkeypatch):
+    opened = circuits.Circuits.open
+
+    async def control_only(self, relay, peer_id, bulk):
+        if bulk:
+            await trio.sleep(0.01)
+            raise LinkError("relay_full", "No room.")
+        return await opened(self, relay, peer_id, bulk)
+
+    monkeypatch.setattr(circuits.Circuits, "open", control_only)
+    _, spokes = await run.star(2, relay=True)
+    dialers = [each.network._relay_dialer for each in spokes]
+    await until(lambda: any(wait_s > 0.3 for each in dialers for _, wait_s in each._due.values()))
 
 
 @pytest.mark.parametrize("limit", ["MAX_CIRCUITS", "MAX_CIRCUITS_EACH"])

@@ -114,6 +114,17 @@ async def test_an_idle_link_keeps_both_connections_busy_through_nginx(run, serve
 
 
 @slow
+async def test_so_does_a_plain_link_after_a_long_silence(run, monkeypatch):
+    monkeypatch.setattr(link, "PING_INTERVAL_S", 0.01)
+    monkeypatch.setattr(link, "BULK_IDLE_S", 0.02)
+    hub, node = await run.pair()
+    await node.fetches_from(hub, 10)
+    idle = node.network._links[hub.id]
+    idle_bytes = idle.bulk_received_bytes
+    await until(lambda: idle.bulk_received_bytes > idle_bytes + 500)
+
+
+@slow
 async def test_each_wrong_server_has_its_own_message(run, servers):
     hub, node = await run.member().start(), await run.member().start()
     site = f"""

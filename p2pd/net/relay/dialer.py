@@ -26,6 +26,7 @@ ON_DEMAND_TIMEOUT_S = 45.0
 
 _MAX_RETRY_S = 600.0
 _SETTLE_S = 10.0
+_STEADY_S = 10.0
 
 log = structlog.get_logger()
 
@@ -54,6 +55,7 @@ class RelayDialer:
         self._circuits = circuits
         self._due: dict[str, tuple[float, float]] = {}  # when, and after how long a wait
         self._dialling: set[str] = set()
+        self._opened_at: dict[Link, float] = {}
         self._turns = trio.Semaphore(MAX_RELAYED_DIALS)
         self._wakeup = Wakeup()
         self._changed = trio.lowlevel.ParkingLot()
@@ -63,10 +65,18 @@ class RelayDialer:
         self._wakeup.set()
 
     def attach(self, link: Link) -> None:
+        self._opened_at[link] = trio.current_time()
         self._wakeup.set()
         self._changed.unpark_all()
 
     def detach(self, link: Link) -> None:
+        if (opened_at := self._opened_at.pop(link, None)) is None:
+            return
+        # A link that ends at once counts as a failed dial, or two nodes could make it anew without end.
+        if link.relay and trio.current_time() - opened_at < _STEADY_S:
+            self._back_off(link.peer_id)
+        else:
+            self._due.pop(link.peer_id, None)
         self._wakeup.set()
 
     async def run(self) -> None:
@@ -82,11 +92,12 @@ class RelayDialer:
     def _choose(self, now: float) -> list[str]:
         room = min(dialer.TARGET_LINKS, self._direct.max_peers) - len({*self._links, *self._dialling})
         unlinked = (peer for peer in self._direct.book.peer_ids() if peer not in self._links)
-        wanted = [peer for peer in unlinked if self._shared_relays(peer)] if room > 0 else []
-        self._due = {peer: self._due.get(peer) or self._first_try(peer, now) for peer in wanted}
+        wanted = [peer for peer in unlinked if self._shared_relays(peer)]
+        linked = {peer: due for peer, due in self._due.items() if peer in self._links}  # for `detach`
+        self._due = linked | {peer: self._due.get(peer) or self._first_try(peer, now) for peer in wanted}
         random.shuffle(wanted)
         chosen: list[str] = []
-        for peer in wanted:
+        for peer in wanted if room > 0 else ():
             due_at, wait_s = self._due[peer]
             if due_at > now or peer in self._dialling:
                 continue
@@ -107,11 +118,15 @@ class RelayDialer:
     async def _fill(self, peer_id: str) -> None:
         failure = await self._dial_through(self._shared_relays(peer_id), peer_id)
         self._dialling.remove(peer_id)
-        if failure and peer_id in self._due:
+        if failure:
             log.debug("relayed dial failed", peer=short(peer_id), reason=failure.reason)
+            self._back_off(peer_id)
+        self._wakeup.set()
+
+    def _back_off(self, peer_id: str) -> None:
+        if peer_id in self._due:  # else there has been news of it since
             wait_s = min(2 * self._due[peer_id][1], _MAX_RETRY_S)
             self._due[peer_id] = trio.current_time() + wait_s * random.uniform(0.5, 1.0), wait_s
-        self._wakeup.set()
 
     async def _dial_through(self, relays: list[Link], peer_id: str) -> P2pdError | None:
         """Try each, until one gets as far as the peer."""

@@ -1,7 +1,9 @@
 """TLS, which gets a link through web servers and proxies. It is Noise, inside it, that proves a peer."""
 
 import ssl
+from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import trio
 
@@ -10,16 +12,34 @@ from p2pd.core.network import NetworkSettings
 from p2pd.net.errors import LinkError
 from p2pd.net.transport.carriers import BROKEN
 
+_RECORD_BYTES = 16 << 10
+
+
+class _ManyRecords(ssl.SSLObject):
+    """OpenSSL gives one record a read, and each read costs trio a turn of its loop."""
+
+    def read(self, len: int = 1024, buffer: Any = None) -> bytes:
+        assert buffer is None
+        pieces, room = [super().read(min(len, _RECORD_BYTES))], len - _RECORD_BYTES
+        with suppress(ssl.SSLWantReadError):
+            while pieces[-1] and room >= _RECORD_BYTES:
+                pieces.append(super().read(_RECORD_BYTES))
+                room -= _RECORD_BYTES
+        return b"".join(pieces)
+
 
 @cache
 def _client_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
+    context = ssl.create_default_context()
+    context.sslobject_class = _ManyRecords
+    return context
 
 
 def server_context(settings: NetworkSettings) -> ssl.SSLContext | None:
     if not settings.tls_certificate:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.sslobject_class = _ManyRecords
     try:
         # Without a password, OpenSSL would ask for one at the terminal.
         context.load_cert_chain(settings.tls_certificate, settings.tls_key, password="")

@@ -28,6 +28,7 @@ MAX_FRAME_BYTES = 4 << 20
 _STEP_BYTES = 256 << 10  # small enough for a frame's several copies to stay in the processor's cache
 _LEAST_READ_BYTES = 2048
 _TLS_HANDSHAKE, _HTTP_GET = b"\x16", b"G"
+_NO_TLS = b"HTTP/1.1 400 Bad Request\r\n\r\n"  # as web servers answer it, so the dialer can say what is wrong
 _STATUS_LINE = re.compile(rb"HTTP/[0-9.]+ ([0-9]{3})")
 
 logging.getLogger("websockets").setLevel(logging.CRITICAL)  # it logs what strangers send
@@ -150,9 +151,13 @@ async def answer_websocket(pipe: Pipe, tls: ssl.SSLContext | None) -> None:
         return
     sock = pipe.carrier.socket
     first = await sock.recv(1, socket.MSG_PEEK)
-    secure = tls if first == _TLS_HANDSHAKE else None
-    if first != _HTTP_GET and not secure:
+    if first not in (_TLS_HANDSHAKE, _HTTP_GET):
         return
+    secure = tls if first == _TLS_HANDSHAKE else None
+    if first == _TLS_HANDSHAKE and not secure:
+        await sock.recv(MAX_HEAD_BYTES)  # closing with that unread would reset the connection
+        await sock.send(_NO_TLS)
+        raise EOFError
     stream: trio.abc.Stream = trio.SocketStream(sock)
     tune(sock)  # the stream has set options of its own
     if secure:
