@@ -3,42 +3,39 @@
 import io
 import os
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from p2pd import __version__
-from p2pd.cli.chat import chat
-from p2pd.cli.container.commands import health, up
-from p2pd.cli.data import data
-from p2pd.cli.demo.story import demo
-from p2pd.cli.doctor.commands import doctor, ping
-from p2pd.cli.home.commands import config_check, init, join, run
-from p2pd.cli.members.commands import invite, invites, revoke
-from p2pd.cli.reports.commands import events, heads, peers, report, status, top
-from p2pd.cli.runs.commands import config_show, next_, runs
-from p2pd.cli.steering.amend import amend, finish, rollback
-from p2pd.cli.steering.commands import connect, pause, resume, wait
-from p2pd.cli.store.adapters import adapters
-from p2pd.cli.store.commands import pin, verify
-from p2pd.cli.store.export import export
-from p2pd.cli.tensors.commands import convert, inspect, merge
-from p2pd.cli.trackers.command import track
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.startup import importing
 from p2pd.core.text import printable
 
-# Each with its panel in `--help`, in the order in which a shell offers them.
-_COMMANDS: tuple[tuple[str, list[Callable[..., None]]], ...] = (
-    ("Start", [demo, init, join, run, invite]),
-    ("Start", [next_]),
-    ("Inspect", [invites, data, runs]),
-    ("Steer", [revoke, pin, finish]),
-    ("Inspect", [status, peers, heads, events, top, report, verify, doctor, ping, export, adapters]),
-    ("Steer", [pause, resume, connect, wait, amend, rollback]),
-    ("Inspect", [chat, track]),
-    ("Containers and batch jobs", [up, health]),
-    ("Tensor files", [inspect, convert, merge]),
+# A panel of `--help`, a module of `p2pd.cli` and its functions, in the order in which a shell offers them.
+_COMMANDS = (
+    ("Start", "demo.story", "demo"),
+    ("Start", "home.commands", "init join run"),
+    ("Start", "members.commands", "invite"),
+    ("Start", "runs.commands", "next_"),
+    ("Inspect", "members.commands", "invites"),
+    ("Inspect", "data", "data"),
+    ("Inspect", "runs.commands", "runs"),
+    ("Steer", "members.commands", "revoke"),
+    ("Steer", "store.commands", "pin"),
+    ("Steer", "steering.amend", "finish"),
+    ("Inspect", "reports.commands", "status peers heads events top report"),
+    ("Inspect", "store.commands", "verify"),
+    ("Inspect", "doctor.commands", "doctor ping"),
+    ("Inspect", "store.export", "export"),
+    ("Inspect", "store.adapters", "adapters"),
+    ("Steer", "steering.commands", "pause resume connect wait"),
+    ("Steer", "steering.amend", "amend rollback"),
+    ("Inspect", "chat", "chat"),
+    ("Inspect", "trackers.command", "track"),
+    ("Containers and batch jobs", "container.commands", "up health"),
+    ("Tensor files", "tensors.commands", "inspect convert merge"),
 )
 _EXAMPLES = {
     "init": "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora --epochs 3 --data chats.jsonl",
@@ -54,23 +51,48 @@ _EXAMPLES = {
     "wait": "--round 100 && p2pd export out/",
 }
 
-app = typer.Typer(
-    help="Train one model together on a few machines, with no coordinator.",
-    epilog="Found a run: `p2pd init run.toml --data text.txt`, `p2pd run`, `p2pd invite`.\n\n"
-    "Join one: `p2pd join TOKEN --data text.txt`, `p2pd run`.",
-    no_args_is_help=True,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,
-)
-for panel, commands in _COMMANDS:
-    for command in commands:
-        name = command.__name__.removesuffix("_")
+
+def make_app(verb: str | None = None) -> typer.Typer:
+    """With that verb alone, if it is one, so that a command does not wait for the others' imports."""
+    made = typer.Typer(
+        help="Train one model together on a few machines, with no coordinator.",
+        epilog="Found a run: `p2pd init run.toml --data text.txt`, `p2pd run`, `p2pd invite`.\n\n"
+        "Join one: `p2pd join TOKEN --data text.txt`, `p2pd run`.",
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        pretty_exceptions_enable=False,
+    )
+    made.callback()(_options)
+    places = {
+        function.removesuffix("_"): (panel, module, function)
+        for panel, module, functions in _COMMANDS
+        for function in functions.split()
+    }
+    for name in [verb] if verb in places else places:
+        panel, module, function = places[name]
         example = f"Example: p2pd {name} {_EXAMPLES[name]}" if name in _EXAMPLES else None
-        app.command(name, rich_help_panel=panel, epilog=example)(command)
-config = typer.Typer(help="Check and write settings files.", no_args_is_help=True)
-config.command("check", epilog="Example: p2pd config check && sudo systemctl reload p2pd")(config_check)
-config.command("show", epilog="Example: p2pd config show > second.toml")(config_show)
-app.add_typer(config, name="config", rich_help_panel="Inspect")
+        command = getattr(import_module(f"p2pd.cli.{module}"), function)
+        made.command(name, rich_help_panel=panel, epilog=example)(command)
+    if verb not in places:
+        made.add_typer(_config_app(), name="config", rich_help_panel="Inspect")
+    return made
+
+
+def _config_app() -> typer.Typer:
+    from p2pd.cli.home.commands import config_check
+    from p2pd.cli.runs.commands import config_show
+
+    config = typer.Typer(help="Check and write settings files.", no_args_is_help=True)
+    config.command("check", epilog="Example: p2pd config check && sudo systemctl reload p2pd")(config_check)
+    config.command("show", epilog="Example: p2pd config show > second.toml")(config_show)
+    return config
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every verb, and is made only for those who ask for it."""
+    if name != "app":
+        raise AttributeError(name)
+    return make_app()
 
 
 def _show_version(asked: bool) -> None:
@@ -79,7 +101,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -96,6 +117,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
+        with importing():
+            app = make_app(sys.argv[1] if sys.argv[1:] else None)
         app(prog_name="p2pd")
     except P2pdError as error:
         _fail(error)

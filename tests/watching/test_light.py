@@ -24,11 +24,16 @@ def test_a_plain_install_has_all_that_a_light_one_leaves_out():
 
 
 @pytest.mark.slow
-def test_the_daemon_and_the_commands_import_none_of_it():
-    code = "import sys, p2pd.cli.main, p2pd.daemon.main, p2pd.cli.reports.html_report; print(*sys.modules)"
+def test_the_daemon_and_the_commands_import_none_of_it_and_status_imports_little():
+    code = (
+        "import sys; from p2pd.cli.main import make_app; make_app('status'); print(*sys.modules);"
+        "make_app(); import p2pd.daemon.main, p2pd.cli.reports.html_report; print(*sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment())
-    assert "p2pd.daemon.main" in done.stdout.split(), done.stderr
-    assert list(filter(is_for_training, done.stdout.split())) == []
+    assert done.returncode == 0, done.stderr
+    for_status, for_all = (set(line.split()) for line in done.stdout.splitlines())
+    assert list(filter(is_for_training, for_all)) == []
+    assert {"p2pd.cli.chat", "p2pd.store.store", "numpy", "trio"} <= for_all - for_status
 
 
 @pytest.mark.slow

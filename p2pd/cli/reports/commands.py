@@ -22,10 +22,8 @@ from p2pd.cli.peer_names import find_peer
 from p2pd.cli.reports import peer_rows, rows
 from p2pd.control import messages
 from p2pd.control.client import Client
-from p2pd.control.history import heads_report
 from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
-from p2pd.store.store import Store
 
 OfflineOption = Annotated[bool, typer.Option("--offline", help="Read the ledger, without the daemon.")]
 _FOLLOW_S = 0.2
@@ -81,6 +79,9 @@ def heads(
     home: HomeOption = None,
 ) -> None:
     """List the chain of heads, oldest first."""
+    from p2pd.control.history import heads_report  # not above, where `status` would wait for them
+    from p2pd.store.store import Store
+
     if offline or run:
         with Store(Home.locate(home).at_run(run)) as store:
             found = messages.read_heads(partial(heads_report, store), limit)
@@ -106,6 +107,8 @@ def events(
     home: HomeOption = None,
 ) -> None:
     """Show what has happened on this node: heads, peers, refusals and faults."""
+    from p2pd.store.store import Store
+
     place, after = Home.locate(home), 0
     with Store(place.at_run(run)) if offline or run else _client_or_hint(place) as source:
         read = source.events.last if isinstance(source, Store) else source.events
