@@ -41,18 +41,20 @@ class Answer(NamedTuple):
 class _Stream:
     """Owns an answer so far. It is `generate`'s stopping criterion, which sees each token as it comes."""
 
-    def __init__(self, tokenizer: Any, stops: StopTokens, start: int, show: Callable[[str], None]) -> None:
+    def __init__(
+        self, tokenizer: Any, stops: StopTokens, start: int, show: Callable[[str], None], is_raw: bool = False
+    ) -> None:
         self.text, self.tokens, self.has_stopped = "", 0, False
         self._tokenizer, self._stops, self._start, self._show = tokenizer, stops, start, show
-        self._shown = 0
+        self._shown, self._is_raw = 0, is_raw
 
     def take(self, ids: list[int]) -> bool:
         """Returns whether the answer is whole."""
         ids = ids[self._start :]
         self.tokens, self.has_stopped = len(ids), ids[-1] in self._stops.ids.values()
-        text = self._tokenizer.decode(
-            ids[:-1] if self.has_stopped else ids, skip_special_tokens=True
-        ).lstrip()
+        text = self._tokenizer.decode(ids[:-1] if self.has_stopped else ids, skip_special_tokens=True)
+        if not self._is_raw:  # the space after a template's "Assistant:" is no part of the answer
+            text = text.lstrip()
         for phrase in self._stops.phrases:
             text, found, _ = text.partition(phrase)
             self.has_stopped |= bool(found)
@@ -82,7 +84,8 @@ class ChatModel:
         first_weights: Path | None,
     ) -> None:
         self.interrupted = threading.Event()
-        self._files, self._first_weights = files, first_weights
+        # Mapped now, since a running daemon may prune either file during a conversation.
+        self._swapped = (read_file(first_weights), read_file(files.weights)) if first_weights else None
         self._device = _working_device(device)
         self._dtype = DTYPES[precision] if precision else _fitting_dtype(files, self._device)
         self._tokenizer = load_tokenizer(files.base)
@@ -112,7 +115,7 @@ class ChatModel:
         as_base: bool = False,
     ) -> Answer:
         ids = self.prompt_ids(asked)
-        stream = _Stream(self._tokenizer, self._stops, len(ids), show)
+        stream = _Stream(self._tokenizer, self._stops, len(ids), show, isinstance(asked, str))
         config = self._generation(min(max_tokens, self._room(len(ids))), temperature)
         prompt = torch.tensor([ids], device=self._device)
 
@@ -164,15 +167,16 @@ class ChatModel:
         """Either way there is one model in memory."""
         if not wanted:
             yield
-        elif self._first_weights is None:
+        elif self._swapped is None:
             with self._model.disable_adapter():
                 yield
         else:
-            assign(self._model, read_file(self._first_weights))
+            first, own = self._swapped
+            assign(self._model, first)
             try:
                 yield
             finally:
-                assign(self._model, read_file(self._files.weights))
+                assign(self._model, own)
 
 
 def leaves_its_base(files: HeadFiles) -> bool:

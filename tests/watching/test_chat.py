@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -108,13 +109,20 @@ def test_an_adapters_head_and_its_base_answer_as_their_export_does(lora, ask, tm
     assert len({of_head, of_base, ask(lora, "Caf\u00e9?", system="Be brief.")[:-1]}) == 3
 
 
-def test_so_does_a_whole_model_that_has_no_template_of_its_own(ask, tmp_path):
+def test_so_does_a_whole_model_that_has_no_template_of_its_own(ask, tmp_path, monkeypatch):
+    from p2pd.learner.chat import ChatModel
+
     home = trained(tmp_path)
     export(tmp_path / "out", home=home)
     of_head = stock_answer(stock(tmp_path / "out"), tmp_path / "out", QUESTION)
     export(tmp_path / "first", "0", home=home)
     of_base = stock_answer(stock(tmp_path / "first"), tmp_path / "first", QUESTION)
 
+    def after_pruning(self, *args, answer=ChatModel.answer, **options):
+        shutil.rmtree(home / "store/artifacts", ignore_errors=True)
+        return answer(self, *args, **options)
+
+    monkeypatch.setattr(ChatModel, "answer", after_pruning)
     piped = "Other\r\n\r\nCaf\u00e9?\r\n".encode("utf-16")
     _, second = map(json.loads, ask(home, piped=piped, each_line=True, base=True, json=True).splitlines())
     assert (second["answer"]["text"], second["base"]["text"]) == (of_head, of_base)
