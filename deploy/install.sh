@@ -2,6 +2,7 @@
 # Installs or upgrades p2pd as a service, from this checkout. Running it again changes nothing.
 #   install.sh [--root DIR]              --root stages everything under DIR, and touches nothing else
 #   install.sh --light [--root DIR]      without PyTorch, for a node that only relays
+#   install.sh --with TRACKER            adds the client of wandb, mlflow or tensorboard; repeatable
 #   install.sh --rollback [--root DIR]   goes back to the release that was installed before
 #   install.sh --remove [--root DIR]     keeps the homes, the model cache and the user
 # Set PYTHON to choose the interpreter.
@@ -9,7 +10,7 @@ set -eu
 umask 022
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-root="" remove="" rollback="" kind=--own what="p2pd and PyTorch"
+root="" remove="" rollback="" kind=--own what="p2pd and PyTorch" data=" --data PATH" clients=""
 
 fail() {
     echo "error: $*" >&2
@@ -18,14 +19,22 @@ fail() {
 
 while [ $# -gt 0 ]; do
     case $1 in
-    --light) kind=--light what=p2pd ;;
+    --light) kind=--light what=p2pd data="" ;;
+    --with)
+        case ${2:-} in
+        wandb | tensorboard) clients="$clients $2" ;;
+        mlflow) clients="$clients mlflow-skinny" ;;
+        *) fail "--with needs wandb, mlflow or tensorboard." ;;
+        esac
+        shift
+        ;;
     --remove) remove=yes ;;
     --rollback) rollback=yes ;;
     --root)
         [ -n "${2:-}" ] || fail "--root needs a folder."
         root=$(realpath -m "$2") && shift
         ;;
-    -h | --help) sed -n '2,7s/^# //p' "$0" && exit 0 ;;
+    -h | --help) sed -n '2,8s/^# //p' "$0" && exit 0 ;;
     *) fail "Unknown option $1. See $0 --help." ;;
     esac
     shift
@@ -82,7 +91,7 @@ trap 'rm -rf "$copy" ${unfinished:+"$unfinished"}' EXIT
 (cd "$checkout" && tar -c --exclude=__pycache__ --exclude='*.so' p2pd pyproject.toml setup.py README.md LICENSE) | tar -x -C "$copy"
 torch=$("$python" "$checkout/scripts/environment.py" --build)
 name=$(cd "$copy" && {
-    if [ $kind = --light ]; then echo light; else echo "$torch"; fi
+    if [ $kind = --light ]; then echo "light$clients"; else echo "$torch$clients"; fi
     find . -type f | sort | xargs cat "$checkout/requirements.lock" "$checkout"/deploy/*.service
 } | sha256sum | cut -c1-16)
 
@@ -110,6 +119,10 @@ if [ ! -f "$releases/$name/p2pd.service" ]; then
     unfinished=$releases/$name
     rm -rf "$unfinished"
     "$python" "$checkout/scripts/environment.py" $kind "$unfinished" "$copy" || fail "Nothing was upgraded."
+    for client in $clients; do
+        "$unfinished/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+            -c "$checkout/requirements.lock" "$client" || fail "Nothing was upgraded."
+    done
     cp "$checkout/deploy/p2pd@.service" "$checkout/deploy/p2pd.service" "$unfinished"
     unfinished=""
 fi
@@ -125,4 +138,4 @@ for release in "$releases"/*; do
     *) rm -rf "$release" ;;
     esac
 done
-echo "Installed. Next: \`sudo p2pd join TOKEN --data PATH\` (or \`init\`), then \`sudo systemctl enable --now p2pd\`."
+echo "Installed. Next: \`sudo p2pd join TOKEN$data\` (or \`init\`), then \`sudo systemctl enable --now p2pd\`."

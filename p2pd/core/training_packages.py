@@ -35,11 +35,16 @@ def require_training_packages() -> None:
             raise light_install_error(name)
 
 
+def is_service_install() -> bool:
+    """`deploy/install.sh` made this environment, and its next upgrade replaces it."""
+    return "p2pd-releases" in Path(sys.prefix).resolve().parts
+
+
 def light_install_error(missing: str) -> UsageError:
     checkout = Path(__file__).parents[2]
     # Under the name of what is installed, pip only adds what that lacks.
     command = f"`{shlex.quote(sys.executable)} -m pip install {DISTRIBUTION}`"
-    if "p2pd-releases" in Path(sys.prefix).resolve().parts:
+    if is_service_install():
         command = "`sudo deploy/install.sh`, in p2pd's checkout"
     elif Path(sys.prefix) == checkout / ".venv":
         command = f"`make -C {shlex.quote(str(checkout))} install`"

@@ -24,7 +24,10 @@ if "--build" not in sys.argv:
         sys.exit(1)
     version = runpy.run_path(source / "p2pd/__init__.py")["__version__"]
     (venv / "bin/p2pd").write_text(f"#!/bin/sh\\necho p2pd {version}")
-    (venv / "bin/p2pd").chmod(0o755)
+    (venv / "bin/python").write_text(f'#!/bin/sh\\necho "$@" >>{venv}/asked')
+    for program in (venv / "bin").iterdir():
+        program.chmod(0o755)
+    (venv / "asked").write_text(sys.argv[1] + "\\n")
 """
 
 
@@ -99,6 +102,13 @@ def test_install_again_upgrade_and_remove(tmp_path, builder):
     assert version() == first
     assert "Installing" not in install()
     assert version() == "p2pd 99.0.0\n"
+
+    if builder == "stand-in":
+        assert "--with needs" in install("--with", "torch", code=2)
+        assert "join TOKEN`" in install("--light", "--with", "mlflow", "--with", "tensorboard")
+        asked = (root / "opt/p2pd/asked").read_text().splitlines()
+        assert [line.split()[-1] for line in asked] == ["--light", "mlflow-skinny", "tensorboard"]
+        assert "Installing p2pd into" in install("--light")
 
     install("--remove")
     left = {path for path in root.rglob("*") if not path.is_dir() and path.parent != root / "etc"}

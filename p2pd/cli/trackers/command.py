@@ -15,6 +15,7 @@ from p2pd.core.config import TENSORBOARD_FOLDER
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.home import Home
+from p2pd.core.training_packages import is_service_install
 from p2pd.store.store import Store, has_head
 
 _LOOK_S = 2.0
@@ -102,8 +103,10 @@ def _destination(home: Home, kind: str, given: str | None) -> str:
 
 def _require_client(kind: str) -> None:
     if importlib.util.find_spec(kind) is None:
-        pip = f"{shlex.quote(sys.executable)} -m pip install {_PACKAGES[kind]}"
-        raise UsageError("no_client", f"The client of `{kind}` is not installed.", f"Add it with `{pip}`.")
+        remedy = f"Add it with `{shlex.quote(sys.executable)} -m pip install {_PACKAGES[kind]}`."
+        if is_service_install():
+            remedy = f"Run `sudo deploy/install.sh` again in p2pd's checkout, and add `--with {kind}`."
+        raise UsageError("no_client", f"The client of `{kind}` is not installed.", remedy)
 
 
 def _wait_for_history(store: Store, stopped: threading.Event) -> None:
