@@ -60,6 +60,11 @@ def join(client, size):
 
 def train(client, options):
     description, orders = join(client, options.size)
+    if options.card:
+        from p2pd.control.learner_messages import Devices, DeviceUse  # release 0.1.0 has neither
+
+        cards = (DeviceUse(device=f"cuda:{n}", name=name) for n, name in enumerate(options.card))
+        client.send(Devices(devices=tuple(cards)))
     random = np.random.default_rng(options.seed)
     tip = local = reference = loss = None
     started = time.monotonic()
@@ -104,6 +109,7 @@ def main():
     parser.add_argument("--step-s", type=float, default=0.05)
     parser.add_argument("--deaf-s", type=float, default=0.0, help="more, which no order cuts short")
     parser.add_argument("--speed", type=int, default=1, help="each step stands for this many")
+    parser.add_argument("--card", action="append", help="the name of a GPU that it claims to have")
     parser.add_argument("--drift", type=float, default=0.0)
     parser.add_argument("--rate", type=float, default=0.01)
     parser.add_argument("--delta-times", type=float, default=1.0)

@@ -15,8 +15,9 @@ pytestmark = pytest.mark.slow
 
 
 def star(cluster, names, **tables):
-    hub = cluster.found(**tables).start()
-    hub.learn("--rounds", 0).wait()
+    hub = cluster.found(**tables)
+    hub.configure(relay=False)  # or the trainers would be neighbours through it
+    hub.start().learn("--rounds", 0).wait()
     nodes = [cluster.join("--name", name) for name in names]
     for node in nodes:
         node.configure(listen=[])
@@ -41,13 +42,13 @@ def test_trainers_see_each_other_through_a_hub_and_one_that_dies_stays_listed(cl
     near.configure(telemetry=False)
     near.daemon.send_signal(signal.SIGHUP)
     until(lambda: near.events("reloaded"), "the reload")
-    near.learn(), far.learn()
+    near.learn("--card", "A100"), far.learn("--card", "H100")
 
     until(lambda: entry(near, "far").get("work_per_s"), "the speed of one that is no neighbour")
     seen = until_entry(near, "far", state="training", connected=False)
-    assert (seen["loss"] > 0, seen["training"]) == (True, True)
+    assert (seen["loss"] > 0, seen["training"], seen["devices"][0]["name"]) == (True, True, "H100")
     until(lambda: entry(hub, "near").get("work"), "work without telemetry")
-    assert [entry(hub, "near")[field] for field in ("work_per_s", "loss")] == [None, None]
+    assert [entry(hub, "near")[field] for field in ("work_per_s", "loss", "devices")] == [None, None, ()]
 
     far.configure(colour="red")
     far.daemon.send_signal(signal.SIGHUP)
@@ -108,6 +109,35 @@ def test_the_hub_names_the_trainer_that_the_others_wait_for(cluster):
     nodes[0].learn("--deaf-s", 0.7), nodes[1].learn(), nodes[2].learn()
     status = hub.wait(lambda status: status["held_up_by"], "a hold-up")
     assert (status["held_up_by"]["name"], status["held_up_by"]["cause"]) == ("slow", "late")
+
+
+@pytest.mark.long
+def test_an_amended_rate_shows_at_one_round_for_every_trainer_in_every_nodes_tensorboard(cluster, tmp_path):
+    train = {"learning_rate": 0.004, "decay": "none", "warmup_rounds": 0, "warmup_steps": 0}
+    tables = {"model": {"source": "tiny"}, "train": train | {"sequence_length": 32}}
+    one, other, held_out = (write_text(tmp_path / f"{part}.txt", part) for part in range(3))
+    rounds = {"window": "1.5s", "count": 14, "min_peers": 2}
+    owner = cluster.found("--name", "lab", "--data", one, "--eval-data", held_out, rounds=rounds, **tables)
+    owner.configure(tensorboard=True)
+    nodes = [owner.start(), cluster.join("--name", "cloud", "--data", other), cluster.join("--name", "hub")]
+    for node in nodes[1:]:
+        node.configure(tensorboard=True)
+        node.start()
+    owner.wait_round(5)
+    owner.cli("amend", "--learning-rate", "0.001")
+    finish(nodes)
+
+    def rates(node):
+        found = next(iter(scalars(node.home / "tensorboard").values()), {})
+        is_whole = 14 in dict(found.get("train/learning_rate", ()))
+        return is_whole and [points for tag, points in found.items() if "learning_rate" in tag]
+
+    (last_old,) = {node.events("learning rate")[0]["from_round"] for node in nodes[:2]}
+    print(f"the last round at the old rate is {last_old}")
+    expected = [(n, pytest.approx(0.004 if n <= last_old else 0.001)) for n in range(1, 15)]
+    assert last_old < 14
+    for node in nodes:
+        assert until(lambda node=node: rates(node)) == [expected] * 3, "the swarm's, and each trainer's"
 
 
 @pytest.mark.long

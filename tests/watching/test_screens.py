@@ -2,12 +2,13 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from p2pd.cli.reports import peer_rows, rows
 from p2pd.cli.reports.commands import report
-from p2pd.cli.reports.top import Snapshot, screen
+from p2pd.cli.reports.top import Snapshot, _heads, screen
 from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HoldUpReport, PeerReport, StatusReport
 from p2pd.core.errors import UsageError
@@ -48,6 +49,20 @@ def test_top_reaches_every_trainer_on_any_terminal(status, height):
     screens = [drawn(status, peers, height, scrolled) for scrolled in range(-1, 25)]
     assert set(re.findall(r"node-\d\d", "".join(screens))) == {peer.name for peer in peers}
     assert (screens[0].count("node-") == 20) == (height == 50)
+
+
+def test_top_asks_only_for_the_last_heads_unless_the_chain_is_another(status):
+    def chain(name, length):
+        return [SimpleNamespace(head=f"{name}{round_}") for round_ in range(length)]
+
+    def after(heads):
+        asked = []
+        client = SimpleNamespace(heads=lambda limit: asked.append(limit) or heads[-limit:])
+        before = Snapshot(status, [], chain("a", 300)[-256:], [])
+        assert _heads(client, status.replace(head=heads[-1].head), before) == heads[-256:]
+        return asked
+
+    assert (after(chain("a", 302)), after(chain("b", 302))) == ([16], [16, 256])
 
 
 def test_a_peers_words_and_figures_stay_in_their_columns(status):

@@ -39,6 +39,7 @@ def test_tensorboard_gets_each_round_once_and_a_late_held_out_loss(run):
     ((name, curves),) = scalars(run.home.path / "tensorboard").items()
     assert name.startswith("b_2J_red-")
     assert curves["train/learning_rate"] == [*RATES, (4, 0.125)]
+    assert curves[rude_curve(run).replace("loss", "learning_rate", 1)] == curves["train/learning_rate"]
     assert curves["train/loss"] == curves[rude_curve(run)] == [(1, 3), (2, 2), (3, 1)]
     assert curves["eval/loss"] == [(1, 3.5), (3, 1.5)]
     assert curves["swarm/work_per_s"] == [(round_, 2 * WORK / ROUND_S) for round_ in (1, 2, 3, 4)]

@@ -25,6 +25,7 @@ from p2pd.core.home import Home
 from p2pd.core.text import bar_text, printable, short
 
 _REFRESH_S = 1.0
+_RECENT_HEADS = 16  # a held-out loss may come that long after its head
 _LEAST_CHART_LINES = 6
 _ACTIVITY_LINES = 4
 _SCROLL_KEYS = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1}
@@ -70,9 +71,20 @@ def watch(home: Home) -> None:
 def _look(home: Home, before: Snapshot | None) -> Snapshot:
     with Client(home) as client:
         status = client.status()
-        same = before and (before.status.head, before.status.eval_loss) == (status.head, status.eval_loss)
-        heads = before.heads if before and same else client.heads(MAX_HEADS)
-        return Snapshot(status, client.peers(), heads, client.events(8))
+        return Snapshot(status, client.peers(), _heads(client, status, before), client.events(8))
+
+
+def _heads(client: Client, status: StatusReport, before: Snapshot | None) -> Sequence[HeadReport]:
+    """Only the last few are asked for again, since with many trainers each is large."""
+    if before is None:
+        return client.heads(MAX_HEADS)
+    if (before.status.head, before.status.eval_loss) == (status.head, status.eval_loss):
+        return before.heads
+    recent = client.heads(_RECENT_HEADS)
+    for at, head in enumerate(before.heads):
+        if recent and head.head == recent[0].head:
+            return [*before.heads[:at], *recent][-MAX_HEADS:]
+    return client.heads(MAX_HEADS)
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -195,5 +195,7 @@ def _of_peers(head: HeadReport, labels: dict[str, str]) -> dict[str, float | Non
         if each.peer_id not in labels and len(labels) < MAX_PEER_CURVES:
             labels[each.peer_id] = f"{label(each.name or '')}-{short(each.peer_id)}"
         if name := labels.get(each.peer_id):
-            figures |= {f"peer_loss/{name}": each.loss, f"peer_work_per_s/{name}": each.work_per_s}
+            figures[f"peer_loss/{name}"] = each.loss
+            figures[f"peer_learning_rate/{name}"] = each.learning_rate
+            figures[f"peer_work_per_s/{name}"] = each.work_per_s
     return figures
