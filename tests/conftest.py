@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from p2pd.core.startup import importing
 from p2pd.learner.libraries import tame_libraries
-from tests.harness import Cluster
+from tests.forking import SERVERS
+from tests.harness import Cluster, environment
 
 tame_libraries()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -21,6 +22,12 @@ settings.load_profile("seeded")
 def pytest_collection():
     with importing():
         return (yield)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forking():
+    with SERVERS.opened(environment()):
+        yield
 
 
 @pytest.fixture(autouse=True)

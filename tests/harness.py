@@ -18,6 +18,7 @@ from p2pd.control.client import Client
 from p2pd.core.errors import DaemonDownError, P2pdError
 from p2pd.core.home import Home
 from p2pd.store import shared_memory
+from tests.forking import SERVERS
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -38,9 +39,12 @@ def environment():
 
 def p2pd(*args, check=True, prefix=(), **options):
     """Run a command to its end. No command may ever show a traceback."""
-    command = [*prefix, sys.executable, "-m", "p2pd", *map(str, args)]
-    options = {"timeout": PATIENCE_S, "env": environment()} | options
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+    words = ["-m", "p2pd", *map(str, args)]
+    if not options and (server := SERVERS.suited_to(prefix, words, environment())):
+        done = server.run(words, PATIENCE_S)
+    else:
+        options = {"timeout": PATIENCE_S, "env": environment()} | options
+        done = subprocess.run([*prefix, sys.executable, *words], capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, (
         f"{args} exited with {done.returncode}: {done.stdout}{done.stderr}"
@@ -100,14 +104,15 @@ class Node:
 
     def spawn(self, *args, **options):
         """Start a Python process that logs with this node, and is ended with it."""
+        words = [str(each) for each in args]
         with self.log_file.open("ab") as log:
-            options = {
-                "stdout": log,
-                "stderr": log,
-                "stdin": subprocess.DEVNULL,
-                "env": environment(),
-            } | options
-            self.children.append(subprocess.Popen([*self.prefix, sys.executable, *map(str, args)], **options))
+            if not options and (server := SERVERS.suited_to(self.prefix, words, environment())):
+                self.children.append(server.start(words, log, log))
+            else:
+                usual = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, "env": environment()}
+                self.children.append(
+                    subprocess.Popen([*self.prefix, sys.executable, *words], **usual | options)
+                )
         return self.children[-1]
 
     def start(self, wait=True, launcher=("-m", "p2pd")):
