@@ -60,7 +60,7 @@ from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.merging import Merger
 from p2pd.store.screening import Screener
 from p2pd.store.shared_memory import SharedMemory
-from p2pd.store.store import Store
+from p2pd.store.store import Store, require_ledger
 from p2pd.store.working_files import WorkingFiles
 
 log = structlog.get_logger()
@@ -69,6 +69,7 @@ log = structlog.get_logger()
 def run(home: Home) -> None:
     """Serve until SIGTERM or SIGINT."""
     home.identity()  # it has the home's version, so it is read first
+    require_ledger(home)  # before the lock file, so that a refused home stays untouched
     settings, notifier = LiveSettings(home), Notifier()
     with locked(home), closing(Changeover(home)) as changeover:
         _run_one(home, settings, notifier, changeover)

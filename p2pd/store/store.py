@@ -52,8 +52,7 @@ class Store:
         """Only a home that is being made gives `peer_id`, and gets a new ledger."""
         if peer_id is None:
             peer_id = home.identity().peer_id
-            if not home.ledger_file.exists():
-                raise damaged(home.ledger_file, "is missing")
+            require_ledger(home)
         refuse_if_elsewhere(home)
         self._database = Database(home.ledger_file)
         self.ledger = Ledger(self._database, peer_id)
@@ -214,6 +213,11 @@ class Store:
                 "A running daemon fetches it again from a peer; then try again.",
             )
         return self.artifacts.path(artifact_id)
+
+
+def require_ledger(home: Home) -> None:
+    if not home.ledger_file.exists():
+        raise damaged(home.ledger_file, "is missing")
 
 
 def has_head(home: Home, run_number: int) -> bool:

@@ -130,7 +130,7 @@ def test_every_view_shows_the_run_and_a_rude_name_as_plain_text(cluster, tmp_pat
     owner.cli("report", tmp_path / "run.html")
     page = Page((tmp_path / "run.html").read_text())
     assert {SPELT_OUT, "peer connected"} <= set(page.texts)
-    assert (page.tags.count("polyline"), page.tags.count("meter")) == (2, 2)
+    assert (page.tags.count("polyline"), page.tags.count("meter")) == (3, 2)  # two losses, and the speed
     assert "script" not in page.tags
     assert not page.attributes & {"src", "href"}
     assert owner.cli("report", tmp_path / "run.html", check=False).returncode == 2
