@@ -30,5 +30,5 @@ def find_peer(text: str, peers: Sequence[PeerReport], home: Home) -> PeerReport:
         "not_linked",
         "No connected peer has that id or name. "
         + (f"These are connected: {linked}." if linked else "None is connected."),
-        "Two nodes behind NAT talk only through a reachable one. For anything else, run `p2pd doctor`.",
+        "`p2pd connect PEER` links to any member. If that fails, run `p2pd doctor`.",
     )

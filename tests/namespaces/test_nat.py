@@ -64,6 +64,7 @@ def test_behind_routers_that_keep_ports_two_nodes_punch_a_hole(internet, cluster
     start(hub, one, other)
     wait_route(one, other, "direct")
     assert f"/{homes[1].outside}/" in link_between(one, other)["address"]
+    assert "Connected" in one.cli("connect", other.peer_id[-8:]).stdout
 
 
 @pytest.mark.long

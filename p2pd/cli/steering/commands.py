@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from p2pd.cli.common import HomeOption, say, time_option
+from p2pd.cli.peer_names import find_peer
 from p2pd.cli.progress import ShowBars, progress_bars
 from p2pd.cli.reports.rows import waiting_bars
 from p2pd.cli.runs.overview import is_last_run
@@ -37,12 +38,22 @@ def resume(home: HomeOption = None) -> None:
 
 def connect(
     address: Annotated[
-        str, typer.Argument(metavar="ADDRESS", help="As `p2pd status` shows it on that node, or its peer id.")
+        str,
+        typer.Argument(
+            metavar="ADDRESS", help="As `p2pd status` shows it there, or a name or id from `p2pd peers`."
+        ),
     ],
     home: HomeOption = None,
 ) -> None:
     """Dial a member now, and say why if that fails."""
-    with Client(home) as client:
+    place = Home.locate(home)
+    with Client(place) as client:
+        if "/" not in address:
+            try:
+                address = find_peer(address, client.peers(), place).peer_id
+            except P2pdError as error:
+                if error.reason != "not_linked":  # else the daemon says what is wrong with it
+                    raise
         client.connect(address)
     say("Connected.")
 
