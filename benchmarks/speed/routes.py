@@ -47,9 +47,10 @@ def routes(rig: Rig) -> Iterator[Row]:
     for name, target in TARGETS.items():
         costs, rates = zip(*results[name], strict=True)
         share = wall_s(direct) / wall_s(costs)
+        cpu_times = median(each.cpu_s for each in costs) / median(each.cpu_s for each in direct)
         yield Row(
             f"{name}: fetch {size_bytes // MB} MB, verified and on disk",
-            f"{timing(costs)}: {share:.0%} of TCP's throughput",
+            f"{timing(costs)}: {share:.0%} of TCP's throughput, for {cpu_times:.1f} times its CPU",
             f"TCP: {timing(direct)}",
             f"{target:.0%}" if target else "",
             share >= target if target else None,

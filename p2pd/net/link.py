@@ -36,6 +36,7 @@ MESSAGE_BURST = 5000
 NOTES_PER_S = 10_000
 
 _BATCH_BYTES = 64 << 10
+_LAST_PING_S = 1.0  # it may be this node that stood still, with the peer's words waiting unread
 _MANY_STREAMS = (frames.HOP, frames.STOP)  # one for each circuit
 
 Handler = Callable[[Stream], Awaitable[None]]
@@ -121,6 +122,10 @@ class Link:
     @property
     def bulk_received_bytes(self) -> int:
         return self._bulk.pipe.received_bytes if self._bulk else 0
+
+    @property
+    def silent_s(self) -> float:
+        return trio.current_time() - self.control.pipe.heard_at
 
     @property
     def is_open(self) -> bool:
@@ -275,9 +280,13 @@ class Link:
         """A frozen peer, or one whose address is gone, never closes its end."""
         for _ in range(2):  # the first answer also waits for both sides' streams to open
             self.rtt_s = await self.ping(SILENCE_S / 4)
-        while trio.current_time() - self.control.pipe.heard_at < SILENCE_S:
-            await trio.sleep(PING_INTERVAL_S)
+
+        def next_wait_s() -> float:
+            return max(0, min(PING_INTERVAL_S, SILENCE_S - self.silent_s))
+
+        while self.silent_s < SILENCE_S:
+            await trio.sleep(next_wait_s())
             await self._keep_bulk_alive()
-            if (rtt_s := await self.ping(PING_INTERVAL_S)) is not None:
+            if (rtt_s := await self.ping(next_wait_s() or _LAST_PING_S)) is not None:
                 self.rtt_s = rtt_s if self.rtt_s is None else 0.7 * self.rtt_s + 0.3 * rtt_s
         raise LinkError("silent", f"The peer was silent for {SILENCE_S:g} s.")

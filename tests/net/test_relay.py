@@ -122,6 +122,11 @@ async def test_a_punched_link_takes_over_and_spares_the_hub(run, monkeypatch):
     assert await b.network.fetch(a.hold(data).ref, patience_s=PATIENCE_S, prefer=a.id)
     assert b.received_from(hub) < MIB
     assert not a.network._book.was_reached(b.id)
+
+    with monkeypatch.context() as patch:  # as if the hole had closed a while ago
+        patch.setattr(download, "PING_INTERVAL_S", 0)
+        with trio.fail_after(PATIENCE_S / 2):
+            assert await b.network.fetch(hub.hold(b"only here").ref, patience_s=PATIENCE_S, prefer=a.id)
     await hub.stop()
     await a.fetches_from(b)
 

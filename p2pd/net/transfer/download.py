@@ -9,7 +9,7 @@ import trio
 
 from p2pd.core.descriptor import ArtifactRef, Descriptor
 from p2pd.net.frames import MAX_GETS
-from p2pd.net.link import BULK_WINDOW_BYTES, Link
+from p2pd.net.link import BULK_WINDOW_BYTES, PING_INTERVAL_S, Link
 
 MIN_AHEAD_BYTES = 2 << 20
 MAX_PROMISED_S = 300.0  # how long neighbours' word can stand in for bytes
@@ -152,7 +152,9 @@ class DownloadState:
             awaits_offers = now < self.began_at + _FIRST_OFFERS_S
             if awaits_offers or any(is_lively(donor, self.promised_at) for donor in direct):
                 usable = direct
-        if punched and is_lively(punched) and now < self.began_at + SPARE_HUB_S:
+        # A hole that has closed says nothing, and its link lasts for a while yet.
+        answers = punched is not None and punched.link.silent_s < 2 * PING_INTERVAL_S and is_lively(punched)
+        if answers and now < self.began_at + SPARE_HUB_S:
             usable = [each for each in usable if not each.is_hub]
         if len(usable) < len(self.offers):
             self.held_back_at = now
