@@ -13,7 +13,6 @@ from p2pd.net.errors import LinkError
 from p2pd.net.transport.carriers import BROKEN
 
 _RECORD_BYTES = 16 << 10
-_READ_BYTES = 256 << 10
 
 
 class _ManyRecords(ssl.SSLObject):
@@ -27,25 +26,6 @@ class _ManyRecords(ssl.SSLObject):
                 pieces.append(super().read(_RECORD_BYTES))
                 room -= _RECORD_BYTES
         return b"".join(pieces)
-
-
-class _LongReads(trio.abc.Stream):
-    """Under TLS, trio would take only 64 KiB at a time from the socket."""
-
-    def __init__(self, stream: trio.abc.Stream) -> None:
-        self._stream = stream
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        return await self._stream.receive_some(max_bytes or _READ_BYTES)
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self._stream.wait_send_all_might_not_block()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
 
 
 @cache
@@ -74,15 +54,9 @@ def server_context(settings: NetworkSettings) -> ssl.SSLContext | None:
     return context
 
 
-def answer_tls(stream: trio.abc.Stream, context: ssl.SSLContext) -> trio.abc.Stream:
-    return trio.SSLStream(_LongReads(stream), context, server_side=True, https_compatible=True)
-
-
 async def start_tls(stream: trio.abc.Stream, host: str, place: str) -> trio.abc.Stream:
     """The client's side. Raises `BROKEN` if the other side merely hangs up."""
-    secure = trio.SSLStream(
-        _LongReads(stream), _client_context(), server_hostname=host, https_compatible=True
-    )
+    secure = trio.SSLStream(stream, _client_context(), server_hostname=host, https_compatible=True)
     try:
         await secure.do_handshake()
     except BROKEN as error:

@@ -21,7 +21,6 @@ from p2pd.net.transport.byte_queue import ByteQueue
 from p2pd.net.transport.carriers import SocketCarrier, StreamCarrier
 from p2pd.net.transport.pipe import Pipe
 from p2pd.net.transport.sockets import tune
-from p2pd.net.transport.tls import answer_tls
 
 MAX_HEAD_BYTES = 16 << 10
 MAX_FRAME_BYTES = 4 << 20
@@ -162,7 +161,7 @@ async def answer_websocket(pipe: Pipe, tls: ssl.SSLContext | None) -> None:
     stream: trio.abc.Stream = trio.SocketStream(sock)
     tune(sock)  # the stream has set options of its own
     if secure:
-        stream = answer_tls(stream, secure)
+        stream = trio.SSLStream(stream, secure, server_side=True, https_compatible=True)
     protocol = ServerProtocol(max_size=MAX_FRAME_BYTES)
     protocol.receive_data(await _read_head(stream, b"GET "))
     match protocol.events_received():
