@@ -11,6 +11,7 @@ RUN scripts/prerequisites.sh build && rm -rf /var/lib/apt/lists/*
 
 # pip's arguments for PyTorch, which brings its own CUDA. Leave them empty if BASE has one.
 ARG TORCH="torch==2.13.0"
+# hadolint ignore=DL3013
 RUN [ -z "$TORCH" ] || python3 -m pip install --quiet $TORCH
 
 COPY . .

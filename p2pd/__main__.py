@@ -4,9 +4,8 @@ import sys
 
 from p2pd.core.startup import importing
 
-if (
-    os.getpid() == 1
-):  # the kernel drops a signal that process 1 has no handler for, and importing takes a while
+# The kernel drops a signal that process 1 has no handler for, and importing takes a while.
+if os.getpid() == 1:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
 with importing():

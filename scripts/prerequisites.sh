@@ -56,6 +56,7 @@ check_test() {
     command -v nginx >/dev/null || lacks "nginx" "nginx-light" "nginx"
     command -v tinyproxy >/dev/null || lacks "tinyproxy" "tinyproxy-bin" "tinyproxy"
     command -v microsocks >/dev/null || lacks "microsocks" "microsocks" "microsocks"
+    command -v bindfs >/dev/null || lacks "bindfs" "bindfs" "bindfs"
     find /usr/lib /usr/lib64 /usr/local/lib -maxdepth 3 -name libfaketime.so.1 2>/dev/null | grep -q . ||
         lacks "libfaketime" "libfaketime" "libfaketime"
 }

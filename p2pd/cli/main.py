@@ -26,6 +26,7 @@ from p2pd.cli.store.export import export
 from p2pd.cli.tensors.commands import convert, inspect, merge
 from p2pd.cli.trackers.command import track
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.redaction import redacted
 from p2pd.core.text import printable
 
 # Each with its panel in `--help`, in the order in which a shell offers them.
@@ -115,7 +116,7 @@ def main() -> None:
 
 
 def _fail(error: P2pdError) -> None:
-    print(f"error: {printable(error.message)}", file=sys.stderr)
+    print(f"error: {printable(redacted(error.message))}", file=sys.stderr)
     if error.remedy:
-        print(printable(error.remedy), file=sys.stderr)
+        print(printable(redacted(error.remedy)), file=sys.stderr)
     sys.exit(error.exit_code)

@@ -3,7 +3,8 @@
 import re
 
 _SECRETS = re.compile(
-    r"(?<=://)(?:[^\s/:@]{0,256}:\S{0,256}|[^\s/@]{1,256})(?=@)"  # what a URL has before its host
+    # What a URL has before its host, but for the example that our own remedies give.
+    r"(?<=://)(?!user:password@)(?:[^\s/:@]{0,256}:\S{0,2048}|[^\s/@]{1,2048})(?=@)"
     r"|p2pd[0-9]{1,4}_[0-9A-Za-z]{20,}"
     r"|\bhf_[0-9A-Za-z]{30,}"
 )

@@ -15,10 +15,8 @@ _SCRIPT_S = 10.0
 
 class StopTimes(NamedTuple):
     leave_s: float  # to publish the work in hand, and for a peer to fetch it
-    script_s: float  # from a script's SIGTERM to its SIGKILL
-    kill_s: (
-        float | None
-    )  # after which `p2pd up` kills the daemon. What is left until then is its checkpoint's.
+    script_s: float  # from a script's or a tracker's SIGTERM to its SIGKILL
+    kill_s: float | None  # until `p2pd up` kills the daemon, whose checkpoint has what the others leave
 
 
 def stop_times() -> StopTimes:

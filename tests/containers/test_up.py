@@ -12,8 +12,10 @@ import pytest
 
 from benchmarks.speed.relay import Relay
 from p2pd.cli.container.finishing import may_leave
+from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
+from p2pd.daemon.runs.changeover import Changeover, Departure
 from tests.containers.support import (
     OWN_PROCESSES,
     SCRIPTED,
@@ -23,15 +25,19 @@ from tests.containers.support import (
     plain_environment,
     up,
 )
-from tests.harness import PATIENCE_S, ROOT, alive, finish, p2pd, program, until
+from tests.harness import PATIENCE_S, ROOT, alive, p2pd, program, until
+from tests.net.servers import PASSWORD, USER, Servers
 from tests.net.support import free_port
+from tests.runs.support import SCRIPT, command, run_file, runs
+from tests.texts import write_text
 
 STRANGERS_TOKEN = Token.issue(Key.generate(), "0" * 64).text()
+TOGETHER = {"window": "0.3s", "count": 3, "min_peers": 2}
 OWN_CODE = shlex.quote(str(ROOT / "configs/own-code.toml"))
 
 
-def refusal(home, **variables):
-    done = p2pd("up", env=plain_environment(P2PD_HOME=home, **variables), check=False)
+def refusal(home, *words, **variables):
+    done = p2pd("up", *words, env=plain_environment(P2PD_HOME=home, **variables), check=False)
     assert done.returncode == 2, done.stderr
     return done.stdout + done.stderr
 
@@ -51,8 +57,9 @@ def steps_taken(status):
             "not take P2PD_JOIN_ARGS",
         ),
         ({"P2PD_INIT_ARGS": OWN_CODE, "P2PD_DATA": ROOT / "LICENSE"}, "has no [model] table"),
+        ({"P2PD_INIT_ARGS": "--help"}, "P2PD_INIT_ARGS made no home"),
     ],
-    ids=["no token", "no data", "wrong arguments", "data for no model"],
+    ids=["no token", "no data", "wrong arguments", "data for no model", "no founding"],
 )
 def test_a_refused_start_says_why_and_leaves_no_node(tmp_path, variables, words):
     said = refusal(tmp_path / "home", **variables)
@@ -62,16 +69,43 @@ def test_a_refused_start_says_why_and_leaves_no_node(tmp_path, variables, words)
 
 
 @pytest.mark.slow
+def test_a_token_in_the_wrong_place_is_not_repeated(tmp_path):
+    assert STRANGERS_TOKEN not in refusal(tmp_path, STRANGERS_TOKEN)
+    failed = p2pd("status", "--home", STRANGERS_TOKEN, cwd=tmp_path, check=False).stderr
+    assert "***" in failed and STRANGERS_TOKEN[-20:] not in failed
+
+
+def test_a_batch_jobs_daemon_stays_deaf_to_sigterm_and_puts_off_its_stop_between_two_runs(tmp_path):
+    heard = []
+    usual = {
+        signal.SIGTERM: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+        signal.SIGUSR1: signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number)),
+    }
+    try:
+        with closing(Changeover(Home(tmp_path))) as changeover:
+            assert signal.getsignal(signal.SIGTERM) == signal.SIG_IGN, "which a learner inherits"
+            changeover.begin(Departure())
+            signal.raise_signal(signal.SIGUSR1)
+            assert heard == []
+            changeover.end(None, None)
+            assert heard == [signal.SIGUSR1]
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+@pytest.mark.slow
 def test_it_joins_once_whenever_it_is_killed_and_keeps_its_secrets(cluster, tmp_path):
-    token, node = cluster.found().cli("invite").stdout.strip(), cluster.node()
+    token, node = Token.issue(Key.generate(), "1" * 64).text(), cluster.node()
     node.home.mkdir()
     (node.home / "node.key").write_text("of a home that has lost its identity.json")
     assert "already in use" in refusal(node.home, P2PD_TOKEN=token)
     assert (node.home / "node.key").exists()
 
     (node.home / "unfinished").touch()  # as a kill in the middle of joining leaves it
-    telltale = program(tmp_path / "tell", 'echo "token=$P2PD_TOKEN store=$STORE"; exit 1')
+    telltale = program(tmp_path / "tell", 'echo "token=$P2PD_TOKEN$P2PD_PROXY store=$STORE"; exit 1')
     variables = {"P2PD_TOKEN": token, "P2PD_SCRIPT": telltale, "STORE": "https://me:hunter2@example.org"}
+    variables["P2PD_PROXY"] = "none"
     up(node, **variables, P2PD_JOIN_ARGS="--name 'first name'")
     until(lambda: node.events("learner failed"), "the script to fail")
     first = node.wait(lambda status: not status["healthy"], "a status that is not healthy")
@@ -120,7 +154,7 @@ def test_as_process_1_it_collects_orphans_passes_signals_on_and_publishes_at_a_s
     assert (len(node.events("cut")), len(node.events("stopped"))) == (1, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_daemon_that_cannot_stop_is_killed_in_time_and_that_is_said(cluster):
     node = up(cluster.node(), P2PD_INIT_ARGS=OWN_CODE, P2PD_STOP_TIMEOUT="1s")
     until(lambda: node.events("started"), "the daemon")
@@ -187,12 +221,44 @@ def test_killed_and_started_with_another_outside_port_it_rejoins_as_the_same_nod
 
 
 @pytest.mark.long
-def test_until_finished_it_stops_by_itself_once_its_neighbour_has_the_last_head(cluster):
-    owner = cluster.found(rounds={"window": "0.3s", "count": 3}).start()
+def test_through_a_proxy_and_a_websocket_it_follows_every_run_and_then_stops_by_itself(cluster, tmp_path):
+    owner = cluster.found(*SCRIPT, "--listen", f"127.0.0.1:{free_port()}/ws", rounds=TOGETHER).start()
     token = owner.cli("invite").stdout.strip()
-    owner.learn()
-    node = up(cluster.node(), P2PD_TOKEN=token, P2PD_UNTIL_FINISHED="true")
-    until(lambda: node.events("started"), "the daemon")
-    last = finish([owner, node])
-    assert node.daemon.wait(PATIENCE_S) == 0
-    assert last["head"] in node.cli("heads", "--offline", "--json").stdout
+    command(owner.home, "next", run_file(tmp_path, "second", rounds=TOGETHER))
+    with closing(Servers(tmp_path)) as servers:
+        proxy = servers.http_proxy(f"BasicAuth {USER} {PASSWORD}")
+        node = up(
+            cluster.node(),
+            P2PD_TOKEN=token,
+            P2PD_PROXY=f"http://{USER}:{PASSWORD}@{proxy}",
+            P2PD_LISTEN="[]",
+            P2PD_SCRIPT=shlex.join(SCRIPTED),
+            P2PD_FOLLOW="1",
+            P2PD_UNTIL_FINISHED='"yes"',
+            P2PD_LOG_LEVEL="debug",
+        )
+        until(lambda: node.events("started"), "the daemon")
+        node.wait(lambda status: status["peers"], "its peer")
+        shown = [command(node.home, verb, "--json") for verb in ("peers", "status", "events")]
+        assert "proxied" in shown[0] and "/ws" in shown[0]
+        assert node.daemon.wait(PATIENCE_S) == 0, node.log()
+    assert [run["head"] for run in runs(node.home)] == [run["head"] for run in runs(owner.home)]
+    assert [run["state"] for run in runs(node.home)] == ["finished", "finished"]
+    command(node.home, "report", tmp_path / "report.html")
+    assert PASSWORD not in "".join(shown)
+    assert {path.suffix for path in holds_secret(tmp_path, PASSWORD)} == {".conf", ".toml"}
+    assert holds_secret(tmp_path, token) == []
+
+
+@pytest.mark.long
+def test_it_founds_a_run_with_no_file_and_trains_it_to_its_end(cluster, tmp_path):
+    variables = {
+        "P2PD_INIT_ARGS": "--model tiny --work 20k",
+        "P2PD_DATA": write_text(tmp_path / "text.txt"),
+        "P2PD_DEVICES": "cpu",
+        "P2PD_UNTIL_FINISHED": "true",
+    }
+    node = up(cluster.node(), **variables)
+    assert node.daemon.wait(PATIENCE_S) == 0, node.log()
+    assert "tokens of text on this node" in node.log()
+    assert [run["state"] for run in runs(node.home)] == ["finished"]

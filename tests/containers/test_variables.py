@@ -1,5 +1,6 @@
 """From the environment of `p2pd up` to node.toml."""
 
+import importlib.util
 import os
 import re
 import tomllib
@@ -7,6 +8,8 @@ import tomllib
 import pytest
 
 from p2pd.cli.container import variables
+from p2pd.cli.container.founding import init_arguments
+from p2pd.cli.container.preparing import prepare
 from p2pd.cli.container.providers import outside_addresses
 from p2pd.cli.container.settings_file import apply_settings
 from p2pd.core.errors import UsageError
@@ -64,6 +67,14 @@ def start(home, from_token=()):
         ("P2PD_METRICS", "True", "127.0.0.1:9471"),
         ("P2PD_METRICS", "9000", "127.0.0.1:9000"),
         ("P2PD_SHARD", "false", False),
+        ("P2PD_FOLLOW", "1", True),
+        ("P2PD_RELAY", "Off", False),
+        ("P2PD_BATCH_SIZE", "1", 1),
+        ("P2PD_NAME", "true", "true"),
+        ("P2PD_TENSORBOARD", "yes", "tensorboard"),
+        ("P2PD_PROXY", "socks5://me:a,b@[::1]:1080", "socks5://me:a,b@[::1]:1080"),
+        ("P2PD_NO_PROXY", ".example.org,192.0.2.0/24", (".example.org", "192.0.2.0/24")),
+        ("P2PD_ANNOUNCE", "wss://example.org/a", ("/dns/example.org/tcp/443/wss/http-path/a",)),
         ("P2PD_UPLOAD_LIMIT", "8Mbit/s", 1_000_000),
         ("P2PD_EVAL_SPLIT", "5%", 0.05),
         ("P2PD_DEVICES", "cuda:0, cuda:1", ("cuda:0", "cuda:1")),
@@ -93,6 +104,8 @@ def test_paths_are_relative_to_the_working_folder(given, home, tmp_path):
     settings = start(home)
     assert settings.script == (str(tmp_path / "train.py"), "--fast")
     assert (settings.eval_data, settings.chat_template) == (str(tmp_path / "held, out.txt"), "some/model")
+    given(P2PD_TENSORBOARD="curves")
+    assert start(home).tensorboard == str(tmp_path / "curves")
     given(P2PD_DATA='["a.txt", { path = "b/*.jsonl", fields = { text = "t" } }]')
     assert [each.path for each in start(home).datasets] == [f"{tmp_path}/a.txt", f"{tmp_path}/b/*.jsonl"]
 
@@ -112,6 +125,9 @@ def test_a_variable_replaces_what_join_wrote_as_tables(given, home, tmp_path):
         ({"P2PD_BATCH_SIZE": "many"}, "P2PD_BATCH_SIZE: batch_size"),
         ({"P2PD_DEVICES": "gpu0"}, "P2PD_DEVICES: devices"),
         ({"P2PD_BOOTSTRAP": "hub:4710"}, "lacks the /p2p/ID"),
+        ({"P2PD_FOLLOW": "maybe"}, "P2PD_FOLLOW: follow"),
+        ({"P2PD_PROXY": "http://me:hunter2/x@proxy"}, "like http://proxy:3128 or socks5://user:password@"),
+        ({"P2PD_ANNOUNCE": "wss://me:hunter2@example.org"}, "takes no user or password"),
         ({"P2PD_DATA": "[" * 50_000}, "P2PD_DATA: data"),
         ({"P2PD_NAME": TOKEN}, "P2PD_NAME holds a token. That belongs in P2PD_TOKEN."),
         ({"P2PD_DATA": "a.txt", "P2PD_SCRIPT": "sh"}, "`data` or `script`, not both"),
@@ -123,7 +139,8 @@ def test_a_wrong_variable_is_named_and_changes_nothing(given, home, wanted, word
     given(**wanted)
     with pytest.raises(UsageError, match=re.escape(words)) as refused:
         start(home)
-    assert TOKEN not in str(refused.value)
+    assert TOKEN not in str(refused.value) and "hunter2" not in str(refused.value)
+    assert words in redacted(str(refused.value))
     assert home.settings_file.read_text() == before
 
 
@@ -141,11 +158,26 @@ def test_the_outside_address_follows_the_provider_from_start_to_start(given, hom
         (VAST | {"P2PD_LISTEN": "0.0.0.0:80", "VAST_TCP_PORT_80": "8"}, ("/ip4/203.0.113.6/tcp/8",)),
         (VAST | {"PUBLIC_IPADDR": "2001:db8::1"}, ("/ip6/2001:db8::1/tcp/50001",)),
         (VAST | {"P2PD_ANNOUNCE": "a.example.org"}, ("/dns/a.example.org/tcp/4710",)),
+        (VAST | {"P2PD_LISTEN": "ws://0.0.0.0:4710/a"}, ("/ip4/203.0.113.6/tcp/50001/ws/http-path/a",)),
+        (
+            {"RUNPOD_POD_ID": "x", "P2PD_LISTEN": "0.0.0.0:4710/ws"},
+            ("/dns/x-4710.proxy.runpod.net/tcp/443/wss",),
+        ),
         ({}, ()),
     ]
     for wanted, announced in steps:
         given(**wanted)
         assert start(home).announce == announced
+
+
+def test_an_address_that_the_user_wrote_stays_and_is_queried_if_the_provider_names_another(
+    given, home, capsys
+):
+    home.settings_file.write_text('announce = ["203.0.113.5:40001"]')
+    for port, is_queried in (("40001", False), ("", False), ("40002", True)):
+        given(**RUNPOD | {"RUNPOD_TCP_PORT_4710": port})
+        assert start(home).announce == ("/ip4/203.0.113.5/tcp/40001",)
+        assert ("warning" in capsys.readouterr().err) == is_queried
 
 
 @pytest.mark.parametrize(
@@ -170,12 +202,43 @@ def test_new_addresses_of_peers_come_first_and_old_ones_stay(given, home):
     assert start(home, [first]).bootstrap == (second, first)
     given()
     assert start(home).bootstrap == (second, first)
-    for port in range(3, 70):
-        assert start(home, [newest := f"/ip4/192.0.2.1/tcp/{port}/p2p/{PEER}"]).bootstrap[0] == newest
+    many = tuple(f"/ip4/192.0.2.1/tcp/{port}/p2p/{PEER}" for port in range(3, 66))
+    assert start(home, many).bootstrap == (*many, second)
 
 
-def test_a_password_makes_the_file_private_and_is_not_printed(given, home, capsys):
-    given(P2PD_SCRIPT="sh --store https://me:hunter2@example.org")
+@pytest.mark.parametrize(
+    ("wanted", "added"),
+    [
+        ({"P2PD_DATA": "/a", "P2PD_EVAL_SPLIT": "5%"}, ["--data=/a", "--eval-split=0.05"]),
+        (
+            {"P2PD_DATA": '[{ path = "/a", share = 3 }, { path = "/b", share = 1 }]'},
+            ["--data=/a", "--data=/b", "--share=3.0", "--share=1.0"],
+        ),
+        ({"P2PD_SCRIPT": "sh -c 'a b'"}, ["--script=sh -c 'a b'"]),
+        ({"P2PD_DATA": '[{ path = "/a", encoding = "cp1252" }]'}, []),
+    ],
+)
+def test_init_plans_for_the_learner_that_the_variables_name_or_says_that_it_cannot(
+    given, capsys, wanted, added
+):
+    given(P2PD_INIT_ARGS="--model tiny", **wanted)
+    assert init_arguments(variables.given_settings()) == [*added, "--model", "tiny"]
+    assert ("without a look at the data" in capsys.readouterr().err) == (not added)
+
+
+def test_a_light_install_refuses_data_before_it_joins(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    given(P2PD_TOKEN=TOKEN, P2PD_DATA=ROOT / "LICENSE")
+    with pytest.raises(UsageError, match="use the trainer's image"):
+        prepare(Home(tmp_path / "hub"))
+    assert not (tmp_path / "hub").exists()
+
+
+@pytest.mark.parametrize(
+    "wanted", [{"P2PD_SCRIPT": "sh https://me:hunter2@example.org"}, {"P2PD_PROXY": "me:hunter2@proxy:3128"}]
+)
+def test_a_password_makes_the_file_private_and_is_not_printed(given, home, capsys, wanted):
+    given(**wanted)
     start(home)
     assert home.settings_file.stat().st_mode & 0o777 == 0o600
     assert "hunter2" not in "".join(capsys.readouterr())

@@ -12,12 +12,11 @@ from p2pd.cli.common import HomeOption, say
 from p2pd.cli.container.finishing import wait_until_finished
 from p2pd.cli.container.parent import STOP_SIGNALS, DaemonParent
 from p2pd.cli.container.preparing import prepare
-from p2pd.cli.container.variables import FOR_A_NEW_HOME, UNTIL_FINISHED, value_of
+from p2pd.cli.container.variables import SPENT, TOKEN, UNTIL_FINISHED, is_on, value_of
 from p2pd.control.client import Client
 from p2pd.control.messages import GetStatus, StatusReport
-from p2pd.core.errors import P2pdError
+from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
-from p2pd.core.redaction import redacted
 from p2pd.core.stopping import STOP_TIMEOUT, stop_times
 
 _USUAL_STOP_TIMEOUT = "10s"  # Docker's
@@ -26,23 +25,23 @@ _HEALTH_TIMEOUT_S = 20
 
 def up(
     until_finished: Annotated[
-        bool, typer.Option("--until-finished", envvar=UNTIL_FINISHED, help="Stop once the run has finished.")
+        bool, typer.Option("--until-finished", help="Stop once the last run has finished.")
     ] = False,
     home: HomeOption = None,
+    stray: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
 ) -> None:
     """Join if need be, and run the daemon: for containers and batch jobs. P2PD_ variables set it."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
+    if stray:  # Typer's own complaint would copy a token into the container's log
+        raise UsageError("bad_usage", "`p2pd up` takes no arguments.", f"A token goes in {TOKEN}.")
+    until_finished = until_finished or is_on(UNTIL_FINISHED)
     place = Home.locate(home or value_of("P2PD_HOME"))
     os.environ[STOP_TIMEOUT] = value_of(STOP_TIMEOUT) or _USUAL_STOP_TIMEOUT
     kill_s = stop_times().kill_s
     assert kill_s is not None
-    try:
-        prepare(place)
-    except P2pdError as error:
-        error.message, error.remedy = redacted(error.message), redacted(error.remedy)
-        raise
-    for variable in FOR_A_NEW_HOME:
+    prepare(place)
+    for variable in SPENT:
         os.environ.pop(variable, None)
     parent = DaemonParent(place, kill_s)
 

@@ -31,7 +31,7 @@ def wait_until_finished(home: Home) -> None:
     since, head = time.monotonic(), None
     while True:
         time.sleep(_POLL_S)
-        with suppress(P2pdError), Client(home) as client:
+        with suppress(P2pdError, OSError), Client(home) as client:
             status = client.status()
             if is_finished(status) and status.head == head:
                 if may_leave(time.monotonic() - since, client.peers()):

@@ -10,6 +10,7 @@ import typer
 
 from p2pd.cli.common import say, warn
 from p2pd.cli.container import variables
+from p2pd.cli.container.founding import init_arguments
 from p2pd.cli.container.settings_file import apply_settings
 from p2pd.cli.container.variables import INIT_ARGS, JOIN_ARGS, TOKEN, TOKEN_FILE
 from p2pd.cli.home.ownership import make_folder, refuse_to_run_as_root
@@ -23,6 +24,7 @@ from p2pd.core.invite_tokens import Token
 from p2pd.core.lease import LEASE_S
 from p2pd.core.lock import locked
 from p2pd.core.redaction import may_hold_secret, redacted
+from p2pd.core.training_packages import require_training_packages
 from p2pd.data.mixing import every_dataset
 
 _LOCK_WAIT_S = 2 * LEASE_S  # an NFS server keeps a dead machine's lock for 90 s
@@ -36,6 +38,8 @@ def prepare(home: Home) -> None:
     given = variables.given_settings()
     has_home = home.identity_file.exists()
     token = _token_for_old_home(home) if has_home else _token_for_new_home(home)
+    if "data" in given:
+        _require_trainer()
     if not has_home:
         _check_data(given)
         make_folder(home)
@@ -47,6 +51,14 @@ def prepare(home: Home) -> None:
         apply_settings(home, given, token.bootstrap if token else ())
     for dataset in every_dataset(home.settings()):
         dataset.check()
+
+
+def _require_trainer() -> None:
+    try:
+        require_training_packages()
+    except UsageError as error:
+        remedy = f"Unset P2PD_DATA, or use the trainer's image. Outside a container: {error.remedy}"
+        raise UsageError(error.reason, error.message, remedy) from None
 
 
 def _check_data(given: dict[str, Any]) -> None:
@@ -128,36 +140,17 @@ def _make_home(home: Home, token: Token | None, given: dict[str, Any]) -> None:
         if token:
             _run_command(home, ["join", "-", *variables.arguments(JOIN_ARGS)], token.text())
         else:
-            _run_command(home, ["init", *_init_arguments(given)], "")
-    except typer.Exit:
+            _run_command(home, ["init", *init_arguments(given)], "")
+        if not home.identity_file.exists():
+            variable = JOIN_ARGS if token else INIT_ARGS
+            raise UsageError("no_home", f"{variable} made no home.", "Leave out --dry-run and --help.")
+    except (typer.Exit, UsageError):
         if not any(file.exists() for file in made):
             unfinished.unlink(missing_ok=True)
         raise
     if file_system_of(home.path) == "overlay":
         loss = "it joins as a new node" if token else "the owner's key is lost"
         warn(f"{home.path} is on no volume. Once this container is removed, {loss}. Mount one there.")
-
-
-def _init_arguments(given: dict[str, Any]) -> list[str]:
-    """A run's settings are for good, so `init` must see the data that it checks them against."""
-    node, arguments = (
-        check_settings(given, NodeSettings, "The P2PD_ variables"),
-        variables.arguments(INIT_ARGS),
-    )
-    if any(each.startswith("--data") for each in arguments) or not node.data:
-        return arguments
-    if any(each.fields or each.encoding for each in node.datasets):  # which no option can say
-        return arguments
-    options = [f"--data={each.path}" for each in node.datasets]
-    options += [f"--field={role}={name}" for role, name in (node.data_fields or {}).items()]
-    options += ["--skip-bad"] if node.skip_bad_records else []
-    single = {
-        "eval-data": node.eval_data,
-        "eval-split": node.eval_split,
-        "encoding": node.data_encoding,
-        "devices": ",".join(node.devices),
-    }
-    return [*options, *(f"--{name}={value}" for name, value in single.items() if value), *arguments]
 
 
 def _run_command(home: Home, arguments: list[str], stdin: str) -> None:

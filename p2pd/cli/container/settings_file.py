@@ -6,7 +6,7 @@ from typing import Any
 
 import tomlkit
 
-from p2pd.cli.common import say
+from p2pd.cli.common import say, warn
 from p2pd.cli.container.providers import outside_addresses
 from p2pd.core.config import NodeSettings, check_settings, settings_text
 from p2pd.core.errors import UsageError
@@ -33,9 +33,15 @@ def apply_settings(home: Home, given: dict[str, Any], from_token: Sequence[str])
     peers = [parse_address(address, peer=True) for address in (*given.pop("bootstrap", ()), *from_token)]
     table = {name: value for name, value in old.items() if name not in marked} | given
     settings = check_settings(table, NodeSettings, f"{file}, with the P2PD_ variables")
-    if "announce" not in given and (outside := outside_addresses(settings.listen)):
+    outside = [] if "announce" in given else outside_addresses(settings.listen, warns=not settings.announce)
+    if outside and not settings.announce:
         given["announce"] = outside
         say(f"Peers reach this container at {', '.join(outside)}.")
+    elif outside and not set(outside) & set(settings.announce):
+        warn(
+            f"This container is now at {', '.join(outside)}, and `announce` in {file} names another place."
+            " If that is out of date, remove the line, and every start finds the address."
+        )
 
     for name in marked:
         if name not in given:

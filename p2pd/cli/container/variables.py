@@ -25,14 +25,18 @@ TOKEN_FILE = "P2PD_TOKEN_FILE"
 JOIN_ARGS = "P2PD_JOIN_ARGS"
 INIT_ARGS = "P2PD_INIT_ARGS"
 UNTIL_FINISHED = "P2PD_UNTIL_FINISHED"
-# Once the node has a home these are spent, and no learner needs to see them.
-FOR_A_NEW_HOME = (TOKEN, TOKEN_FILE, JOIN_ARGS, INIT_ARGS)
+_FOR_A_NEW_HOME = (TOKEN, TOKEN_FILE, JOIN_ARGS, INIT_ARGS)
+# These may hold secrets, and once the home is ready neither the daemon nor a learner needs to see them.
+SPENT = (*_FOR_A_NEW_HOME, "P2PD_PROXY", "P2PD_MLFLOW")
 
 SETTINGS = {f"P2PD_{name.upper()}": name for name in NodeSettings.model_fields if name != "version"}
-KNOWN = ("P2PD_HOME", STOP_TIMEOUT, UNTIL_FINISHED, *FOR_A_NEW_HOME, *SETTINGS)
+KNOWN = ("P2PD_HOME", STOP_TIMEOUT, UNTIL_FINISHED, *_FOR_A_NEW_HOME, *SETTINGS)
 
 _DATA = ("data", "eval_data")
-_MAY_BE_PATHS = ("model_source", "checkpoint", "chat_template", "tls_certificate", "tls_key")
+_PATHS = ("checkpoint", "tensorboard", "tls_certificate", "tls_key")
+_MAY_BE_PATHS = ("model_source", "chat_template")
+_SWITCHES = ("metrics", "tensorboard")  # which also take a place
+_ON, _OFF = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'")
 
 
@@ -40,6 +44,13 @@ def value_of(variable: str) -> str:
     """Empty if it is not set. `docker run --env-file` leaves quotes and a carriage return in."""
     text = os.environ.get(variable, "").strip()
     return text[1:-1].strip() if _QUOTED.fullmatch(text) else text
+
+
+def is_on(variable: str) -> bool:
+    text = value_of(variable).lower()
+    if text and text not in (*_ON, *_OFF):
+        raise UsageError("bad_setting", f"{variable} is neither on nor off.", "Set it to true or false.")
+    return text in _ON
 
 
 def check_names() -> None:
@@ -92,12 +103,14 @@ def given_settings() -> dict[str, Any]:
 
 
 def _parsed(name: str, text: str) -> Any:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
+    annotation = NodeSettings.model_fields[name].annotation
+    is_switch = name in _SWITCHES or bool in (annotation, *get_args(annotation))
+    if is_switch and text.lower() in (*_ON, *_OFF):
+        return text.lower() in _ON
     if text.startswith(("[", "{")):
         with suppress(tomllib.TOMLDecodeError, RecursionError):  # an IPv6 address starts so too
             return tomllib.loads(f"value = {text}")["value"]
-    if name not in ("script", "data") and _takes_a_list(NodeSettings.model_fields[name].annotation):
+    if name not in ("script", "data") and _takes_a_list(annotation):
         return text.replace(",", " ").split()
     return text
 
@@ -121,6 +134,8 @@ def _with_absolute_paths(name: str, value: Any) -> Any:
         return script_words(value if isinstance(value, str) else shlex.join(value))
     if name in _DATA:
         return _absolute_data(value)
+    if name in _PATHS and isinstance(value, str):
+        return str(expanded(value).absolute())
     if name in _MAY_BE_PATHS and len(value) < 256 and Path(value).exists():
         return str(Path(value).absolute())
     return value

@@ -15,6 +15,8 @@ import trio
 
 from p2pd.core.config import TRACKERS
 from p2pd.core.home import Home
+from p2pd.core.redaction import redacted
+from p2pd.core.stopping import stop_times
 from p2pd.core.text import printable
 from p2pd.daemon.settings import LiveSettings
 
@@ -92,7 +94,7 @@ class Tracking:
                 nursery.cancel_scope.relative_deadline = 2
         _, is_ours, said = complaint.decode(errors="replace").strip().rpartition("error: ")
         why = " ".join(said.split()) if is_ours else said.rpartition("\n")[2]
-        return printable(why, 600) or f"Its process ended with code {process.returncode}."
+        return printable(redacted(why), 600) or f"Its process ended with code {process.returncode}."
 
     async def _note_successes(self, kind: str, stdout: trio.abc.ReceiveStream) -> None:
         """It prints a line once it has caught up."""
@@ -110,7 +112,7 @@ async def _stop(process: trio.Process) -> None:
     """It gets a moment to send the last round."""
     with trio.CancelScope(shield=True):
         process.terminate()
-        with trio.move_on_after(_STOP_S):
+        with trio.move_on_after(min(_STOP_S, stop_times().script_s)):
             await process.wait()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -13,6 +13,7 @@ from p2pd.core.config import NodeSettings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.lock import changing_runs
+from p2pd.core.stopping import daemon_signals
 from p2pd.daemon.operator.event_log import EventLog
 from p2pd.daemon.runs.leaving import leave_run
 from p2pd.daemon.runs.opening import carry_revocations, found_from_earlier_head
@@ -22,7 +23,6 @@ from p2pd.store.store import Store
 log = structlog.get_logger()
 
 RETRY_S = 30.0
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Changeover:
         self._listening: Listening | None = None
         self._signals: list[int] = []
         self._waiting = ExitStack()
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in daemon_signals()}
 
     def close(self) -> None:
         self._waiting.close()
