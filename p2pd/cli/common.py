@@ -86,10 +86,23 @@ def print_rows(rows: Iterable[tuple[str, object]]) -> None:
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], width: int | None) -> list[str]:
     """Aligned columns. Those at the right that do not fit `width` are left out."""
     lines = [list(header), *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    widths = [max(_cells(line[column]) for line in lines) for column in range(len(header))]
     while width and len(widths) > 1 and sum(widths) + 2 * (len(widths) - 1) > width:
         widths.pop()
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return ["  ".join(map(_padded, line, widths)).rstrip() for line in lines]
+
+
+def _cells(text: str) -> int:
+    """Its width on a terminal, where a Chinese letter takes two cells and an accent none."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _cells(text))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -77,21 +77,23 @@ def test_the_hub_is_told_of_a_learner_that_fails_before_its_first_candidate(clus
 @pytest.mark.long
 def test_on_the_hub_speeds_the_time_left_and_a_death(cluster):
     """It asserts on times, so it wants a machine that is not overloaded."""
-    hub, nodes = star(cluster, "abc", rounds={"window": "1.5s", "work": "60k", "min_peers": 2})
+    hub, nodes = star(cluster, "abc", rounds={"window": "4s", "work": "20k", "min_peers": 2})
     for speed, node in enumerate(nodes, 1):
-        node.learn("--speed", speed, "--step-s", 0.05)
+        node.learn("--speed", speed, "--step-s", 0.2)
     guesses = []
     while (status := hub.status())["progress"] < 1:
         if status["progress"] >= 0.2:
             guesses.append((time.monotonic(), status["eta_s"]))
-        time.sleep(0.25)
+        time.sleep(0.5)
     end = time.monotonic()
     # Whether a run takes one round more can hang on a single step.
-    errors = [abs(eta_s / (end - at) - 1) for at, eta_s in guesses if end - at > 6 * 1.5]
-    print(f"the time left was off by at most {max(errors):.0%} in {len(errors)} looks")
-    assert max(errors) < 0.2
+    round_s = hub.heads(1)[0]["clock_s"] / status["round"]
+    errors = [(end - at, abs(eta_s / (end - at) - 1)) for at, eta_s in guesses]
+    worst = {rounds: max(error for left_s, error in errors if left_s > rounds * round_s) for rounds in (5, 1)}
+    print(f"of {status['round']} rounds, the worst error in the time left before the last few: {worst}")
+    assert worst[5] < 0.2
     speeds = [entry(hub, name)["work_per_s"] for name in "abc"]
-    assert speeds == pytest.approx([160, 320, 480], rel=0.25)
+    assert speeds == pytest.approx([40, 80, 120], rel=0.25)
 
     hub.cli("amend", "--work", "10M")
     for node in nodes:
@@ -100,6 +102,8 @@ def test_on_the_hub_speeds_the_time_left_and_a_death(cluster):
     nodes[0].kill()
     killed_in = hub.status()["round"]
     until_entry(hub, "a", state="gone")
+    print(f"killed in round {killed_in}, and gone in round {hub.status()['round']}")
+    print(hub.cli("peers").stdout)
     assert hub.status()["round"] <= killed_in + 3
 
 
@@ -107,8 +111,9 @@ def test_on_the_hub_speeds_the_time_left_and_a_death(cluster):
 def test_the_hub_names_the_trainer_that_the_others_wait_for(cluster):
     hub, nodes = star(cluster, ["slow", "b", "c"], rounds={"window": "1s"})
     nodes[0].learn("--deaf-s", 0.7), nodes[1].learn(), nodes[2].learn()
-    status = hub.wait(lambda status: status["held_up_by"], "a hold-up")
-    assert (status["held_up_by"]["name"], status["held_up_by"]["cause"]) == ("slow", "late")
+    # On a busy machine another may truly be the last for a few rounds.
+    status = hub.wait(lambda status: (status["held_up_by"] or {}).get("name") == "slow", "the hold-up")
+    assert status["held_up_by"]["cause"] == "late"
 
 
 @pytest.mark.long

@@ -2,12 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from rich.cells import cell_len
 
 from p2pd.cli.reports import peer_rows, rows
 from p2pd.cli.reports.commands import report
+from p2pd.cli.reports.html_report import write_page
+from p2pd.cli.reports.loaded_run import load_run
 from p2pd.cli.reports.top import Snapshot, _heads, screen
 from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HoldUpReport, PeerReport, StatusReport
@@ -76,6 +80,19 @@ def test_a_peers_words_and_figures_stay_in_their_columns(status):
     depth = dict(peer_rows.peer_rows_in_depth(rude, []))
     assert (depth["last seen"], depth["warning"]) == ("3.3 min ago", "(too_hot)")
     assert "1 gone (../" in dict(rows.status_rows(status, [rude]))["trainers"]
+
+
+def test_wide_letters_leave_the_columns_in_line(status):
+    lines = drawn(status, [trainer("\u6771\u4eac\u306e"), trainer("abcdef")], 24).splitlines()
+    assert {cell_len(line.partition(" training  ")[0]) for line in lines if " training  " in line} == {17}
+
+
+def test_a_report_of_one_round_has_its_point_and_those_whose_work_is_still_to_come(tmp_path):
+    run = load_run(MadeUpRun(tmp_path / "home").add_round().home)
+    late = trainer("late", work=0, last_seen_s=1.0)
+    write_page([replace(run, peers=[late], names={late.peer_id: "late"})], tmp_path / "run.html")
+    page = Page((tmp_path / "run.html").read_text())
+    assert ("circle" in page.tags, "late" in page.texts, page.tags.count("meter")) == (True, True, 2)
 
 
 def test_a_report_lays_runs_over_each_other_and_names_what_differs(tmp_path):

@@ -72,6 +72,9 @@ def lines(
             path = " ".join(f"{across(x)},{up(y)}" for x, y in thinned)
             stroke = f'stroke="{colour}" stroke-width="2" stroke-linecap="round" stroke-linejoin="round"'
             parts.append(f'<polyline points="{path}" fill="none" {stroke}/>')
+            if len(each) == 1:  # a line through it would be too small to see
+                (x, y), fill = each[0], f'fill="{colour}"'
+                parts.append(f'<circle cx="{across(x)}" cy="{up(y)}" r="4" {fill}/>')
             legend.append(f'<b style="color:{colour}">{escape(printable(name, 100))}</b>')
     key = f'<p class="legend">{" ".join(legend)}</p>' if len(series) > 1 else ""
     return f'{key}<svg viewBox="0 0 {_WIDTH} {height}" role="img">{"".join(parts)}</svg>'

@@ -36,7 +36,7 @@ p { margin: .3em 0; opacity: .8; overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; font-size: 14px; }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884; vertical-align: top; }
 td { font-variant-numeric: tabular-nums; overflow-wrap: break-word; max-width: 34em; }
-time { white-space: nowrap; } small { opacity: .6; } .legend { opacity: 1; }
+time, td span { white-space: nowrap; } small { opacity: .6; } .legend { opacity: 1; }
 .legend b { margin-right: 1.2em; } .wide { overflow-x: auto; }
 svg { width: 100%; font-size: 12px; } text { fill: currentColor; } line { stroke: #8884; }
 meter { width: 5em; }
@@ -173,7 +173,9 @@ def _trainers(run: LoadedRun) -> str:
     for each in run.tip.counted.authors:  # it also counts the rounds whose records are gone
         if each.work:
             work[each.author], last_round[each.author] = each.work, each.round
-    most = max(work.values(), default=1)
+    most, total = max(work.values(), default=1), work.total() or 1
+    live = {peer.peer_id: peer for peer in run.peers}
+    work.update({peer.peer_id: 0 for peer in run.peers if peer_rows.has_trained(peer)})  # not merged yet
     lines = []
     for peer_id, amount in work.most_common():
         own = by_peer[peer_id]
@@ -181,13 +183,13 @@ def _trainers(run: LoadedRun) -> str:
         lines.append(
             (
                 f"{_text(run.names.get(peer_id))}<br><small>{short(peer_id)}</small>",
-                f'<meter value="{amount / most:.4f}"></meter>&nbsp;{amount / work.total():.1%}',
+                f'<span><meter value="{amount / most:.4f}"></meter> {amount / total:.1%}</span>',
                 f"{amount:,}",
                 _text(peer_rows.amount_text(own[-1].work_per_s if own else None)),
                 _text(run.devices.get(peer_id)),
                 f"{len(own)}, {late}, {capped}",
-                str(last_round[peer_id]),
-                _condition(next((peer for peer in run.peers if peer.peer_id == peer_id), None)),
+                _text(last_round.get(peer_id)),
+                _condition(live.get(peer_id)),
             )
         )
     header = (

@@ -73,7 +73,7 @@ def devices_text(devices: Sequence[DeviceUse]) -> str | None:
 
 
 def seen_text(peer: PeerReport) -> str | None:
-    if peer.connected and peer_state(peer) in ("training", "serving", "other_run"):
+    if peer.connected and peer_state(peer) in ("training", "syncing", "serving", "other_run"):
         return "now"
     return None if peer.last_seen_s is None else f"{duration_text(round(peer.last_seen_s))} ago"
 

@@ -12,6 +12,7 @@ from p2pd.daemon.operator.time_left import mean_round_s
 from p2pd.daemon.peers.inbox import Inbox
 from p2pd.net.network import LinkInfo, Network
 from p2pd.rounds.faults import NO_FAULTS
+from p2pd.rounds.messages import Status
 from p2pd.rounds.view import View
 
 
@@ -30,7 +31,7 @@ def peers_report(network: Network, driver: Driver, inbox: Inbox, fleet: Fleet, o
         if view and id_ in sightings:
             peer = _as_trainer(peer, view, sightings[id_], work[id_])
             standing = fleet.sightings.standing(view, id_)
-        state = _state(peer, standing, view is not None and id_ in view.fresh_statuses)
+        state = _state(peer, standing, view.fresh_statuses.get(id_) if view else None)
         training = state == "training" or (peer.quarantined and peer.training)
         warnings = inbox.warnings.get(id_, peer.warnings)
         reports.append(peer.replace(state=state, training=training, warnings=warnings))
@@ -41,15 +42,17 @@ def unlinked_peer(peer_id: str, name: str | None) -> PeerReport:
     return _peer(peer_id, name, None, None, 0.0)
 
 
-def _state(peer: PeerReport, standing: str | None, is_heard: bool) -> str:
+def _state(peer: PeerReport, standing: str | None, heard: Status | None) -> str:
     """A frozen neighbour keeps its link, so a trainer's own word counts only while it is heard."""
     if peer.quarantined:
         return "quarantined"
-    if standing == "revoked" or (standing and not is_heard):
+    if standing == "revoked" or (standing and not (heard and peer.connected)):
         return standing
     if not peer.connected:
         return "unlinked"
-    return "training" if peer.training else "serving"
+    if peer.training:
+        return "training"
+    return "syncing" if heard and heard.lease is not None else "serving"
 
 
 def _as_trainer(peer: PeerReport, view: View, sighting: Sighting, recent_work: int) -> PeerReport:
