@@ -117,7 +117,7 @@ class Feed:
             if head.round > sent.round:
                 last_round = head.round
                 figures |= _of_the_swarm(head, earlier) | _of_peers(head, labels)
-                if figures["train/learning_rate"] is None and head.head == tip_id:
+                if figures["train/learning_rate"] is None and head.round and head.head == tip_id:
                     figures["train/learning_rate"] = self._own_rate()
             if head.round > sent.eval_round and head.eval_loss is not None:
                 eval_round = head.round
