@@ -1,5 +1,8 @@
 """Who is gone, who holds the others up, and how long is left: in simulated swarms, on a virtual clock."""
 
+import time
+from dataclasses import replace
+
 import pytest
 
 from p2pd.core.extras import read_extras
@@ -78,6 +81,17 @@ def test_the_hub_sees_its_only_trainer_go_though_no_round_passes(after_s):
     watch(world, [watcher], lambda: world.now > after_s)
     victim.crash()
     watch(world, [watcher], lambda: watcher.standing(victim) == "gone", limit_s=3 * world.window_s)
+
+
+def test_open_candidates_that_a_restart_finds_are_no_sign_of_life():
+    world, _ = star(3, min_peers=3)
+    hub, trainer, _ = world.start().hosts
+    world.run(2 * world.window_s)
+    assert trainer.peer_id in {each.author for each in hub.view.candidates}
+    sightings, an_hour_ago = Sightings(None), time.time() - 3600
+    sightings.note_heads(hub.view, [ChainEntry(hub.ledger.signed_tip, an_hour_ago, None, False)])
+    sightings.note_view(replace(hub.view, fresh_statuses={}), {})
+    assert sightings.standing(hub.view, trainer.peer_id) == "gone"
 
 
 def test_a_trainer_whose_steps_outlast_rounds_is_never_gone():

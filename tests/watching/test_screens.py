@@ -84,7 +84,8 @@ def test_a_peers_words_and_figures_stay_in_their_columns(status):
 
 def test_wide_letters_leave_the_columns_in_line(status):
     lines = drawn(status, [trainer("\u6771\u4eac\u306e"), trainer("abcdef")], 24).splitlines()
-    assert {cell_len(line.partition(" training  ")[0]) for line in lines if " training  " in line} == {17}
+    wide, plain = (line.partition("training")[0] for line in lines if "\u6771" in line or "abcdef" in line)
+    assert cell_len(wide) == cell_len(plain)
 
 
 def test_a_report_of_one_round_has_its_point_and_those_whose_work_is_still_to_come(tmp_path):

@@ -55,7 +55,8 @@ class Sightings:
         self._ledger = ledger
         self._read: set[tuple[int, int]] = set()  # epochs and rounds
         self._statuses: dict[str, Status] = {}
-        self._pooled: set[str] = set()
+        self._pooled: set[str] | None = None
+        self._tip_at: float | None = None
 
     def unread_heads(self, tip: Head) -> list[ChainEntry]:
         """Those that hold some author's last candidate, and the tip. It blocks, and changes no sighting."""
@@ -76,6 +77,7 @@ class Sightings:
             if entry.adopted_at:
                 age_s = time.time() - entry.adopted_at
             at = None if age_s is None else view.now - max(0.0, age_s)
+            self._tip_at = at
             for signed in entry.signed.candidates:
                 if sighting := self._note_candidate(signed.candidate, at):
                     sighting.credential, sighting.round = signed.credential, head.round
@@ -84,9 +86,11 @@ class Sightings:
                 sighting.round = each.round
 
     def note_view(self, view: View, names: Mapping[str, str]) -> None:
+        # What is there at the first look may have lain in the ledger for as long as the daemon was down.
+        at = self._tip_at if self._pooled is None and self._tip_at is not None else view.now
         for candidate in view.candidates:
-            if candidate.id not in self._pooled:
-                self._note_candidate(candidate, view.now)
+            if candidate.id not in (self._pooled or ()):
+                self._note_candidate(candidate, at)
         self._pooled = {candidate.id for candidate in view.candidates}
         for peer_id, status in view.fresh_statuses.items():
             sighting = self._of(peer_id) if status.training else self.by_peer.get(peer_id)
