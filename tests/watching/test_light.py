@@ -82,7 +82,8 @@ def test_a_light_install_from_a_wheel_relays_a_run(cluster, tmp_path):
         node.configure(listen=[], bootstrap=addresses)
         node.start().learn()
     assert finish([hub, *trainers])["round"] == 3
-    assert [node.status()["peers"] for node in trainers] == [1, 1]
+    for node in trainers:  # they reach each other only through the hub
+        assert [peer["peer_id"] for peer in node.peers() if peer["route"] == "direct"] == [hub.peer_id]
     for words in (["status"], ["peers"], ["heads"], ["verify"], ["report", "run.html"]):
         run(light, *words, "--home", hub.home)
 
