@@ -74,6 +74,7 @@ check_test() {
     command -v tc >/dev/null || lacks "tc" "iproute2" "iproute-tc"
     command -v vde_switch >/dev/null || lacks "vde_switch" "vde-switch" "vde2"
     command -v wirefilter >/dev/null || lacks "wirefilter" "vde-wirefilter" "vde2"
+    command -v bindfs >/dev/null || lacks "bindfs" "bindfs" "bindfs"
     if ! command -v apt-get >/dev/null; then # Fedora starts none of them
         for server in nginx tinyproxy microsocks; do
             command -v "$server" >/dev/null || lacks "$server" "" "$server"
