@@ -12,8 +12,8 @@ and an adopt has the head `stage`d in it. Either way it then becomes the referen
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -229,11 +229,21 @@ def _is_finite(values: Tensor) -> bool:
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
 
 
-def _own_stream(device: torch.device) -> AbstractContextManager[object]:
+@contextmanager
+def _own_stream(device: torch.device) -> Iterator[None]:
     """So that a thread's kernels and copies do not queue up behind those of training."""
     if device.type != "cuda":
-        return nullcontext()
-    return torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        yield
+        return
+    # A new thread is on cuda:0, where leaving the stream would take memory, even if that GPU is not ours.
+    with torch.cuda.device(device), torch.cuda.stream(_second_stream(device)):
+        yield
+
+
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    """The same for every cut, since what the allocator has kept for one stream serves no other."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _host_copy(values: Tensor) -> Tensor:

@@ -203,6 +203,30 @@ def test_without_a_compiler_awq_is_unpacked_plainly(monkeypatch):
     assert "RuntimeError: Failed to find C compiler. Please specify via CC. The plain" in check.warnings[0]
 
 
+def test_without_its_library_nf4_is_unpacked_plainly(device, monkeypatch):
+    def no_library(*_arguments):
+        raise RuntimeError("libnvJitLink.so.13: cannot open shared object file")
+
+    model = mixed_model()
+    expected = by_stock(model, tokens())
+    monkeypatch.setattr("p2pd.learner.quantized.nf4.dequantize_4bit", no_library)
+    trainer = new_trainer(copy.deepcopy(model), device)
+    assert trainer.step([tokens()]) == pytest.approx(expected[0], abs=1e-4)
+    (warning,) = trainer.warnings
+    assert warning.startswith(f"bitsandbytes' NF4 kernel is off on {device}, since it fails with")
+
+
+def test_cudnn_is_kept_from_rows_of_any_length(monkeypatch):
+    def attend(*arguments, real=attention.sdpa_attention_forward, **options):
+        allowed[arguments[1].shape[2]] = torch.backends.cuda.cudnn_sdp_enabled()
+        return real(*arguments, **options)
+
+    trainer, allowed = new_trainer(built("qwen2", max_position_embeddings=128), CPU), {}
+    monkeypatch.setattr(attention, "sdpa_attention_forward", attend)
+    trainer.step([tokens(1, 37), tokens(1, 128)])
+    assert (allowed[37], allowed[128]) == (False, True)
+
+
 def test_packed_rows_are_attended_without_a_mask(monkeypatch):
     trainer, seen = new_trainer(built("qwen2"), CPU), []
     assert trainer.isolation.packs

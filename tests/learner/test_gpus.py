@@ -48,6 +48,7 @@ NO_DRIVER = GpuHost(has_card=True)
             "fabricmanager",
         ),
         (SOUND, FAILS, "gpu_not_ready", "dmesg"),
+        (GpuHost(), FAILS, "gpu_not_ready", "dmesg"),
         (SOUND, WORKS.replace(cards=(CARD.replace(error="device busy"),)), "gpu_failed", "nvidia-smi"),
     ],
 )
@@ -115,6 +116,8 @@ def test_a_broken_gpu_is_waited_for_refused_or_warned_of(choose_on):
         assert raised.value.exit_code == 1  # so the daemon tries again
     with pytest.raises(UsageError, match=r"needs driver 580 or newer, and this machine has 535\.104\.05"):
         choose_on(OLD_DRIVER, FAILS, counted=1)
+    with pytest.raises(P2pdError, match="waits for its GPU"):  # only PyTorch knows of this one
+        choose_on(GpuHost(), FAILS, counted=1)
     chosen = choose_on(NO_DRIVER, FAILS)
     assert chosen.names == ("cpu",)
     assert chosen.warnings[0].startswith("The learner trains on the CPU, and not on a GPU. This machine has")

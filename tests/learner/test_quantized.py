@@ -12,6 +12,7 @@ from p2pd.learner.builtin.models import base_model, files_in
 from p2pd.learner.builtin.placement import place
 from p2pd.learner.builtin.tiny import tiny_tokenizer
 from p2pd.learner.quantized.awq import AwqLinear
+from p2pd.learner.quantized.checkpoint import quantize_nf4
 from p2pd.learner.quantized.nf4 import Nf4Linear
 from tests.learner import architectures
 from tests.learner.support import AWQ_TINY, awq_folder, edit, first_model, random_awq, saved, tokens
@@ -49,9 +50,28 @@ def test_nf4_dequantises_as_bitsandbytes_does(device, shape, dtype, nested):
     weight = torch.randn(shape, dtype=dtype, device=device)
     packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=nested)
     # Casting the layer must not touch its scales.
-    dense = Nf4Linear(packed, state).half().dense()
+    layer = Nf4Linear(packed, state).half()
+    dense = layer.dense()
     assert torch.equal(dense, dequantize_4bit(packed, state))
     assert dense.dtype == dtype
+    layer.uses_kernel = False
+    torch.testing.assert_close(layer.dense(), dense)
+
+
+def test_the_cpu_quantises_where_bitsandbytes_fails_on_the_device(monkeypatch, caplog):
+    def only_on_the_cpu(weight, **options):
+        if not weight.is_cpu:
+            raise RuntimeError("libnvJitLink.so.13:\n cannot open shared object file")
+        return quantize_4bit(weight, **options)
+
+    monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", only_on_the_cpu)
+    model, found, expected = architectures.llama(), {}, {}
+    quantize_nf4(model, found, torch.device("meta"), lambda _: True)
+    quantize_nf4(model, expected, torch.device("cpu"), lambda _: True)
+    assert f"{LAYER}.weight" in found
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    (warning,) = caplog.messages
+    assert "bitsandbytes fails on meta: libnvJitLink.so.13: cannot open" in warning
 
 
 @pytest.mark.parametrize("shape", [(6, 96), (5, 96), (7, 200), (3, 130)])

@@ -30,6 +30,7 @@ from p2pd.learner.builtin.weighting import Weighting, joined, split_up
 from p2pd.learner.fast.awq import compile_awq
 from p2pd.learner.fast.late_reading import can_read_late, skip_unless_finite
 from p2pd.learner.fast.muon_stacks import can_stack
+from p2pd.learner.fast.nf4 import check_nf4
 from p2pd.learner.fast.self_check import SelfCheck
 from p2pd.learner.muon import ShardedMuon, updates
 from p2pd.learner.ranks import Ranks, RankSet, is_sharded, local
@@ -74,6 +75,7 @@ class Trainer:
             from p2pd.learner.fast.lora import fuse_lora  # PEFT is slow to import
 
             fuse_lora(model, self.check)
+        check_nf4(model, self.check)
         if device.type == "cuda":  # on a CPU, compiling takes longer than a short run
             compile_awq(model, self.check)
         self.forward = Forward(model, self.check)

@@ -5,6 +5,7 @@ Given a mask, PyTorch leaves its flash kernel, and scores every pair of tokens i
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -26,6 +27,7 @@ KERNEL_NAME = "The variable-length attention kernel"
 _IMPLEMENTATION = "p2pd_by_example"
 # Not cuDNN's, which PyTorch may prefer on the newest cards: it builds a plan for each length that it meets.
 _FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_USUAL_TOKENS = 128  # a run's own length is mostly a multiple of this
 
 # From `[tokens, heads, width]` of queries, keys and values, with the scale, to the same of the output.
 Kernel = Callable[[Tensor, Tensor, Tensor, "Examples", float | None], Tensor]
@@ -153,8 +155,10 @@ def _attend(
         return output.unflatten(0, (len(query), -1)), None
     if examples and is_causal:
         attention_mask = examples.within(attention_mask, len(query))
-    stock: tuple[Tensor, None] = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    return stock
+    # Pairs, and examples that have rows of their own, come in every length.
+    with sdpa_kernel(_FOR_ANY_LENGTH) if query.shape[2] % _USUAL_TOKENS else nullcontext():
+        output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return output, None
 
 
 def _mask(**options: Any) -> Tensor | None:

@@ -26,8 +26,8 @@ def diagnose(machine: GpuHost, found: CudaFindings) -> Fault | None:
     """None if every card that was tried works, or if the machine has none."""
     if found.count and not found.error:
         return _of_a_card(machine, found)
-    if not machine.has_card:
-        return None
+    if not machine.has_card:  # PyTorch may have counted one all the same: AMD's, or one in a sandbox
+        return _not_starting(found) if found.error else None
     if found.cuda is None:
         message = f"This machine has an NVIDIA GPU, but PyTorch {found.torch} was built without CUDA."
         return Fault("torch_without_cuda", message, _another_build(machine))
@@ -71,6 +71,10 @@ def _of_starting(machine: GpuHost, found: CudaFindings) -> Fault:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and "no cuda gpus" in said:
         message = f"CUDA_VISIBLE_DEVICES is `{visible}`, which hides every GPU."
         return Fault("gpu_hidden", message, "Run `unset CUDA_VISIBLE_DEVICES`, and start the daemon again.")
+    return _not_starting(found)
+
+
+def _not_starting(found: CudaFindings) -> Fault:
     message = f"CUDA does not start: {found.error or 'it finds no GPU'}."
     return Fault("gpu_not_ready", message, "See what `nvidia-smi` and `sudo dmesg` say.", may_pass=True)
 

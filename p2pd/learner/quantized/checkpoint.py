@@ -1,5 +1,6 @@
 """Stock AWQ and bitsandbytes checkpoints: recognising them, checking each weight, and making NF4 ones."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ _COMPONENTS = {
 }
 _NF4_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 FETCH_AGAIN = "Fetch the checkpoint again, or name another `model_source` in node.toml."
+
+log = logging.getLogger("p2pd")
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,12 @@ def quantize_nf4(
     """
     from bitsandbytes.functional import quantize_4bit
 
+    try:
+        quantize_4bit(torch.ones(64, device=device), blocksize=64, quant_type="nf4")
+    except RuntimeError as error:
+        cause = printable(" ".join(str(error).split()), 200)
+        log.warning("The CPU quantises the model, slowly, since bitsandbytes fails on %s: %s", device, cause)
+        device = torch.device("cpu")
     weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     sensitive = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     skipped = []

@@ -28,6 +28,7 @@ class Nf4Linear(QuantizedLinear):
         else:
             components["absmax_bits"] = state.absmax.view(torch.int32)
         super().__init__((state.shape[0], state.shape[1]), components, bias)
+        self.uses_kernel = True
         self._block_size, self._dtype = state.blocksize, state.dtype
         self._nested_block_size = state.state2.blocksize if state.nested else None
 
@@ -52,5 +53,21 @@ class Nf4Linear(QuantizedLinear):
             offset=offset,
             state2=inner,
         )
-        weight: Tensor = dequantize_4bit(packed.view(-1, 1), state)
+        unpack = dequantize_4bit if self.uses_kernel else _unpack_plainly
+        weight: Tensor = unpack(packed.view(-1, 1), state)
         return weight.reshape(self.out_features, self.in_features).to(dtype)
+
+
+def _unpack_plainly(packed: Tensor, state: Any) -> Tensor:
+    """As `dequantize_4bit`, but flat. A byte holds two places in the code, the first in its high half."""
+    scales = state.absmax
+    if state.nested:
+        inner = state.state2
+        scales = _scaled(inner.code[scales.int()], inner.absmax, inner.blocksize) + state.offset
+    places = torch.cat([packed >> 4, packed & 15], 1).flatten()[: state.shape.numel()]
+    return _scaled(state.code[places.int()], scales, state.blocksize).to(state.dtype)
+
+
+def _scaled(values: Tensor, scales: Tensor, block_size: int) -> Tensor:
+    """Each block of `values` by its own scale. The last block may be short."""
+    return values * scales.repeat_interleave(block_size)[: len(values)]
