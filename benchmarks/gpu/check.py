@@ -45,14 +45,14 @@ class Check:
 
     def __init__(self, folder, wanted, limit_s):
         self.folder, self.wanted, self.results, self.devices = folder, wanted, {}, ["cpu"]
-        self._deadline = time.monotonic() + limit_s
+        self._limit_s, self._deadline = limit_s, time.monotonic() + limit_s
         self._running = set()
 
-    def run(self, names, limit_s):
-        """In one process, so that a crash or a hang ends only these."""
+    def run(self, names, share):
+        """In one process, so that a crash or a hang ends only these. They get at most `share` of the time."""
         if not (names := [name for name in names if name in self.wanted]):
             return
-        limit_s = max(0.0, min(limit_s, self._deadline - time.monotonic()))
+        limit_s = max(0.0, min(share * self._limit_s, self._deadline - time.monotonic()))
         command = [sys.executable, "-m", "benchmarks.gpu.part", ",".join(names), self.folder, *self.devices]
         with (log := self.folder / f"{names[0]}.log").open("wb") as output:
             process = subprocess.Popen(
@@ -62,7 +62,7 @@ class Check:
         try:
             ending = f"Its process ended with code {process.wait(limit_s)}."
         except subprocess.TimeoutExpired:
-            ending = f"It was stopped after {limit_s:.0f} s."
+            ending = f"It was stopped after {limit_s:.0f} s. On a slow or busy machine, raise `--limit`."
             _end(process)
         for name in names:
             file = self.folder / f"{name}.result"
@@ -71,20 +71,20 @@ class Check:
             print(f"{_verdict(self.results[name]):<7} {TITLES[name]}", flush=True)
 
     def run_all(self):
-        self.run(["machine"], 120)
+        self.run(["machine"], 0.2)
         if (file := self.folder / "devices.json").exists():
             self.devices = json.loads(file.read_text())
         on_gpu = self.devices != ["cpu"]
-        self.run(FAST_PATHS, 90)
-        self.run(["awq-kernel"], 90)
+        self.run(FAST_PATHS, 0.2)
+        self.run(["awq-kernel"], 0.2)
         if on_gpu:  # a CPU's memory is not refused, but killed for
-            self.run(["stepping-down"], 60)
-        self.run(["stock"], 120)
-        self.run(["ours"], 120)
+            self.run(["stepping-down"], 0.1)
+        self.run(["stock"], 0.2)
+        self.run(["ours"], 0.2)
         at_once = max(1, len(os.sched_getaffinity(0)) // _CORES_A_SWARM)
         with ThreadPoolExecutor(at_once) as threads:
             try:
-                list(threads.map(lambda name: self.run([name], 240), SWARMS))
+                list(threads.map(lambda name: self.run([name], 0.4), SWARMS))
             finally:
                 self.close()
 

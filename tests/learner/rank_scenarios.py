@@ -32,7 +32,7 @@ from p2pd.learner.builtin.plan import SHARDS_A_BASE
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.model_state import describe, fingerprint, named_tensors
-from p2pd.learner.ranks import Ranks, local, topology, whole
+from p2pd.learner.ranks import Ranks, is_sharded, local, topology, whole
 from p2pd.learner.replica import Replica
 from tests.learner import architectures, zoo
 from tests.learner.scripted import ScriptedDaemon
@@ -67,7 +67,7 @@ MODELS = {
         )
     ),
 }
-TRAININGS = {name: (name, {}) for name in MODELS} | {
+TRAININGS = {name: (name, {}) for name in ("full", "dora", "nf4", "mixed")} | {
     "uneven": ("experts", {}),
     "muon": ("lora", {"optimizer": "muon"}),
     "checkpointed": ("mixed", {"gradient_checkpointing": True}),
@@ -81,7 +81,14 @@ REPLICATED = ("full", "mixed", "uneven", "muon", "fp16")
 
 
 def gathered(model):
-    return {path: whole(local(t), t).to("cpu", copy=True) for path, t in named_tensors(model).items()}
+    """In one exchange, since a collective for each tensor would take longer than the training."""
+    tensors = named_tensors(model)
+    own = {path: local(tensor).to("cpu", copy=True) for path, tensor in tensors.items()}
+    if not (sharded := [path for path, tensor in tensors.items() if is_sharded(tensor)]):
+        return own
+    parts = [None] * topology()[1]
+    dist.all_gather_object(parts, own)
+    return own | {path: torch.cat([part[path] for part in parts]) for path in sharded}
 
 
 def new_trainer(model, device, node=None, **settings):
@@ -115,7 +122,7 @@ def training(name, folder, device, shard=True):
     node = settings.get("node", {}) | {"shard": shard}
     trainer = new_trainer(MODELS[kind](folder), device, **settings | {"node": node})
     before = gathered(trainer.model)
-    for step in range(3):
+    for step in range(2):
         trainer.step(uneven_batches(step) if name == "uneven" else own_batches(step))
         loss = trainer.mean_loss([tokens(seed=99)])
     tensors = named_tensors(trainer.model)

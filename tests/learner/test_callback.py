@@ -14,6 +14,9 @@ from p2pd.learner.trainer_data import TrainerData
 from tests.learner.support import tokens
 
 ROWS = [{"input_ids": row, "labels": row, "attention_mask": torch.ones_like(row)} for row in tokens(32)]
+CHECKPOINTING = "activation_checkpointing"
+if not hasattr(transformers.TrainingArguments, CHECKPOINTING):
+    CHECKPOINTING = "gradient_checkpointing"  # its name in older releases
 
 
 class Conductor(transformers.TrainerCallback):
@@ -53,7 +56,7 @@ def trained(daemon, schedule=False, **arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"gradient_accumulation_steps": 3, "activation_checkpointing": True}, {"bf16": True}],
+    [{}, {"gradient_accumulation_steps": 3, CHECKPOINTING: True}, {"bf16": True}],
     ids=["plain", "accumulation", "bf16"],
 )
 def test_a_trainer_reports_its_tokens_and_loss_and_stops_on_the_last_head(daemon, arguments):

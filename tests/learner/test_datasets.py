@@ -9,12 +9,15 @@ import torch
 
 from p2pd.core.config import NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
 from p2pd.data.encoding import IGNORED, Encoder
 from p2pd.data.held_out import held_out_rows
 from p2pd.data.mixing import held_out_sets, training_sets
 from p2pd.data.spool import Spool, spooling
 from p2pd.learner.builtin.batches import Batches, Position
+from p2pd.learner.builtin.data_check import check_before_founding
 from p2pd.learner.builtin.tiny import tiny_tokenizer
+from p2pd.store.store import Store
 from tests.data.chats import assistant, call, template, user, write_lines
 from tests.swarm.ordeals import end_soon
 
@@ -125,9 +128,10 @@ def test_a_node_learns_preferences_beside_chats_and_says_what_it_leaves_out(clus
     with pytest.raises(AssertionError, match=r"Found a run with an \[adapter\] table"):
         cluster.found(*data, **run)
     node = cluster.found(*data, "--eval-split", "10%", adapter={}, **run)
-    refused = node.cli("run", check=False)
-    assert refused.returncode == 2
-    assert "chats.jsonl, line 201, has a tool call in message 2" in refused.stderr
+    with Store(home := Home(node.home)) as store:
+        settings = store.ledger.manifest().settings
+    with pytest.raises(UsageError, match=r"chats\.jsonl, line 201, has a tool call in message 2"):
+        check_before_founding(home.settings(), settings)
 
     node.configure(skip_bad_records=True)
     node.start().wait(lambda status: "leaves out the reasoning" in str(status["warnings"]))

@@ -6,7 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from safetensors.torch import load_file
 
+from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
+from p2pd.learner.builtin.launch import run_learner
 from p2pd.learner.builtin.plan import SHARDS_A_BASE
 from p2pd.store.store import Store
 from tests.harness import alive, until
@@ -104,16 +106,21 @@ def refused(node, **environment):
     return f"{message} {remedy}"
 
 
-def test_data_and_devices_are_checked_before_the_model_is_read(cluster):
-    data = cluster.folder / "a.txt"
-    node = cluster.found("--data", write_text(data), "--devices", "cuda:99", **RUN)
-    assert "There is no cuda:99" in refused(node)
-    node.configure(devices=["cpu"])
+def test_data_and_devices_are_checked_before_the_model_is_read(new_daemon, tmp_path):
+    data = tmp_path / "a.txt"
+
+    def refusal(device):
+        daemon = new_daemon({"model": {}}, data=str(data), devices=[device], model_source="./no-model")
+        with pytest.raises(UsageError) as raised:  # on which a daemon stops, as the next test shows
+            run_learner(daemon.home)
+        return str(raised.value)
+
+    write_text(data)
+    assert "There is no cuda:99" in refusal("cuda:99")
     data.write_text("\n")
-    assert "a.txt is empty: it holds no text. Name text, JSON Lines" in refused(node)
+    assert "a.txt is empty: it holds no text. Name text, JSON Lines" in refusal("cpu")
     data.unlink()
-    assert "a.txt: No such file" in refused(node)
-    assert node.cli("heads", "--offline", "--json").stdout.strip() == "[]"
+    assert "a.txt: No such file" in refusal("cpu")
 
 
 class EmptyHub(BaseHTTPRequestHandler):

@@ -18,6 +18,7 @@ from tests.learner.rank_scenarios import (
     whitened_cut,
 )
 from tests.learner.support import NEEDS_TWO_GPUS, mixed_model, randomize_adapters, tokens
+from tests.once import made_once
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +26,6 @@ pytestmark = pytest.mark.slow
 class Group:
     def __init__(self, folder, size, kind):
         self.size, self.device = size, torch.device(kind)
-        command = [sys.executable, "-m", "tests.learner.rank_scenarios", folder, str(size), kind]
-        subprocess.run(command, cwd=ROOT, env=environment(), check=True)
         self._results = [
             torch.load(folder / f"results-{rank}.pt", weights_only=False) for rank in range(size)
         ]
@@ -51,7 +50,13 @@ class Group:
     ids=str,
 )
 def group(request, tmp_path_factory):
-    return Group(tmp_path_factory.mktemp("ranks"), *request.param)
+    size, kind = request.param
+
+    def run(folder):
+        command = [sys.executable, "-m", "tests.learner.rank_scenarios", folder, str(size), kind]
+        subprocess.run(command, cwd=ROOT, env=environment(), check=True)
+
+    return Group(made_once(tmp_path_factory, f"learner-ranks-{size}-{kind}", run), size, kind)
 
 
 def distance(first, second, paths=None):

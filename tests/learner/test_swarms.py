@@ -87,6 +87,8 @@ def test_one_rank_and_two_train_a_quantised_base_together(cluster, tmp_path, kin
     two = cluster.join("--data", texts[1], "--eval-data", texts[2], "--devices", devices[1])
     two.configure(shard=kind == "awq" and SHARDS_A_BASE)
     start_watched(two)
+    for node in (one, two):  # the second's ranks start only after the first has founded the run
+        node.wait(lambda status: status["learner"]["steps"], "a first step")
 
     last = finish([one, two])
 

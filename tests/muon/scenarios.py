@@ -1,4 +1,4 @@
-"""Checks that every rank of a group runs together: `python -m tests.muon.scenarios RANKS DEVICE FOLDER`."""
+"""Checks that all ranks run together: `python -m tests.muon.scenarios RANKS DEVICE FOLDER [NAME...]`."""
 
 import json
 import sys
@@ -279,7 +279,7 @@ def sharding_after_the_optimizer_was_made_is_refused(mesh, device):
         run(model, optimizer, [0])
 
 
-def run_rank(rank, size, device, folder):
+def run_rank(rank, size, device, folder, names):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -293,9 +293,9 @@ def run_rank(rank, size, device, folder):
     updates.STACKING_DEVICES = ()  # a GPU rounds a matrix's products differently in each size of stack
     mesh = init_device_mesh(device, (size,))
     outcomes = {}
-    for name, check in SCENARIOS.items():
+    for name in names:
         try:
-            check(mesh, device)
+            SCENARIOS[name](mesh, device)
         except BaseException:
             outcomes[name] = traceback.format_exc()
             raise
@@ -309,5 +309,6 @@ def run_rank(rank, size, device, folder):
 
 if __name__ == "__main__":
     size, device, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    arguments = size, device, folder, sys.argv[4:] or list(SCENARIOS)
     # Forking imports torch once for all ranks. When one fails, the others are ended.
-    torch.multiprocessing.start_processes(run_rank, (size, device, folder), size, start_method="fork")
+    torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="fork")

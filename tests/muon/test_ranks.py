@@ -1,38 +1,51 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from tests.harness import environment
+from tests.harness import ROOT, environment
 from tests.muon.scenarios import SCENARIOS
+from tests.once import made_once
 
 pytestmark = pytest.mark.slow
 
 
-# Three ranks have unequal shards, and four make a grid of replicas and shards.
-@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.long), 3, 4], ids="{}-ranks".format)
-def launch(request, device, tmp_path_factory):
-    """Run every scenario in one group of ranks. Returns each rank's outcomes, and the finished process."""
-    size = request.param
+def launch(size, device, folder, *scenarios):
+    """Run these scenarios, or all, in one group of ranks. Each rank leaves its outcomes in `folder`."""
     if device == "cuda" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
-    folder = tmp_path_factory.mktemp("ranks")
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.muon.scenarios", str(size), device, str(folder)],
-        cwd=request.config.rootpath,
-        env=environment(),
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    files = [folder / f"{rank}.json" for rank in range(size)]
-    return [json.loads(file.read_text()) if file.exists() else {} for file in files], process
+    command = [sys.executable, "-m", "tests.muon.scenarios", str(size), device, folder, *scenarios]
+    with (folder / "stderr").open("w") as stderr:
+        subprocess.run(command, cwd=ROOT, env=environment(), stderr=stderr, timeout=400)
+
+
+def assert_passed(scenario, size, folder):
+    for rank in range(size):
+        file = folder / f"{rank}.json"
+        outcome = json.loads(file.read_text()).get(scenario) if file.exists() else None
+        assert outcome == "passed", f"Rank {rank}: {outcome or (folder / 'stderr').read_text()}"
+
+
+# Three ranks have unequal shards.
+@pytest.fixture(
+    scope="module",
+    params=[3, *(pytest.param(size, marks=pytest.mark.long) for size in (2, 4))],
+    ids="{}-ranks".format,
+)
+def launched(request, device, tmp_path_factory):
+    size = request.param
+    return size, made_once(tmp_path_factory, f"muon-ranks-{size}-{device}", partial(launch, size, device))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_on_every_rank(launch, scenario):
-    outcomes, process = launch
-    for rank, outcome in enumerate(outcomes):
-        assert outcome.get(scenario) == "passed", f"Rank {rank}: {outcome.get(scenario, process.stderr)}"
+def test_on_every_rank(launched, scenario):
+    assert_passed(scenario, *launched)
+
+
+def test_on_a_grid_of_replicas_and_shards(device, tmp_path):
+    scenario = "hybrid_sharding_matches_one_rank_exactly"
+    launch(4, device, tmp_path, scenario)
+    assert_passed(scenario, 4, tmp_path)
