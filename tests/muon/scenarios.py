@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from p2pd.learner.muon import ShardedMuon, shards, updates
 from tests.muon.support import (
     HIDDEN,
+    MIXES_DTYPES,
     assert_equal,
     give_gradients,
     like,
@@ -75,6 +76,8 @@ def every_precision_matches_one_rank_exactly(mesh, device):
         (torch.float16, torch.bfloat16, True),
         (torch.float64, torch.float64, False),
     ]:
+        if dtype != gradient_dtype and not MIXES_DTYPES:
+            continue
         assert_matches_one_rank(
             lambda dtype=dtype: net(device, dtype),
             lambda model: shard(model, mesh),
@@ -215,10 +218,12 @@ def a_wrong_state_on_one_rank_is_loaded_on_none(mesh, device):
 def assert_one_fault_stops_all(model):
     optimizer = ShardedMuon(model)
     run(model, optimizer, [0])
+    group, rate = optimizer.param_groups[0], optimizer.defaults["lr"]
     if is_last():
-        give_gradients(model, dtype=torch.float16)
-    with untouched(model, optimizer), refused("gradient_dtype", f"On rank {dist.get_world_size() - 1}"):
+        group["lr"] = -1.0
+    with untouched(model, optimizer), refused("bad_setting", f"On rank {dist.get_world_size() - 1}"):
         optimizer.step()
+    group["lr"] = rate
     run(model, optimizer, [1])
     assert {state["step"] for state in optimizer.state.values()} == {2}
 

@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from p2pd.core.errors import P2pdError
 from p2pd.learner.ranks import local
 
+MIXES_DTYPES = hasattr(torch.Tensor, "grad_dtype")
+
 
 class Net(nn.Module):
     """Odd sizes leave uneven shards, and the one row of `down` leaves empty ones."""
@@ -58,6 +60,8 @@ def give_gradients(model, seed=0, dtype=None):
     for parameter in model.parameters():
         if parameter.requires_grad:
             whole = torch.randn(parameter.shape, generator=generator).to(dtype or parameter.dtype)
+            if whole.dtype != parameter.dtype and not MIXES_DTYPES:
+                pytest.skip("in this PyTorch a gradient has its parameter's dtype")
             parameter.grad_dtype = None
             parameter.grad = like(parameter, whole)
 

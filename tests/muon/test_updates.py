@@ -10,6 +10,7 @@ HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES]
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon")
 def test_matrices_follow_stock_muon_and_the_rest_stock_adamw(device):
     ours, stock, start = net(device), net(device), net(device)
     settings = {"lr": 0.01, "weight_decay": 0.5}

@@ -144,8 +144,8 @@ def _attend(
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
     is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
-    if device.type == "cuda" and not _has_flash(device, dtype) and key.shape[1] != query.shape[1]:
-        # Only the flash kernel shares heads. PyTorch would fall back on one that keeps every score.
+    if key.shape[1] != query.shape[1] and not _can_share_heads(device, dtype):
+        # PyTorch would fall back on a kernel that keeps every score.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         module = SimpleNamespace(is_causal=is_causal)
     is_plain = is_causal and not options.get("dropout") and options.get("position_bias") is None
@@ -168,6 +168,12 @@ def _mask(**options: Any) -> Tensor | None:
         mask: Tensor | None = sdpa_mask(**options)
         return mask
     return None
+
+
+@cache
+def _can_share_heads(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a GPU only the flash kernel can, and the CPU's has learnt it late."""
+    return _has_flash(device, dtype) if device.type == "cuda" else torch.__version__ >= "2.9"
 
 
 @cache
