@@ -2,12 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from rich.cells import cell_len
 
 from p2pd.cli.reports import peer_rows, rows
 from p2pd.cli.reports.commands import report
-from p2pd.cli.reports.top import Snapshot, screen
+from p2pd.cli.reports.html_report import write_page
+from p2pd.cli.reports.loaded_run import load_run
+from p2pd.cli.reports.top import Snapshot, _heads, screen
 from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HoldUpReport, PeerReport, StatusReport
 from p2pd.core.errors import UsageError
@@ -50,6 +55,20 @@ def test_top_reaches_every_trainer_on_any_terminal(status, height):
     assert (screens[0].count("node-") == 20) == (height == 50)
 
 
+def test_top_asks_only_for_the_last_heads_unless_the_chain_is_another(status):
+    def chain(name, length):
+        return [SimpleNamespace(head=f"{name}{round_}") for round_ in range(length)]
+
+    def after(heads):
+        asked = []
+        client = SimpleNamespace(heads=lambda limit: asked.append(limit) or heads[-limit:])
+        before = Snapshot(status, [], chain("a", 300)[-256:], [])
+        assert _heads(client, status.replace(head=heads[-1].head), before) == heads[-256:]
+        return asked
+
+    assert (after(chain("a", 302)), after(chain("b", 302))) == ([16], [16, 256])
+
+
 def test_a_peers_words_and_figures_stay_in_their_columns(status):
     devices = (DeviceUse(device=RUDE, name=RUDE * 2),) * 8
     rude = trainer(RUDE, state="gone", last_seen_s=200.0, loss=-1e300, work_per_s=1e15, devices=devices)
@@ -61,6 +80,20 @@ def test_a_peers_words_and_figures_stay_in_their_columns(status):
     depth = dict(peer_rows.peer_rows_in_depth(rude, []))
     assert (depth["last seen"], depth["warning"]) == ("3.3 min ago", "(too_hot)")
     assert "1 gone (../" in dict(rows.status_rows(status, [rude]))["trainers"]
+
+
+def test_wide_letters_leave_the_columns_in_line(status):
+    lines = drawn(status, [trainer("\u6771\u4eac\u306e"), trainer("abcdef")], 24).splitlines()
+    wide, plain = (line.partition("training")[0] for line in lines if "\u6771" in line or "abcdef" in line)
+    assert cell_len(wide) == cell_len(plain)
+
+
+def test_a_report_of_one_round_has_its_point_and_those_whose_work_is_still_to_come(tmp_path):
+    run = load_run(MadeUpRun(tmp_path / "home").add_round().home)
+    late = trainer("late", work=0, last_seen_s=1.0)
+    write_page([replace(run, peers=[late], names={late.peer_id: "late"})], tmp_path / "run.html")
+    page = Page((tmp_path / "run.html").read_text())
+    assert ("circle" in page.tags, "late" in page.texts, page.tags.count("meter")) == (True, True, 2)
 
 
 def test_a_report_lays_runs_over_each_other_and_names_what_differs(tmp_path):

@@ -117,7 +117,7 @@ class Feed:
             if head.round > sent.round:
                 last_round = head.round
                 figures |= _of_the_swarm(head, earlier) | _of_peers(head, labels)
-                if figures["train/learning_rate"] is None and head.head == tip_id:
+                if figures["train/learning_rate"] is None and head.round and head.head == tip_id:
                     figures["train/learning_rate"] = self._own_rate()
             if head.round > sent.eval_round and head.eval_loss is not None:
                 eval_round = head.round
@@ -195,5 +195,7 @@ def _of_peers(head: HeadReport, labels: dict[str, str]) -> dict[str, float | Non
         if each.peer_id not in labels and len(labels) < MAX_PEER_CURVES:
             labels[each.peer_id] = f"{label(each.name or '')}-{short(each.peer_id)}"
         if name := labels.get(each.peer_id):
-            figures |= {f"peer_loss/{name}": each.loss, f"peer_work_per_s/{name}": each.work_per_s}
+            figures[f"peer_loss/{name}"] = each.loss
+            figures[f"peer_learning_rate/{name}"] = each.learning_rate
+            figures[f"peer_work_per_s/{name}"] = each.work_per_s
     return figures
