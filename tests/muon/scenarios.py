@@ -1,4 +1,4 @@
-"""Checks that every rank of a group runs together: `python -m tests.muon.scenarios RANKS DEVICE FOLDER`."""
+"""Checks that all ranks run together: `python -m tests.muon.scenarios RANKS DEVICE FOLDER [NAME...]`."""
 
 import json
 import sys
@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from p2pd.learner.muon import ShardedMuon, shards, updates
 from tests.muon.support import (
     HIDDEN,
+    MIXES_DTYPES,
     assert_equal,
     give_gradients,
     like,
@@ -75,6 +76,8 @@ def every_precision_matches_one_rank_exactly(mesh, device):
         (torch.float16, torch.bfloat16, True),
         (torch.float64, torch.float64, False),
     ]:
+        if dtype != gradient_dtype and not MIXES_DTYPES:
+            continue
         assert_matches_one_rank(
             lambda dtype=dtype: net(device, dtype),
             lambda model: shard(model, mesh),
@@ -215,10 +218,12 @@ def a_wrong_state_on_one_rank_is_loaded_on_none(mesh, device):
 def assert_one_fault_stops_all(model):
     optimizer = ShardedMuon(model)
     run(model, optimizer, [0])
+    group, rate = optimizer.param_groups[0], optimizer.defaults["lr"]
     if is_last():
-        give_gradients(model, dtype=torch.float16)
-    with untouched(model, optimizer), refused("gradient_dtype", f"On rank {dist.get_world_size() - 1}"):
+        group["lr"] = -1.0
+    with untouched(model, optimizer), refused("bad_setting", f"On rank {dist.get_world_size() - 1}"):
         optimizer.step()
+    group["lr"] = rate
     run(model, optimizer, [1])
     assert {state["step"] for state in optimizer.state.values()} == {2}
 
@@ -279,7 +284,7 @@ def sharding_after_the_optimizer_was_made_is_refused(mesh, device):
         run(model, optimizer, [0])
 
 
-def run_rank(rank, size, device, folder):
+def run_rank(rank, size, device, folder, names):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -293,9 +298,9 @@ def run_rank(rank, size, device, folder):
     updates.STACKING_DEVICES = ()  # a GPU rounds a matrix's products differently in each size of stack
     mesh = init_device_mesh(device, (size,))
     outcomes = {}
-    for name, check in SCENARIOS.items():
+    for name in names:
         try:
-            check(mesh, device)
+            SCENARIOS[name](mesh, device)
         except BaseException:
             outcomes[name] = traceback.format_exc()
             raise
@@ -309,5 +314,6 @@ def run_rank(rank, size, device, folder):
 
 if __name__ == "__main__":
     size, device, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    arguments = size, device, folder, sys.argv[4:] or list(SCENARIOS)
     # Forking imports torch once for all ranks. When one fails, the others are ended.
-    torch.multiprocessing.start_processes(run_rank, (size, device, folder), size, start_method="fork")
+    torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="fork")
