@@ -52,6 +52,8 @@ class MergeSettings(Record):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.6
     codec: Codec = "int8"
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    # With more trainers than this, rounds are striped. A run without it never has such a round.
+    stripe_above: Annotated[int, Field(ge=1, le=1000)] | None = added()
 
     @property
     def whitens(self) -> bool:
@@ -83,6 +85,8 @@ class RunSettings(Record):
                 found.append(f"train.{name}")
         if self.merge.whitens:
             found.append('merge.rule = "whitened"')
+        if self.merge.stripe_above is not None:
+            found.append("merge.stripe_above")
         if self.merge.codec == "int2":
             found.append('merge.codec = "int2"')
         return found

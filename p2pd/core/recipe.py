@@ -1,6 +1,7 @@
 """What a head is merged from, and everything in its record that follows from that."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median_high, median_low
@@ -9,6 +10,7 @@ from typing import Any, Self
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.presence import SignedPresence
 from p2pd.core.records import Contribution, Head, Join, SignedBranch, SignedCandidate, SignedHead
+from p2pd.core.stripes import Plan, PlanTerm, SignedReduction, Stripe
 from p2pd.core.tally import AuthorTally, Tally
 
 
@@ -28,6 +30,30 @@ def join_reach(join: Join, travel: float, work: int, round_: int) -> float:
     return travel * max((join.work + join.own_work) / work, 1 / round_)
 
 
+def plan_of(
+    parent_id: str, contributions: Sequence[Contribution], candidates: Sequence[SignedCandidate], count: int
+) -> Plan:
+    norms = {signed.candidate.id: signed.candidate.norm for signed in candidates}
+    terms = (
+        PlanTerm(
+            author=part.author,
+            candidates=part.candidates,
+            norms=tuple(norms[id_] for id_ in part.candidates),
+            weight=part.weight,
+            scale=part.scale,
+        )
+        for part in contributions
+    )
+    return Plan(parent=parent_id, count=count, terms=tuple(terms))
+
+
+def step_inputs(stripes: Sequence[Stripe] | None, candidates: Sequence[SignedCandidate]) -> list[ArtifactRef]:
+    """What the outer step reads, besides the parent."""
+    if stripes:
+        return [stripe.artifact for stripe in stripes]
+    return [signed.candidate.delta for signed in candidates]
+
+
 @dataclass(frozen=True)
 class Recipe:
     parent: Head
@@ -35,17 +61,19 @@ class Recipe:
     candidates: tuple[SignedCandidate, ...]
     branches: tuple[SignedBranch, ...] = ()  # joined in this order, after the candidates are merged
     presences: tuple[SignedPresence, ...] = ()
+    stripes: tuple[Stripe, ...] = ()  # if any, they stand in for the candidates' deltas
+    reductions: tuple[SignedReduction, ...] = ()
 
     @classmethod
     def of(cls, signed: SignedHead, parent: Head) -> Self:
         more = signed.branches or (), signed.presences or ()
-        return cls(parent, signed.head.contributions, signed.candidates, *more)
+        striped = signed.head.stripes or (), signed.reductions or ()
+        return cls(parent, signed.head.contributions, signed.candidates, *more, *striped)
 
     @property
     def inputs(self) -> tuple[ArtifactRef, ...]:
-        deltas = (signed.candidate.delta for signed in self.candidates)
         joined = (ref for branch in self.branches for ref in branch.head.artifacts)
-        return (*self.parent.artifacts, *deltas, *joined)
+        return (*self.parent.artifacts, *step_inputs(self.stripes, self.candidates), *joined)
 
     @property
     def joins(self) -> tuple[Join, ...]:
@@ -103,6 +131,7 @@ class Recipe:
             work=self.work,
             weights=weights,
             momentum=momentum,
+            stripes=self.stripes or None,
             **{"passed_over": None} | self.figures() | said,
         )
 

@@ -25,10 +25,12 @@ from p2pd.core.manifest import (
 from p2pd.core.membership import Credential
 from p2pd.core.presence import SignedPresence
 from p2pd.core.run_record import RunRecord, check_author, check_record, check_run, check_signature
+from p2pd.core.stripes import MAX_STRIPES, SignedReduction, Stripes
 from p2pd.core.tally import EMPTY_TALLY, Span, Tally
 
 MAX_HEAD_CANDIDATES = 1024
 MAX_JOINS = 8  # in one head
+MAX_REDUCTIONS = 4 * MAX_STRIPES
 LOTS = 1024  # the parts in which nodes share a dataset out
 MAX_PASSES = 1 << 40
 MAX_WORK = 1 << 40  # per candidate
@@ -122,7 +124,17 @@ class Join(Record):
 
 class Head(RunRecord):
     domain = "head"
-    since_2 = ("last_amendment", "tally", "joins", "presences", "passed_over", "travel", "clock_s", "passes")
+    since_2 = (
+        "last_amendment",
+        "tally",
+        "joins",
+        "presences",
+        "passed_over",
+        "travel",
+        "clock_s",
+        "passes",
+        "stripes",
+    )
 
     epoch: Count
     round: Count
@@ -142,6 +154,7 @@ class Head(RunRecord):
     travel: Annotated[float, Field(ge=0)] | None = added()  # the sum of each round's mean norm
     clock_s: Elapsed | None = added()
     passes: Annotated[float, Field(gt=0)] | None = added()
+    stripes: Stripes | None = added()  # what the contributions were reduced to, in a striped round
 
     @classmethod
     def first(cls, genesis: Genesis, protocol: Version = 1) -> Self:
@@ -171,7 +184,7 @@ class Head(RunRecord):
 
     def reopened(self, epoch: int, amendments: int) -> Self:
         """The copy that a rollback to this head names."""
-        unset = dict.fromkeys(("momentum", "last_amendment", "joins", "presences"))
+        unset = dict.fromkeys(("momentum", "last_amendment", "joins", "presences", "stripes"))
         return self.replace(epoch=epoch, amendments=amendments, **unset)
 
     @property
@@ -265,6 +278,8 @@ class SignedHead(Record):
     signature: Signature
     branches: Annotated[tuple[SignedBranch, ...], Field(min_length=1)] | None = added()
     presences: Annotated[tuple[SignedPresence, ...], Field(min_length=1)] | None = added()
+    # Two for each stripe, and any that those two outvoted.
+    reductions: Annotated[tuple[SignedReduction, ...], Field(max_length=MAX_REDUCTIONS)] | None = added()
 
     @model_validator(mode="after")
     def _records_are_the_listed_ones(self) -> Self:
@@ -275,6 +290,8 @@ class SignedHead(Record):
             raise ValueError("the branches must be those that the head joins, in its order")
         if (self.head.presences or ()) != tuple(each.presence.id for each in self.presences or ()):
             raise ValueError("the presences must be those that the head lists, in its order")
+        if (self.reductions is None) != (self.head.stripes is None):
+            raise ValueError("reductions come with a head's stripes, and only with those")
         if self.passed_over and self.head.version > 1:
             raise ValueError("`passed_over` belongs inside the head")
         return self
@@ -289,6 +306,7 @@ class SignedHead(Record):
         passed_over: tuple[str, ...] = (),
         branches: tuple[SignedBranch, ...] = (),
         presences: tuple[SignedPresence, ...] = (),
+        reductions: tuple[SignedReduction, ...] = (),
     ) -> Self:
         signature = key.sign(digest("proposal", [head.id, passed_over]))
         return cls(
@@ -299,6 +317,7 @@ class SignedHead(Record):
             signature=signature,
             branches=branches or None,
             presences=presences or None,
+            reductions=reductions or None,
         )
 
     @property
@@ -311,6 +330,6 @@ class SignedHead(Record):
 
     def verify(self, manifest: Manifest) -> None:
         _check_proposal(self.head, self.passed_over, self.credential, self.signature, manifest)
-        for group in (self.candidates, self.branches or (), self.presences or ()):
+        for group in (self.candidates, self.branches or (), self.presences or (), self.reductions or ()):
             for signed in group:
                 signed.verify(manifest)

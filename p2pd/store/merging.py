@@ -15,8 +15,10 @@ from p2pd.core.records import Head, Join, SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
 from p2pd.store.ledger import Ledger
+from p2pd.store.slices import Slicer
 from p2pd.tensors.exchange import Term, describe, outer_step
 from p2pd.tensors.joining import distance, weighted_mean
+from p2pd.tensors.stripes import striped_step
 
 JOIN_CAP = 5.0  # how far a join may move the head, in multiples of what its own work would have
 
@@ -29,6 +31,7 @@ class Merger:
     def __init__(self, artifacts: Artifacts, ledger: Ledger) -> None:
         self._artifacts = artifacts
         self._ledger = ledger
+        self._slicer = Slicer(artifacts, ledger)
         self.merge_s = 0.0  # that the last one took
 
     def compute(self, recipe: Recipe) -> Refs:
@@ -112,20 +115,19 @@ class Merger:
         def path(artifact_id: str) -> Path:
             return (elsewhere or {}).get(artifact_id) or self._artifacts.path(artifact_id)
 
-        deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
-        terms = [
-            Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale, part.author)
-            for part in recipe.contributions
-        ]
-        hashes = outer_step(
-            path(parent.weights.id),
-            path(parent.momentum.id) if parent.momentum else None,
-            terms,
-            genesis.exchanged,
-            manifest.settings.merge,
-            weights_out=weights,
-            momentum_out=momentum,
-        )
+        before = path(parent.weights.id), path(parent.momentum.id) if parent.momentum else None
+        run = genesis.exchanged, manifest.settings.merge
+        if recipe.stripes:
+            files = (path(stripe.artifact.id) for stripe in recipe.stripes)
+            reduced = list(zip(self._slicer.layouts(len(recipe.stripes)), files, strict=True))
+            hashes = striped_step(*before, reduced, *run, weights_out=weights, momentum_out=momentum)
+        else:
+            deltas = {signed.candidate.id: path(signed.candidate.delta.id) for signed in recipe.candidates}
+            terms = [
+                Term(tuple(deltas[id_] for id_ in part.candidates), part.weight, part.scale, part.author)
+                for part in recipe.contributions
+            ]
+            hashes = outer_step(*before, terms, *run, weights_out=weights, momentum_out=momentum)
         if recipe.branches:
             self._join(recipe, weights, momentum)
             hashes = {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from p2pd.core.descriptor import ArtifactRef
+from p2pd.core.recipe import step_inputs
 from p2pd.core.records import SignedHead
 from p2pd.store.ledger import Ledger
 
@@ -10,7 +11,7 @@ from p2pd.store.ledger import Ledger
 def merged_from(signed: SignedHead) -> list[ArtifactRef]:
     """Besides its parent."""
     joined = [ref for branch in signed.branches or () for ref in branch.head.artifacts]
-    return [each.candidate.delta for each in signed.candidates] + joined
+    return step_inputs(signed.head.stripes, signed.candidates) + joined
 
 
 def replay_line(ledger: Ledger, signed: SignedHead, usable: Callable[[str], bool]) -> list[SignedHead]:

@@ -25,21 +25,22 @@ class Screener:
 
     def candidate(self, candidate: Candidate) -> None:
         manifest, genesis = self._ledger.run
-        with self._file(candidate.delta, "delta") as path:
+        with self.file(candidate.delta, "delta") as path:
             norm = screen_delta(path, genesis.exchanged, manifest.settings.merge.codec)
             if not math.isclose(norm, candidate.norm, rel_tol=NORM_TOLERANCE):
                 raise Refusal("wrong_norm", f"It signs a norm of {candidate.norm:.6g}, and has {norm:.6g}.")
 
     def head(self, head: Head) -> None:
         genesis = self._ledger.run.genesis
-        with self._file(head.weights, genesis.head_kind) as path:
+        with self.file(head.weights, genesis.head_kind) as path:
             screen_weights(path, genesis.exchanged)
         if head.momentum:
-            with self._file(head.momentum, "momentum") as path:
+            with self.file(head.momentum, "momentum") as path:
                 screen_momentum(path, genesis.exchanged)
 
     @contextmanager
-    def _file(self, ref: ArtifactRef, kind: ArtifactKind) -> Iterator[Path]:
+    def file(self, ref: ArtifactRef, kind: ArtifactKind) -> Iterator[Path]:
+        """Its path. A refusal inside stands only if the file is not damaged."""
         found = self._artifacts.descriptor(ref.id)
         expected = kind, "safetensors", self._ledger.run.genesis.schema_hash, ref.length
         if found and (found.kind, found.format, found.schema_hash, found.length) != expected:
