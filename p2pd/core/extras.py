@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field, StringConstraints, ValidationError
 
-from p2pd.core.canonical import Record
+from p2pd.core.canonical import Count, Record
 
 MAX_EXTRAS_CHARS = 1024
 MAX_NAME_CHARS = 64
@@ -38,6 +38,7 @@ class Extras(Record):
     name: Annotated[str, StringConstraints(max_length=MAX_NAME_CHARS)] | None = None  # its author's own
     timing: Timing | None = None
     data: DatasetSize | None = None
+    line: Count | None = None  # the bytes a second that it can reduce with, if something limits those
 
     def text(self) -> str:
         return self.model_dump_json(exclude_none=True)

@@ -3,11 +3,13 @@
 A *stripe* is one such part, a *slice* is one candidate's values in it, and a *reducer* merges those.
 """
 
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from p2pd.core.canonical import Addressed, Id, Record
+from p2pd.core.canonical import Addressed, Id, Record, digest
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.keys import PeerId, Signature
 from p2pd.core.manifest import Manifest
@@ -17,6 +19,7 @@ from p2pd.core.run_record import RunRecord, check_author, check_record, check_si
 MAX_STRIPES = 128
 MAX_TRAINERS = 1000  # a head takes 1,024 candidates, which leaves room for a few late ones
 MAX_TERMS = 1024
+UNCAPPED_LINE = 125_000_000  # bytes a second, which a node without a cap is taken to have
 
 StripeCount = Annotated[int, Field(ge=1, le=MAX_STRIPES)]
 StripeIndex = Annotated[int, Field(ge=0, lt=MAX_STRIPES)]
@@ -98,6 +101,16 @@ class Plan(Addressed):
             raise ValueError(f"it has more than {MAX_TERMS} candidates")
         return self
 
+    @cached_property
+    def authors(self) -> dict[str, str]:
+        """By candidate, in the order of the merge."""
+        return {id_: term.author for term in self.terms for id_ in term.candidates}
+
+
+def slicings_hash(slicings: Iterable[Slicing]) -> str:
+    """Of one for each of a plan's candidates, in its order."""
+    return digest("slicings", [slicing.id for slicing in slicings])
+
 
 class Reduction(_StripeRecord):
     """A reducer's word on what one stripe of a plan merges to."""
@@ -107,7 +120,7 @@ class Reduction(_StripeRecord):
     reducer: PeerId
     plan: Id
     stripe: StripeIndex
-    slicings: Id  # the hash of the ids of those that it went by
+    slicings: Id  # the hash of those that it went by
     artifact: ArtifactRef
 
 
@@ -126,7 +139,7 @@ class Intent(_StripeRecord):
     domain = "intent"
 
     proposer: PeerId
-    parent: Id
+    tip: Id  # its own
     stripes: Annotated[tuple[ArtifactRef, ...], _EachStripe] | None = None  # once they are agreed
 
 

@@ -23,6 +23,7 @@ from p2pd.daemon.driver.jobs import Jobs
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.driver.merges import Merges
 from p2pd.daemon.driver.sender import MessageSender
+from p2pd.daemon.driver.stripes.desk import StripeDesk
 from p2pd.daemon.handover import Handover
 from p2pd.daemon.learner.founding import Founder
 from p2pd.daemon.learner.seat import LearnerSeat
@@ -60,6 +61,7 @@ from p2pd.store.checkpoints import Checkpoints
 from p2pd.store.merging import Merger
 from p2pd.store.screening import Screener
 from p2pd.store.shared_memory import SharedMemory
+from p2pd.store.slices import Slicer
 from p2pd.store.store import Store
 from p2pd.store.working_files import WorkingFiles
 
@@ -144,17 +146,9 @@ async def _serve(
             disk = DiskHealth(runtime, events.wake_driver)
             merges = Merges(runtime, events, merger)
             jobs = Jobs(runtime, events, store, disk, network, Screener(artifacts, ledger), merges)
-            driver = Driver(
-                runtime,
-                events,
-                store,
-                checkpoints,
-                disk,
-                network,
-                MessageSender(network, settings),
-                signer,
-                jobs,
-            )
+            sender, slicer = MessageSender(network, settings), Slicer(artifacts, ledger)
+            stripes = StripeDesk(runtime, events, store, disk, network, sender, signer, slicer)
+            driver = Driver(runtime, events, store, checkpoints, disk, network, sender, signer, jobs, stripes)
 
             backfill = Backfill(ledger, disk, network, driver)
             inbox = Inbox(ledger, network, driver, backfill)

@@ -7,6 +7,7 @@ from p2pd.core.membership import Credential
 from p2pd.core.presence import Presence, SignedPresence
 from p2pd.core.queued_runs import MemberNews, SignedMemberNews
 from p2pd.core.records import Candidate, Head, SignedBranch, SignedCandidate, SignedHead
+from p2pd.core.stripes import Intent, Reduction, SignedIntent, SignedReduction, SignedSlicing, Slicing
 from p2pd.core.telemetry import Telemetry
 
 
@@ -27,14 +28,25 @@ class Signer:
         passed_over: tuple[str, ...] = (),
         branches: tuple[SignedBranch, ...] = (),
         presences: tuple[SignedPresence, ...] = (),
+        reductions: tuple[SignedReduction, ...] = (),
     ) -> SignedHead:
         return SignedHead.sign(
-            head, self._key, self._credential, candidates, passed_over, branches, presences
+            head, self._key, self._credential, candidates, passed_over, branches, presences, reductions
         )
 
     def presence(self, presence: Presence) -> SignedPresence:
         signature = self._key.sign(presence.id)
         return SignedPresence(presence=presence, credential=self._credential, signature=signature)
+
+    def intent(self, intent: Intent) -> SignedIntent:
+        return SignedIntent(intent=intent, credential=self._credential, signature=self._key.sign(intent.id))
+
+    def slicing(self, slicing: Slicing) -> SignedSlicing:
+        return SignedSlicing(slicing=slicing, signature=self._key.sign(slicing.id))
+
+    def reduction(self, reduction: Reduction) -> SignedReduction:
+        signature = self._key.sign(reduction.id)
+        return SignedReduction(reduction=reduction, credential=self._credential, signature=signature)
 
     def news(self, news: MemberNews) -> SignedMemberNews:
         return SignedMemberNews(news=news, credential=self._credential, signature=self._key.sign(news.id))

@@ -4,11 +4,16 @@ from enum import Enum
 from typing import NamedTuple
 
 from p2pd.core.budget import Budget
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
+from p2pd.core.membership import Revocations
 from p2pd.core.presence import SignedPresence
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
+from p2pd.rounds.agreement import Waits
 from p2pd.rounds.messages import Records, Status, Want
+from p2pd.rounds.seating import Seating
+from p2pd.rounds.stripe_messages import Suspect
 
 
 class JobResult(Enum):
@@ -23,7 +28,7 @@ Outcome = JobResult | Refusal
 
 class Send(NamedTuple):
     peer_id: str
-    message: Status | Want
+    message: Status | Want | Records
 
 
 class Announce(NamedTuple):
@@ -90,6 +95,7 @@ class MergeJob(NamedTuple):
     """Merge held candidates into the artifacts of this node's proposal. Ends in `Merged`."""
 
     recipe: Recipe
+    patience_s: float = 0.0  # for its stripes, if it has any
 
 
 class ForecastJob(NamedTuple):
@@ -123,7 +129,49 @@ class BranchJob(NamedTuple):
     patience_s: float
 
 
+class Deliver(NamedTuple):
+    """Send records to a member that may be no neighbour."""
+
+    peer_id: str
+    records: Records
+
+
+class ReduceJob(NamedTuple):
+    """Have reducers merge the recipe's candidates. Ends in `Reduced`."""
+
+    recipe: Recipe
+    seating: Seating
+    waits: Waits
+    revoked: Revocations
+
+
+class PrefetchJob(NamedTuple):
+    """Pull the stripes of a head that is about to be proposed."""
+
+    stripes: tuple[ArtifactRef, ...]
+    patience_s: float
+
+
+class SuspectJob(NamedTuple):
+    """See whether the evidence against a candidate holds. Ends in `SuspectChecked`."""
+
+    suspect: Suspect
+    is_first: bool  # this node's own reducers brought it, so it is to tell the others
+    patience_s: float
+
+
+StripeJob = Deliver | ReduceJob | PrefetchJob | SuspectJob
 Job = FetchJob | MergeJob | ForecastJob | RecomputeJob | DownloadJob | BranchJob
 Action = (
-    Send | Announce | Adopt | Amend | KeepDone | LearnerOrders | Refused | WorkLost | BranchNotJoined | Job
+    Send
+    | Announce
+    | Adopt
+    | Amend
+    | KeepDone
+    | LearnerOrders
+    | Refused
+    | WorkLost
+    | BranchNotJoined
+    | Job
+    | StripeJob
 )

@@ -173,7 +173,7 @@ class Branches:
         """A short fork only reopens its candidates."""
         assert self._tip
         lacking = sum(branch.head.counted.work_beyond(self._tip.counted).values())
-        candidates = (entry.candidate for entry in self._pool.held())
+        candidates = (entry.candidate for entry in self._pool.usable())
         return lacking > sum(each.work for each in candidates if branch.head.has_counted(each))
 
     def _refusal(self, branch: _Branch) -> Refusal | None:

@@ -5,7 +5,7 @@ from p2pd.core.records import Candidate, SignedCandidate
 from p2pd.rounds import actions
 from p2pd.rounds.actions import Action
 from p2pd.rounds.faults import Faults
-from p2pd.rounds.messages import Status, Want
+from p2pd.rounds.messages import Records, Status, Want
 from p2pd.rounds.pool import Pool, Stage
 from p2pd.rounds.setbacks import OwnWork
 from p2pd.rounds.timeouts import Timeouts
@@ -29,7 +29,7 @@ class Decisions:
         taken, self._actions = self._actions, []
         return taken
 
-    def send(self, peer_id: str, message: Status | Want) -> None:
+    def send(self, peer_id: str, message: Status | Want | Records) -> None:
         self.put(actions.Send(peer_id, message))
 
     def blame(self, now: float, peer_id: str, refusal: Refusal) -> None:

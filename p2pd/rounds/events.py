@@ -5,7 +5,8 @@ from typing import NamedTuple
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedHead
-from p2pd.rounds.actions import Outcome
+from p2pd.rounds.actions import Outcome, SuspectJob
+from p2pd.rounds.agreement import Verdict
 from p2pd.rounds.messages import Records, Status
 
 
@@ -25,6 +26,11 @@ class StatusHeard(NamedTuple):
 class RecordsReceived(NamedTuple):
     peer_id: str
     records: Records
+
+
+class ListedWanted(NamedTuple):
+    peer_id: str
+    candidate_ids: tuple[str, ...]
 
 
 class PeerRefused(NamedTuple):
@@ -83,6 +89,15 @@ class BranchScreened(NamedTuple):
     outcome: Outcome
 
 
+class Reduced(NamedTuple):
+    verdict: Verdict
+
+
+class SuspectChecked(NamedTuple):
+    job: SuspectJob
+    outcome: Outcome
+
+
 class FollowTimed(NamedTuple):
     follow_s: float  # to get one round's candidates over this node's link
 
@@ -91,9 +106,9 @@ class MergeTimed(NamedTuple):
     merge_s: float
 
 
-PeerEvent = PeerConnected | PeerDisconnected | StatusHeard | RecordsReceived | PeerRefused
+PeerEvent = PeerConnected | PeerDisconnected | StatusHeard | RecordsReceived | ListedWanted | PeerRefused
 LocalEvent = (
     OwnerAmended | OperatorPaused | LearnerAttached | LearnerTimed | LearnerDone | CutAnswered | ArtifactsLost
 )
-JobEvent = Fetched | Merged | Followed | BranchScreened | FollowTimed | MergeTimed
+JobEvent = Fetched | Merged | Followed | BranchScreened | Reduced | SuspectChecked | FollowTimed | MergeTimed
 MachineEvent = PeerEvent | LocalEvent | JobEvent

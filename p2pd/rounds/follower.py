@@ -213,9 +213,15 @@ class Follower:
         if isinstance(job, DownloadJob):
             return bool(backers)
         has_branches = all(self.branches.has(each.head.id) for each in signed.branches or ())
-        if has_branches and all(self._pool.has(each.candidate.id) for each in signed.candidates):
+        known = self.tree.known.get(signed.head.id)
+        has_failed = known is not None and known.retry_at > -math.inf
+        if signed.head.stripes:  # those spread while the head was being made
+            has_inputs = not has_failed
+        else:
+            has_inputs = all(self._pool.has(each.candidate.id) for each in signed.candidates)
+        if has_branches and has_inputs:
             return bool(backers) or self._validator.rules.prefers(signed.head, self.tip)
-        if (known := self.tree.known.get(signed.head.id)) and known.retry_at > -math.inf:
+        if has_failed:
             return False  # neither its candidates nor its bytes could be had before
         return bool(backers.keys() - {signed.proposer})  # a proposer may freeze right after announcing
 

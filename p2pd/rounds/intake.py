@@ -13,6 +13,7 @@ from p2pd.rounds.neighbours import Neighbour, Neighbours
 from p2pd.rounds.pool import Pool, Stage, within_reach
 from p2pd.rounds.presences import Presences
 from p2pd.rounds.rules import Rules
+from p2pd.rounds.striping import Striping
 from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.tree import SUFFIX
 from p2pd.rounds.validity import Validator
@@ -29,6 +30,7 @@ class Intake:
     _neighbours: Neighbours
     _presences: Presences
     _decisions: Decisions
+    _striping: Striping
     disk_failed: bool = False  # then it pulls nothing
 
     @property
@@ -54,8 +56,8 @@ class Intake:
         neighbour.doubted &= not shares_tip
         if self._follower.heads_only or not (shares_tip or self._rules.protocol.tallies):
             return
-        if unknown := tuple(id_ for id_ in status.open if id_ not in self._pool.entries):
-            self._decisions.send(peer_id, Want(candidates=unknown))
+        if shares_tip or not self._striping.is_on:  # a listing holds for one tip
+            self._ask_for_candidates(peer_id, status.open, status.listed if shares_tip else None)
         for head_id in self._follower.branches.hear(status):
             self._decisions.send(peer_id, Want(head=head_id, depth=SUFFIX))
 
@@ -67,11 +69,21 @@ class Intake:
             self._meet_candidate(now, candidate)
         for presence in records.presences or ():
             self._presences.add(presence)
+        if records.intent:
+            self._striping.hear(now, records.intent, pulls=not self.disk_failed)
+        if records.suspect and not self.disk_failed:
+            self._striping.suspect(records.suspect)
         newest = records.heads[0].head if records.heads else None
         if newest and self._validator.amendments.binding(newest) is None:
             self._ask_for_amendments(peer_id, newest.amendments)
         elif newest and newest.id in self._follower.tree.known and self._rules.prefers(newest, self._tip):
             self._ask_for_ancestors(peer_id, newest)
+
+    def answer(self, peer_id: str, candidate_ids: tuple[str, ...]) -> None:
+        """The ledger has only the candidates that are held."""
+        entries = (self._pool.entries.get(id_) for id_ in candidate_ids)
+        if found := tuple(entry.signed for entry in entries if entry and entry.is_usable):
+            self._decisions.send(peer_id, Records(candidates=found))
 
     def _meet_head(self, now: float, signed: SignedHead) -> None:
         head = signed.head
@@ -84,7 +96,9 @@ class Intake:
             return
         self._follower.learn(signed)
         if self._tip and head.parent in (self._tip.id, self._tip.parent):
-            for candidate in signed.candidates:
+            if head.stripes:
+                self._striping.note_crowd()
+            for candidate in () if head.stripes else signed.candidates:
                 self._meet_candidate(now, candidate)
 
     def _meet_candidate(self, now: float, signed: SignedCandidate) -> None:
@@ -104,8 +118,11 @@ class Intake:
         except Refusal as refusal:
             self._decisions.refuse(now, signed, refusal)
             return
+        self._striping.note_author(candidate.author)
         pulls = not (self.disk_failed or self._follower.heads_only)
-        if pulls and self._pool.add(now, signed, Stage.FETCHING):
+        if self._striping.is_on:
+            self._pool.add(now, signed, Stage.LISTED)
+        elif pulls and self._pool.add(now, signed, Stage.FETCHING):
             self._decisions.put(actions.FetchJob(signed, self._timeouts.patience_s))
 
     def fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
@@ -119,6 +136,14 @@ class Intake:
             self._decisions.refuse(now, entry.signed, outcome)
         else:
             self._pool.remove(candidate_id)
+
+    def _ask_for_candidates(
+        self, peer_id: str, held: tuple[str, ...], listed: tuple[str, ...] | None
+    ) -> None:
+        unknown = tuple(id_ for id_ in held if id_ not in self._pool.entries)
+        unlisted = tuple(id_ for id_ in listed or () if id_ not in self._pool.entries)
+        if unknown or unlisted:
+            self._decisions.send(peer_id, Want(candidates=unknown, listed=unlisted or None))
 
     def _ask_for_amendments(self, peer_id: str, theirs: int) -> None:
         after = self._rules.amendments

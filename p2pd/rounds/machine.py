@@ -8,6 +8,8 @@
 4. Everyone else recomputes that head, and adopts it only if the bytes match and fork choice prefers it.
 5. A node that meets a later round before it has cut, cuts first. That candidate counts late.
 6. A tip that loses to a heavier one is kept, and a later head joins it as a second parent.
+
+In a crowd, steps 2 and 4 go by stripes instead, as `striping.py` says.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,8 +24,10 @@ from p2pd.core.holds import Holds
 from p2pd.core.manifest import Manifest
 from p2pd.core.presence import Presence, SignedPresence
 from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, SignedCandidate, SignedHead
+from p2pd.core.stripes import UNCAPPED_LINE, Intent, SignedIntent, SignedReduction
 from p2pd.rounds import actions, events, uplink
 from p2pd.rounds.actions import Action, JobResult, Outcome
+from p2pd.rounds.agreement import Verdict
 from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.faults import Faults
@@ -38,6 +42,7 @@ from p2pd.rounds.proposer import Proposal, Proposer
 from p2pd.rounds.remake import Remaker
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.setbacks import is_counted
+from p2pd.rounds.striping import Striping
 from p2pd.rounds.timeouts import Timeouts
 from p2pd.rounds.tree import SUFFIX, HeadEntry
 from p2pd.rounds.validity import Validator
@@ -56,7 +61,10 @@ class Signs(Protocol):
         passed_over: tuple[str, ...],
         branches: tuple[SignedBranch, ...],
         presences: tuple[SignedPresence, ...],
+        reductions: tuple[SignedReduction, ...],
     ) -> SignedHead: ...
+
+    def intent(self, intent: Intent) -> SignedIntent: ...
 
     def presence(self, presence: Presence) -> SignedPresence: ...
 
@@ -84,7 +92,8 @@ class Machine:
         self._branches = self._follower.branches
         self._presences = Presences()
         parts = self._validator, self._timeouts, self._pool, self._follower, self._neighbours
-        self._intake = Intake(*parts, self._presences, self._decisions)
+        self._striping = Striping(me, signer.intent, *parts, self._decisions)
+        self._intake = Intake(*parts, self._presences, self._decisions, self._striping)
         self._remaker = Remaker(*parts)
         self._cut_timer = CutTimer()
         self._paused = self._said_training = False
@@ -136,6 +145,8 @@ class Machine:
                 for amendment in records.amendments:
                     self._amend(now, amendment)
                 self._intake.receive(now, peer_id, records)
+            case events.ListedWanted(peer_id, candidate_ids):
+                self._intake.answer(peer_id, candidate_ids)
             case events.PeerConnected(peer_id):
                 self._neighbours.setdefault(peer_id, Neighbour())
                 self._status_at = -NEVER
@@ -177,27 +188,39 @@ class Machine:
                 self._decisions.put(*self._branches.screened(now, head_id, outcome))
                 if outcome is JobResult.OK:
                     self._status_at = -NEVER
+            case events.Reduced(verdict):
+                self._reduced(now, verdict)
+            case events.SuspectChecked(job, outcome):
+                self._striping.checked(now, job, outcome)
             case events.FollowTimed(follow_s):
                 self._stopwatch.followed(follow_s)
             case events.MergeTimed(merge_s):
                 self._timeouts.note(merge_s=merge_s)
 
-    def poll(self, now: float, *, disk_failed: bool, dials_only: bool) -> list[Action]:
-        """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub."""
+    def poll(
+        self, now: float, *, disk_failed: bool, dials_only: bool, line: int = UNCAPPED_LINE
+    ) -> list[Action]:
+        """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub.
+
+        `line` is the bytes a second with which it can reduce stripes.
+        """
+        only_follows = dials_only and not self._cut_timer.attached
+        self._striping.line = 0 if only_follows else line
         self._intake.disk_failed = disk_failed
         follower = self._follower
         self._judge_heads(now)
         if best := next((known for known in follower.better if known.held), None):
             self._adopt(now, best)
             self._judge_heads(now)
-        follower.choose_heads_only(now, dials_only and not self._cut_timer.attached, self._adopted_at)
+        self._striping.review(now)
+        follower.choose_heads_only(now, only_follows and not self._striping.is_on, self._adopted_at)
         if not disk_failed:
             self._decisions.put(*follower.next_jobs(now))
             self._decisions.put(*self._branches.next_actions(now, self._neighbours))
         outvoted = (known.refusal for known in follower.better if follower.outvoted(known, self._me))
         self._diverged = next(outvoted, None)
         self.wake_at = NEVER
-        self._undelivered = self._slow_to_leave(now)
+        self._undelivered = self._slow_to_leave(now) or self._striping.passed_by()
         self._remake(now)
         self.state = self._play_round(now)
         self._stopwatch.set_training(now, self.state == "training")
@@ -217,7 +240,7 @@ class Machine:
             rules=self._rules,
             tip=self._tip,
             recent_heads=self._recent_heads(),
-            candidates=tuple(self._pool.unrefused()),
+            candidates=(*self._striping.unpooled(), *self._pool.unrefused()),
             paused=self._paused,
             diverged=self._diverged.message if self._diverged else None,
             awaited=frozenset(awaited),
@@ -236,6 +259,7 @@ class Machine:
             displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
             overruled=self._validator.amendments.overruled(),
             handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
+            line=self._striping.reported_line,
         )
 
     @property
@@ -269,7 +293,8 @@ class Machine:
         self._decisions.own_work.cut += signed.candidate.work if signed else 0
         in_reach = signed and self._tip and within_reach(signed.candidate, self._tip)
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
-            self._decisions.put(actions.Announce(Records(candidates=(signed,))))
+            if not (self._striping.is_on and self._tip and self._tip.stripes):  # or it goes with the status
+                self._decisions.put(actions.Announce(Records(candidates=(signed,))))
             self._status_at = -NEVER
         elif signed:
             self._give_up(signed.candidate)
@@ -287,10 +312,20 @@ class Machine:
                 self._decisions.put(actions.KeepDone(signed))
             self._decisions.put(actions.Announce(Records(presences=(signed,))))
 
+    def _reduced(self, now: float, verdict: Verdict) -> None:
+        assert self._proposal and self._tip
+        if self._tip.id == self._proposed_on and (
+            proposal := self._striping.reduced(self._proposal, verdict)
+        ):
+            self._merge(now, proposal)
+        else:
+            self._merged(now, JobResult.UNAVAILABLE)
+
     def _merged(self, now: float, result: tuple[ArtifactRef, ...] | Outcome) -> None:
         proposal, self._proposal = self._proposal, None
         assert proposal and self._proposer
         recipe = proposal.recipe
+        self._striping.ended(has_failed=not isinstance(result, tuple))
         if not self._tip or self._tip.id != self._proposed_on:
             return  # another head came meanwhile, and a rival would only cost everyone a merge
         if not isinstance(result, tuple):
@@ -304,7 +339,7 @@ class Machine:
         else:
             head, passed_over = proposal.head(result)
             signed = self._signer.head(
-                head, recipe.candidates, passed_over, recipe.branches, recipe.presences
+                head, recipe.candidates, passed_over, recipe.branches, recipe.presences, recipe.reductions
             )
             known = self._follower.learn(signed)
             known.held = known.valid = True
@@ -367,6 +402,7 @@ class Machine:
                 candidate, self._recent_heads(), self._branches.displaced
             ):
                 self._give_up(candidate)
+        self._striping.move_to(now, context.line[0], old)
         self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours, self._presences)
 
     def _give_up(self, candidate: Candidate) -> None:
@@ -462,7 +498,8 @@ class Machine:
         if now < settled_at:
             self.wake_at = min(self.wake_at, settled_at)
             return None
-        if self._proposal or self._follower.expects_head(now) or self._expects_work(now):
+        is_being_made = self._proposal or now < self._striping.others_until
+        if is_being_made or self._follower.expects_head(now) or self._expects_work(now):
             return None
         return "finished"
 
@@ -475,7 +512,7 @@ class Machine:
             return False
         trainers = (status.trainer for _, status in self._neighbours.fresh(now) if status.trainer)
         is_owed = self._owes_cut(now) or any(trainer.owes_cut for trainer in trainers)
-        is_open = self._pool.is_fetching() or (bool(self._pool.held()) and not self._remaker.is_stuck)
+        is_open = self._pool.is_fetching() or (bool(self._pool.usable()) and not self._remaker.is_stuck)
         return is_owed or is_open or self._branches.is_waiting()
 
     def _owes_cut(self, now: float) -> bool:
@@ -486,8 +523,9 @@ class Machine:
         """Propose if it is this node's turn. Returns False if the round is overdue for want of authors."""
         assert self._proposer
         cut_at = self._cut_timer.first_at
-        if now < cut_at or self._proposal or self._undelivered:
+        if now < cut_at or self._proposal or self._undelivered or now < self._striping.others_until:
             return True
+        self._proposer.turns_from = self._striping.others_until
         due_at = self._proposer.due_at(now, cut_at, self._rules, self._timeouts, self._excused(now))
         if due_at is None:
             return now < cut_at + self._timeouts.grace_s and self.state != "waiting_for_peers"
@@ -497,13 +535,13 @@ class Machine:
             proposal = self._proposer.proposal(self._rules, self._branches.to_join(now, self._neighbours))
             if proposal is None:
                 return False
-            self._merge(proposal)
+            self._merge(now, proposal)
         return True
 
-    def _merge(self, proposal: Proposal) -> None:
+    def _merge(self, now: float, proposal: Proposal) -> None:
         assert self._tip
         self._proposal, self._proposed_on = proposal, self._tip.id
-        self._decisions.put(actions.MergeJob(proposal.recipe))
+        self._decisions.put(self._striping.job_for(now, proposal))
 
     def _remake(self, now: float) -> None:
         """Work that comes after the last head, or a branch when nobody trains, goes into the tip itself."""
@@ -516,12 +554,22 @@ class Machine:
             return
         idle_s = _IDLE_ROUNDS * self._pace.round_s + self._timeouts.patience_s
         is_due = self._rules.reached(self._tip) or now > self._adopted_at + idle_s
+        if (
+            is_due and self._proposer and (self._striping.is_on or self._tip.stripes)
+        ):  # one is enough, by rank
+            since = max(self._adopted_at, self._striping.others_until)
+            is_due = now >= since + self._proposer.rank * self._timeouts.takeover_s
         if is_due and (proposal := self._remaker.proposal(now, self._tip)):
-            self._merge(proposal)
+            self._merge(now, proposal)
 
     def _forecast(self, now: float) -> None:
         idle = self.state in ("training", "serving") and not (self._proposal or self._follower.jobs)
-        if not idle or self._proposer is None or (self._tip and self._rules.reached(self._tip)):
+        if (
+            not idle
+            or self._striping.is_on
+            or self._proposer is None
+            or (self._tip and self._rules.reached(self._tip))
+        ):
             return
         branches = self._branches.to_join(now, self._neighbours)
         if recipe := self._proposer.forecast(now, self._rules, self._excused(now), branches):
@@ -536,6 +584,7 @@ class Machine:
             for peer_id in self._neighbours:
                 notice = self._decisions.faults[peer_id].notice(now)
                 self._decisions.send(peer_id, status.replace(notice=notice) if notice else status)
+            self._striping.repeat(now)
         self.wake_at = min(self.wake_at, self._status_at)
 
     def _status(self, now: float, training: bool) -> Status:
@@ -547,6 +596,9 @@ class Machine:
         if rules.protocol.tallies and tip:
             more["branches"] = self._branches.offered() or None
             more["presences"] = self._presences.to_pass_on(tip, rules, self._me) or None
+        if self._striping.is_on:
+            more["listed"] = self._striping.listed(now)
+            more["line"] = None if self._cut_timer.attached else self._striping.line
         return Status(
             tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
             amendments=len(self._validator.amendments),

@@ -8,7 +8,9 @@ from p2pd.core.canonical import Count, Id, Name, Record, added
 from p2pd.core.extras import Elapsed
 from p2pd.core.presence import SignedPresence
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedGenesis, SignedHead
+from p2pd.core.stripes import SignedIntent
 from p2pd.core.telemetry import WarningKinds
+from p2pd.rounds.stripe_messages import StripeMessage, Suspect
 
 MAX_OPEN = 1024
 MAX_PAGE = 64
@@ -56,6 +58,9 @@ class Status(Record):
     arriving: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] | None = added()  # and long in coming
     branches: Annotated[tuple[Id, ...], Field(max_length=MAX_BRANCHES)] | None = added()  # held, to be joined
     presences: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_OPEN)] | None = added()
+    # Only in striped rounds.
+    listed: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] | None = added()  # as `open`, but not held
+    line: Count | None = added()  # the bytes a second with which it can reduce, though it does not train
 
 
 class Want(Record):
@@ -64,6 +69,7 @@ class Want(Record):
     head: Id | None = None  # with its ancestors, `depth` heads in all
     depth: Annotated[int, Field(ge=1, le=MAX_PAGE)] = 1
     candidates: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] = ()
+    listed: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] | None = added()
 
 
 class Records(Record):
@@ -72,6 +78,8 @@ class Records(Record):
     heads: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] = ()
     candidates: Annotated[tuple[SignedCandidate, ...], Field(max_length=MAX_OPEN)] = ()
     presences: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_OPEN)] | None = added()
+    intent: SignedIntent | None = added()
+    suspect: Suspect | None = added()
 
 
 class Message(Record):
@@ -85,3 +93,4 @@ class Message(Record):
     history: Annotated[tuple[SignedHead, ...], Field(max_length=MAX_PAGE)] | None = None
     want_history: Id | None = None
     warnings: WarningKinds | None = added()  # the sender's, for people. Not in protocol 1.
+    stripes: StripeMessage | None = added()

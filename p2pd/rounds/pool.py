@@ -20,6 +20,8 @@ KEPT_REFUSED = 2 * KEPT_OPEN  # longer than anybody offers it
 class Stage(Enum):
     FETCHING = "fetching"
     HELD = "held"
+    LISTED = "listed"  # in a striped round, where only reducers pull its slices
+    ABSENT = "absent"  # listed, but they could not get those for this tip
     REFUSED = "refused"  # remembered, so that it is not asked for again
 
 
@@ -31,6 +33,11 @@ class PoolEntry:
     seen_at: float
     heads_counted: int = 0  # how many tips in a row have counted it
     heads_missed: int = 0
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether a proposal may take it."""
+        return self.stage is Stage.HELD or self.stage is Stage.LISTED
 
 
 def within_reach(candidate: Candidate, tip: Head) -> bool:
@@ -100,6 +107,15 @@ class Pool:
 
     def held(self) -> list[PoolEntry]:
         return [entry for entry in self._open.values() if entry.stage is Stage.HELD]
+
+    def usable(self) -> list[PoolEntry]:
+        return self.open_in(Stage.HELD, Stage.LISTED)
+
+    def open_in(self, *stages: Stage) -> list[PoolEntry]:
+        return [entry for entry in self._open.values() if entry.stage in stages]
+
+    def open_authors(self) -> set[str]:
+        return {entry.candidate.author for entry in self._open.values() if entry.stage is not Stage.REFUSED}
 
     def open_of(self, author: str) -> list[PoolEntry]:
         return [self._open[id_] for id_ in self._by_author.get(author, ()) if id_ in self._open]

@@ -1,5 +1,6 @@
 """When this node proposes the tip's child, and from what."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -60,6 +61,7 @@ class Proposer:
     ) -> None:
         self._presences = presences
         self.not_before = now
+        self.turns_from = -math.inf  # when a proposer before this one was last at work
         self._context = context
         self._me = me
         self._tip = context.parent
@@ -82,8 +84,13 @@ class Proposer:
     def weighing(self, rules: Rules) -> Weighing:
         self._refresh()
         if self._weighing is None or self._weighing[0] is not rules:
-            self._weighing = rules, weigh(self._context, (e.candidate for e in self._pool.held()), rules)
+            self._weighing = rules, weigh(self._context, (e.candidate for e in self._pool.usable()), rules)
         return self._weighing[1]
+
+    @property
+    def rank(self) -> int:
+        self._refresh()
+        return self._ranking.rank(self._me)
 
     def present(self, rules: Rules) -> set[str]:
         """Who counts towards `min_peers` without a candidate."""
@@ -119,7 +126,7 @@ class Proposer:
         if rank == 0 and not any(self.awaited(now, excused)):
             return max(cut_at, self.not_before)
         # Counting from a late quorum keeps everyone from proposing at once when it arrives.
-        first_turn_at = max(cut_at + timeouts.grace_s, self._quorum_at)
+        first_turn_at = max(cut_at + timeouts.grace_s, self._quorum_at, self.turns_from)
         if now >= first_turn_at and self.weighing(rules).needs_outlier and any(self.awaited(now, excused)):
             first_turn_at += timeouts.patience_s  # a sound author may yet take the outlier's place
         return max(first_turn_at + rank * timeouts.takeover_s, self.not_before)
@@ -161,7 +168,7 @@ class Proposer:
         entries = self._pool.open_of(author)
         to_come = 0
         for entry in entries:
-            if entry.stage is Stage.HELD:
+            if entry.is_usable:
                 self._authors.add(author)
                 to_come -= entry.candidate.work
             elif entry.stage is Stage.FETCHING:

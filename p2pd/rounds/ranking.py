@@ -19,13 +19,17 @@ def punctual(tip: SignedHead) -> set[str]:
 
 
 class Ranking:
-    """One tip's order. The punctual come first, so its front is the same for all, whoever they can see."""
+    """One tip's order. The punctual come first, so its front is the same for all, whoever they can see.
+
+    Among them, a striped tip's reducers come first: they have good lines, and links to every author.
+    """
 
     def __init__(self, tip: SignedHead) -> None:
         self.punctual = punctual(tip)
         self._tip_id = tip.head.id
-        self._keys: dict[str, tuple[bool, bytes, str]] = {}
-        self._order: list[tuple[bool, bytes, str]] = []
+        self._reducers = {peer_id for stripe in tip.head.stripes or () for peer_id in stripe.reducers}
+        self._keys: dict[str, tuple[bool, bool, bytes, str]] = {}
+        self._order: list[tuple[bool, bool, bytes, str]] = []
         for peer_id in self.punctual:
             self.place(peer_id, in_front=True)
 
@@ -35,7 +39,7 @@ class Ranking:
     def place(self, peer_id: str, *, in_front: bool) -> None:
         self.remove(peer_id)
         lot = blake3(f"{self._tip_id}{peer_id}".encode()).digest()
-        self._keys[peer_id] = not in_front, lot, peer_id
+        self._keys[peer_id] = not in_front, peer_id not in self._reducers, lot, peer_id
         insort(self._order, self._keys[peer_id])
 
     def remove(self, peer_id: str) -> None:
@@ -46,4 +50,4 @@ class Ranking:
         return bisect_left(self._order, self._keys[peer_id])
 
     def first(self, count: int) -> tuple[str, ...]:
-        return tuple(peer_id for _, _, peer_id in self._order[:count])
+        return tuple(peer_id for *_, peer_id in self._order[:count])

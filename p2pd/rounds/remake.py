@@ -39,7 +39,7 @@ class Remaker:
         if self._follower.expects_head(now):
             return None
         is_over = self._validator.rules.reached(tip)
-        candidates = [each.signed for each in self._pool.held()] if is_over else []
+        candidates = [each.signed for each in self._pool.usable()] if is_over else []
         branches = self._follower.branches.to_join(now, self._neighbours)
         if not (candidates or branches):
             return None
@@ -65,6 +65,7 @@ def _remade(
         # One at a time, since a head takes only so many of one author's, and must drop none that it has.
         if sum(len(part.candidates) for part in weighing.contributions) == len(more):
             recipe = replace(recipe, contributions=weighing.contributions, candidates=more)
+            recipe = replace(recipe, stripes=(), reductions=())  # those are of the fewer candidates
     widened = fitting(replace(recipe, branches=(*recipe.branches, *branches)[:MAX_JOINS]))
     if widened is None or widened.work <= head.work:
         return None

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from p2pd.core.errors import Refusal
+from p2pd.core.recipe import step_inputs
 from p2pd.core.records import Head, SignedHead
 from p2pd.rounds.ranking import punctual
 from p2pd.rounds.validity import Validator
@@ -34,7 +35,7 @@ class HeadEntry:
 
     @cached_property
     def smaller_than_candidates(self) -> bool:
-        candidates_bytes = sum(each.candidate.delta.length for each in self.signed.candidates)
+        candidates_bytes = sum(ref.length for ref in step_inputs(self.head.stripes, self.signed.candidates))
         return sum(ref.length for ref in self.head.artifacts) < candidates_bytes
 
 

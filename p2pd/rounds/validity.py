@@ -4,8 +4,11 @@ A verdict depends on the record, its ancestors, the manifest and the amendments,
 a node has seen.
 """
 
+from collections.abc import Sequence
+
 from pydantic import ValidationError
 
+from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.manifest import Manifest
@@ -16,9 +19,13 @@ from p2pd.core.tally import MAX_AUTHORS, Tally
 from p2pd.core.text import short
 from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.rounds.presences import quorum_of
+from p2pd.rounds.reductions import check_reductions
 from p2pd.rounds.rules import Rules
+from p2pd.rounds.seating import most_stripes
 from p2pd.rounds.weighing import Context, weigh
 from p2pd.tensors.exchange import max_bytes
+
+_STRIPE_HEADER_BYTES = 1024
 
 
 class Validator:
@@ -27,6 +34,8 @@ class Validator:
     def __init__(self, manifest: Manifest, genesis: Genesis) -> None:
         self.amendments = AmendmentTree(manifest)
         self.max_delta_bytes = max_bytes(genesis.exchanged, manifest.settings.merge.codec)
+        self.stripe_above = manifest.settings.merge.stripe_above
+        self.most_stripes = most_stripes(genesis)
         self._max_head_bytes = max_bytes(genesis.exchanged, "fp32")
         self._genesis = genesis
         self._first = Head.first(genesis, manifest.version).id
@@ -61,6 +70,12 @@ class Validator:
                 f"Its delta has {candidate.delta.length} bytes; at most {self.max_delta_bytes} fit.",
             )
 
+    def stripes_fit(self, stripes: Sequence[ArtifactRef]) -> bool:
+        most_bytes = (
+            2 * self._max_head_bytes + len(stripes) * _STRIPE_HEADER_BYTES
+        )  # a lone value has a scale
+        return len(stripes) <= self.most_stripes and sum(ref.length for ref in stripes) <= most_bytes
+
     def screen_branch(self, branch: Head, epoch: int, tally: Tally, revoked: Revocations) -> None:
         """For joining it to a chain in that epoch, which has counted `tally`."""
         if branch.epoch != epoch:
@@ -75,16 +90,18 @@ class Validator:
                 )
 
     def check_signers(self, signed: SignedHead) -> None:
-        """Credentials are outside a head's id, so this condemns one copy of a head, not the head."""
+        """Credentials and reductions are outside a head's id, so this condemns one copy, not the head."""
         if self.opens_epoch(signed.head):
             return
         revoked = self.rules_of(signed.head).revoked
-        for group in ([signed], signed.candidates, signed.branches or (), signed.presences or ()):
+        more = signed.branches or (), signed.presences or (), signed.reductions or ()
+        for group in ([signed], signed.candidates, *more):
             for each in group:
                 if revoked.cover(credential := each.credential):
                     raise Refusal(
                         "revoked", f"It involves {short(credential.peer_id)}, who had been revoked."
                     )
+        check_reductions(signed)
 
     def check_head(self, signed: SignedHead, context: Context) -> None:
         """For any head that does not open an epoch."""
@@ -125,6 +142,10 @@ class Validator:
             raise Refusal("bad_momentum", "Whether it has a momentum contradicts the manifest.")
         if any(ref.length > self._max_head_bytes for ref in head.artifacts):
             raise Refusal("too_large", "Its artifacts are larger than the model.")
+        if head.stripes and self.stripe_above is None:
+            raise Refusal("bad_reductions", "It has stripes, and this run has no striped rounds.")
+        if head.stripes and not self.stripes_fit([stripe.artifact for stripe in head.stripes]):
+            raise Refusal("too_large", "Its stripes are more, or larger, than the model allows.")
 
     def _check_figures(self, head: Head, recipe: Recipe, rules: Rules) -> None:
         for branch in recipe.branches:

@@ -43,6 +43,7 @@ class View:
     displaced: tuple[tuple[Head, str | None], ...]  # earlier tips, each with why it cannot be joined, if so
     overruled: tuple[Amendment, ...]  # by rival amendments
     handing_over: bool  # work would leave with this node, though a neighbour could take it
+    line: int | None = None  # for this node's next candidate to report
 
     @property
     def lost_cuts(self) -> int:

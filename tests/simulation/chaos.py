@@ -5,7 +5,7 @@ from functools import partial
 
 from p2pd.rounds.pool import MAX_PER_AUTHOR
 from p2pd.rounds.tree import MAX_KNOWN
-from tests.simulation import proposers
+from tests.simulation import proposers, reducers
 from tests.simulation.world import World
 
 
@@ -39,6 +39,36 @@ def play(seed, size=None, protocol=2):
     if protocol > 1:
         _make_unequal(world)
         faults += (_finish_early, _rival_amendments)
+    return _live_through(world, chance, faults)
+
+
+def play_striped(seed, size=None):
+    """As `play`, in a family of seeds whose swarms are past the size at which rounds are striped."""
+    chance = random.Random(f"stripes {seed}")
+    size = size or chance.randint(*chance.choices([(4, 8), (9, 12), (13, 32)], [85, 13, 2])[0])
+    trainers = size - chance.choice([0, 0, 0, size // 4])
+    above = 8 if trainers > 8 else chance.randint(1, trainers - 1)
+    world = World(
+        size,
+        seed=seed,
+        auto=chance.random() < 0.25,
+        window=chance.choice([2.0, 8.0, 8.0, 30.0]),
+        shape=chance.choice(["mesh"] if size > 8 else ["full", "full", "mesh", "star", "line"]),
+        count=chance.choice([None, None, chance.randint(3, 12)]),
+        min_peers=chance.choice([1, 1, 2, chance.randint(1, min(trainers, 8))]),
+        values=1 << 20,
+        merge={"stripe_above": above},
+    )
+    _vary(world, trainers)
+    _make_unequal(world)
+    for host in world.hosts:
+        host.line = chance.choices([host.line, host.line // 3, 0], [8, 1, 1])[0]
+    more = (_finish_early, _rival_amendments, *[_bad_reducers] * 5, *[_wrong_reducer] * 2)
+    return _live_through(world, chance, FAULTS + more)
+
+
+def _live_through(world, chance, faults):
+    size = len(world.hosts)
     world.start([host for host in world.hosts if host.index == 0 or chance.random() < 0.85])
     for _ in range(chance.randint(2, 6 if size <= 16 else 3)):
         for _ in range(chance.randint(1, 2)):
@@ -155,7 +185,8 @@ def check_memory(world):
 def heal(world):
     world.network.heal()
     for host in world.hosts:
-        host.announce_head = None
+        host.announce_head = host.on_stripe_message = None
+        host.reduces_wrongly = False
         _mend(host)
 
 
@@ -219,6 +250,15 @@ def _recover(world):
 def _bad_proposer(world):
     for host in _some(world):
         host.announce_head = world.random.choice(proposers.FAULTS)
+
+
+def _bad_reducers(world):
+    for host in _some(world):
+        host.on_stripe_message = world.random.choice(reducers.FAULTS)
+
+
+def _wrong_reducer(world):
+    world.random.choice(world.hosts).reduces_wrongly = True
 
 
 def _learner_fails(world):

@@ -7,6 +7,7 @@ from p2pd.core.errors import BranchRefusal, Refusal
 from p2pd.core.holds import Holds
 from p2pd.core.membership import Revocations
 from p2pd.store.ledger import ChainEntry, Run
+from tests.simulation import records, slices
 
 
 class Disk:
@@ -122,6 +123,9 @@ class Ledger:
             self._heads.setdefault(each.head.id, each)
         self.signed_tip = signed
 
+    def head(self, head_id):
+        return self._heads.get(head_id)
+
     def ancestry(self, head_id, limit):
         line = []
         while len(line) < limit and (signed := self._heads.get(head_id)):
@@ -181,6 +185,8 @@ class Tensors:
         for branch in recipe.branches:
             self.screen_branch(branch.head, recipe.parent)
         refs = self._host.merge(recipe.parent, recipe.contributions, recipe.branches)
+        if not slices.are_right(self._host.world, recipe):
+            refs = records.wrong_merge(recipe.parent, recipe.contributions, recipe.branches)
         if expected in (None, refs):
             hold.add(*refs)
             self._artifacts.add(*refs)

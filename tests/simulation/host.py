@@ -5,21 +5,24 @@ from contextlib import suppress
 from p2pd.core.errors import P2pdError
 from p2pd.core.holds import Hold, Holds
 from p2pd.core.records import Amendment, SignedAmendment
+from p2pd.core.stripes import UNCAPPED_LINE
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
 from p2pd.daemon.driver.loop import Driver
 from p2pd.daemon.driver.merges import Merges
+from p2pd.daemon.driver.stripes.desk import StripeDesk
 from p2pd.daemon.maintenance.pruner import Pruner
 from p2pd.daemon.peers.record_requests import wanted_records
 from p2pd.rounds import actions, events
 from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.rounds.messages import Status, Want
+from p2pd.rounds.stripe_messages import StripeMessage
 from tests.simulation import records
 from tests.simulation.disk import Disk, Tensors
 from tests.simulation.learner import Learner
-from tests.simulation.network import Port
 from tests.simulation.runtime import Runtime
+from tests.simulation.slices import Slicer
 
 ROOMY = 10**9  # a disk budget that never binds
 
@@ -63,6 +66,7 @@ class Host:
         self.step_s = self.transfer_s = world.window_s / 50
         self.up_s = self.down_s = 0.0  # a thin link takes this long for each artifact, one after another
         self.up_free_at = self.down_free_at = 0.0
+        self.line = UNCAPPED_LINE
         self.merge_s = world.window_s / 100
         self.disk_s = 0.0
         self.clock_rate = 1.0
@@ -71,6 +75,8 @@ class Host:
         self.merge = records.merge
         self.announce_head = None  # called once, in place of announcing its next head
         self.corrupted = set()
+        self.reduces_wrongly = False
+        self.on_stripe_message = None  # may do harm, and returns whether the message is to be dropped
         self.has_said_done = False
         self._attaches = 0
 
@@ -110,14 +116,18 @@ class Host:
     def start(self):
         if self.driver:
             return
-        network, disk, tensors, port = self.world.network, self.disk, Tensors(self), Port(self)
+        network, disk, tensors = self.world.network, self.disk, Tensors(self)
+        port = network.port(self)
         self.artifacts.holds = Holds()
         signer = records.signer(self.credential)
         runtime = self.runtime = Runtime(self.world, self.clock_rate)
         queue = EventQueue(runtime)
         health = self.health = DiskHealth(runtime, queue.wake_driver)
         jobs = Jobs(runtime, queue, disk, health, port, tensors, Merges(runtime, queue, tensors))
-        self.driver = WatchedDriver(runtime, queue, disk, disk.checkpoints, health, port, port, signer, jobs)
+        desk = StripeDesk(runtime, queue, disk, health, port, port, signer, Slicer(self))
+        self.driver = WatchedDriver(
+            runtime, queue, disk, disk.checkpoints, health, port, port, signer, jobs, desk
+        )
         self.driver.host = self
         self.fill_disk(disk.full)
         runtime.spawn(self.driver.run)
@@ -219,6 +229,11 @@ class Host:
     def receive(self, sender, message):
         if isinstance(message, Want):
             self.world.network.send(self, sender, wanted_records(self.ledger, message))
+            if message.listed:
+                self.driver.events.post(events.ListedWanted(sender.peer_id, message.listed))
+        elif isinstance(message, StripeMessage):
+            if not (self.on_stripe_message and self.on_stripe_message(self, sender, message)):
+                self.driver.stripes.hear(sender.peer_id, message)
         elif isinstance(message, Status):
             self.driver.events.post(events.StatusHeard(sender.peer_id, message))
         else:

@@ -65,7 +65,7 @@ class Learner:
         work = host.batch * max(1, round(self._trained_s * host.speed / host.batch))
         view, measured = host.view, {}
         if view.rules.protocol.measures:
-            measured = {"clock_s": view.clock_s, "extras": Extras(timing=view.timing).text()}
+            measured = {"clock_s": view.clock_s, "extras": Extras(timing=view.timing, line=view.line).text()}
             measured["pass_work"] = host.pass_work
         signed = records.candidate(
             host.credential,
@@ -74,6 +74,7 @@ class Learner:
             norm=work**0.5 * host.norm_times,
             sequence=self._sequence,
             attach=self._attach,
+            length=host.world.delta_bytes,
             last=view.paused or None,
             **measured,
         )

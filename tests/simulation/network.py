@@ -2,6 +2,10 @@
 
 import heapq
 
+from p2pd.core.errors import P2pdError
+
+DIAL_TIMEOUT_S = 8.0
+
 
 class Network:
     def __init__(self, world):
@@ -12,6 +16,10 @@ class Network:
         self.blocked = set()  # (sender, receiver): silently dropped, as by a firewall
         self._world = world
         self._wires = {}  # host: the hosts that it dials whenever both are up, in a dict for its order
+        self._side_links = set()  # (runtime, runtime), so that a crash ends them
+
+    def port(self, host):
+        return Port(host)
 
     def wire(self, a, b):
         if a is not b:
@@ -28,6 +36,23 @@ class Network:
             for other in self._wires.get(host, ())
             if other.awake and not (blocked and ((host, other) in blocked or (other, host) in blocked))
         ]
+
+    def is_linked(self, host, other):
+        is_wired = other in self._wires.get(host, ())
+        return other.driver is not None and (is_wired or (host.runtime, other.runtime) in self._side_links)
+
+    def reaches(self, host, other):
+        """Nobody relays here, so a blocked pair stays apart."""
+        return other.awake and (host, other) not in self.blocked and (other, host) not in self.blocked
+
+    def link_aside(self, host, other):
+        self._side_links |= {(host.runtime, other.runtime), (other.runtime, host.runtime)}
+
+    def donors_with(self, host, peer_id):
+        """A side link is used only for what is asked of that very peer."""
+        donors, other = self.donors(host), self._world.by_id.get(peer_id)
+        is_aside = other is not None and (host.runtime, other.runtime) in self._side_links
+        return [*donors, other] if is_aside and self.reaches(host, other) else donors
 
     def groups(self):
         """The sets of working hosts that can talk among themselves."""
@@ -93,6 +118,21 @@ class Port:
     def dials_only(self):
         return self._host.dials_only
 
+    @property
+    def line(self):
+        return self._host.line
+
+    def is_linked(self, peer_id):
+        return self._network.is_linked(self._host, self._host.world.by_id[peer_id])
+
+    async def link_aside(self, peer_id):
+        host, network, other = self._host, self._network, self._host.world.by_id[peer_id]
+        await host.runtime.sleep(8 * network.latency_s())  # two connections, each with its handshakes
+        if not network.reaches(host, other):
+            await host.runtime.sleep(DIAL_TIMEOUT_S if other.driver else 0)
+            raise P2pdError("no_route", "Nothing answered.")
+        network.link_aside(host, other)
+
     def set_revoked(self, _revoked):
         pass
 
@@ -115,7 +155,7 @@ class Port:
         while not host.artifacts.has(ref.id):
             if host.world.now > deadline:
                 return False
-            if holders := [each for each in network.donors(host) if each.artifacts.has(ref.id)]:
+            if holders := [each for each in network.donors_with(host, prefer) if each.artifacts.has(ref.id)]:
                 now = host.world.now
                 donor = min(holders, key=lambda each: max(now, each.up_free_at) + each.up_s)
                 donor.up_free_at = max(now, donor.up_free_at) + donor.up_s
@@ -124,7 +164,7 @@ class Port:
                 await host.runtime.sleep(
                     network.latency_s() + queued_s + max(host.transfer_s, donor.transfer_s)
                 )
-                if donor in network.donors(host) and donor.artifacts.has(ref.id):
+                if donor in network.donors_with(host, prefer) and donor.artifacts.has(ref.id):
                     host.artifacts.add(ref)
             else:
                 await host.runtime.sleep(pause_s)

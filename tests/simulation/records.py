@@ -8,18 +8,20 @@ from blake3 import blake3
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.genesis import Base, Genesis, TensorSpec
 from p2pd.core.keys import Key
-from p2pd.core.manifest import Manifest, RoundSettings, RunSettings
+from p2pd.core.manifest import Manifest, MergeSettings, RoundSettings, RunSettings
 from p2pd.core.membership import Credential, Grant
 from p2pd.core.presence import SignedPresence
 from p2pd.core.recipe import Recipe
 from p2pd.core.records import Candidate, SignedCandidate, SignedHead
+from p2pd.core.stripes import SignedIntent, SignedReduction, SignedSlicing
 
 UNSIGNED = "0" * 128  # signatures are the host's to check, and the simulated hosts forge none
 LAYOUT = "1" * 64
+SYMBOLIC_BYTES = 100
 
 
-def artifact(*recipe):
-    return ArtifactRef(id=blake3(repr(recipe).encode()).hexdigest(), length=100)
+def artifact(*recipe, length=SYMBOLIC_BYTES):
+    return ArtifactRef(id=blake3(repr(recipe).encode()).hexdigest(), length=length)
 
 
 @cache
@@ -29,12 +31,12 @@ def credential(index):
     return Credential(grant=grant, grant_signature=UNSIGNED, peer_id=peer_id, signature=UNSIGNED)
 
 
-def found(name, protocol=1, **rounds):
-    settings = RunSettings(name=name, rounds=RoundSettings(**rounds))
+def found(name, protocol=1, values=8, merge=None, **rounds):
+    settings = RunSettings(name=name, rounds=RoundSettings(**rounds), merge=MergeSettings(**merge or {}))
     manifest = Manifest(version=protocol, owner=credential(0).peer_id, settings=settings)
     genesis = Genesis(
         run=manifest.id,
-        tensors=(TensorSpec(path="w", kind="float", shape=(8,), role="trainable"),),
+        tensors=(TensorSpec(path="w", kind="float", shape=(values,), role="trainable"),),
         schema_hash=LAYOUT,
         layout_hash=LAYOUT,
         weights=artifact(name),
@@ -43,7 +45,7 @@ def found(name, protocol=1, **rounds):
     return manifest, genesis
 
 
-def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, **more):
+def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, length=SYMBOLIC_BYTES, **more):
     if start.version > 1:
         more.setdefault("offset", sequence * work)
     body = Candidate(
@@ -57,7 +59,7 @@ def candidate(author, start, *, work=100, norm=1.0, sequence=0, attach=0, **more
         norm=norm,
         schema_hash=LAYOUT,
         layout_hash=LAYOUT,
-        delta=artifact(author.peer_id, attach, sequence, start.id),
+        delta=artifact(author.peer_id, attach, sequence, start.id, length=length),
         **more,
     )
     return SignedCandidate(candidate=body, credential=author, signature=UNSIGNED)
@@ -74,7 +76,7 @@ def wrong_merge(parent, contributions, branches=()):
     return tuple(artifact("wrong", ref.id) for ref in merge(parent, contributions, branches))
 
 
-def sign(proposer, head, candidates=(), passed_over=(), branches=(), presences=()):
+def sign(proposer, head, candidates=(), passed_over=(), branches=(), presences=(), reductions=()):
     return SignedHead(
         head=head,
         candidates=candidates,
@@ -83,13 +85,19 @@ def sign(proposer, head, candidates=(), passed_over=(), branches=(), presences=(
         signature=UNSIGNED,
         branches=branches or None,
         presences=presences or None,
+        reductions=reductions or None,
     )
 
 
 def signer(author):
     """Stands in for the daemon's."""
     return SimpleNamespace(
-        peer_id=author.peer_id, head=partial(sign, author), presence=partial(_sign_presence, author)
+        peer_id=author.peer_id,
+        head=partial(sign, author),
+        presence=partial(_sign_presence, author),
+        intent=lambda intent: SignedIntent(intent=intent, credential=author, signature=UNSIGNED),
+        reduction=lambda said: SignedReduction(reduction=said, credential=author, signature=UNSIGNED),
+        slicing=lambda slicing: SignedSlicing(slicing=slicing, signature=UNSIGNED),
     )
 
 

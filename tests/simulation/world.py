@@ -14,17 +14,23 @@ from tests.simulation.referee import Referee
 
 
 class World:
-    def __init__(self, size, *, seed=0, protocol=2, window=10.0, auto=False, shape="full", **rounds):
-        """With `auto`, the nodes find their own window, and `window` only scales the machines' speeds."""
+    def __init__(
+        self, size, *, seed=0, protocol=2, window=10.0, auto=False, shape="full", network=Network, **settings
+    ):
+        """With `auto`, the nodes find their own window, and `window` only scales the machines' speeds.
+
+        `settings` are those of `records.found`.
+        """
         self.random = random.Random(seed)
         self.now = 0.0
         self.window_s = window
         self.protocol = protocol
         self.auto = auto
-        rounds["window"] = "auto" if auto else window
-        self.manifest, self.genesis = records.found(f"seed {seed}", protocol, **rounds)
+        settings["window"] = "auto" if auto else window
+        self.manifest, self.genesis = records.found(f"seed {seed}", protocol, **settings)
         self.poisoned = set()  # candidates whose tensors fail screening
-        self.network = Network(self)
+        self.delta_bytes = records.SYMBOLIC_BYTES
+        self.network = network(self)
         self.referee = Referee(self)
         self.hosts = [Host(self, index) for index in range(size)]
         self.by_id = {host.peer_id: host for host in self.hosts}

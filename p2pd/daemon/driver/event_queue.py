@@ -8,7 +8,7 @@ from p2pd.rounds import events
 MAX_WAITING = 1024
 
 _LATEST_ONLY = (events.StatusHeard, events.PeerConnected, events.PeerDisconnected)
-_DROPPABLE = (events.RecordsReceived, events.PeerRefused)
+_DROPPABLE = (events.RecordsReceived, events.ListedWanted, events.PeerRefused)
 
 
 class EventQueue:

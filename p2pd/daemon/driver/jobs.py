@@ -8,8 +8,9 @@ from typing import TypeVar
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
-from p2pd.core.recipe import Recipe
+from p2pd.core.recipe import Recipe, step_inputs
 from p2pd.core.records import Head, SignedCandidate
+from p2pd.core.stripes import Stripe
 from p2pd.core.text import short
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
@@ -19,6 +20,7 @@ from p2pd.net.network import Network
 from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
 from p2pd.rounds.events import BranchScreened, Fetched, Followed, FollowTimed, Merged
+from p2pd.store.merging import Refs
 from p2pd.store.screening import Screener
 from p2pd.store.store import Store
 
@@ -48,10 +50,8 @@ class Jobs:
                     hold.add(signed.candidate.delta)
                     outcome = await self._outcome(self._pull(signed, patience_s))
                     await self._events.send(Fetched(signed.candidate.id, outcome))
-                case actions.MergeJob(recipe):
-                    # Nobody checks a proposer before it adopts its own head, so it checks its files.
-                    result = await self._outcome(self.merges.run(recipe, hold, check_inputs=True))
-                    await self._events.send(Merged(result))
+                case actions.MergeJob():
+                    await self._events.send(Merged(await self._outcome(self._propose(job, hold))))
                 case actions.ForecastJob(recipe):
                     await self.merges.forecast(recipe, hold)
                 case actions.RecomputeJob(signed):
@@ -109,13 +109,37 @@ class Jobs:
                 raise Refusal("bad_candidate", message)
         return JobResult.UNAVAILABLE not in outcomes
 
+    async def _pull_stripes(self, recipe: Recipe, patience_s: float, *, from_reducers: bool = False) -> bool:
+        """Only the proposer turns to the reducers, or they would have to send to everyone."""
+
+        async def pull(stripe: Stripe) -> bool | Outcome:
+            for donor in stripe.reducers if from_reducers else (None,):
+                fetch = self._network.fetch(stripe.artifact, patience_s=patience_s, prefer=donor)
+                if found := await self._outcome(fetch):
+                    return found
+            return False
+
+        outcomes = await self._runtime.gather([partial(pull, stripe) for stripe in recipe.stripes])
+        return all(outcome is True for outcome in outcomes)
+
+    async def _propose(self, job: actions.MergeJob, hold: Hold) -> Refs | JobResult:
+        hold.add(*job.recipe.inputs)
+        if job.recipe.stripes and not await self._pull_stripes(
+            job.recipe, job.patience_s, from_reducers=True
+        ):
+            return JobResult.UNAVAILABLE
+        # Nobody checks a proposer before it adopts its own head, so it checks its files.
+        return await self.merges.run(job.recipe, hold, check_inputs=True)
+
     async def _recompute(self, job: actions.RecomputeJob, hold: Hold) -> Outcome:
         recipe, expected = Recipe.of(job.signed, job.parent), job.signed.head.artifacts
         hold.add(*recipe.inputs, *expected)
         for last_try in (False, True):
             if not self._has(job.parent.artifacts):
                 break
-            if not await self._pull_all(recipe.candidates, job.patience_s):
+            if recipe.stripes and not await self._pull_stripes(recipe, job.patience_s):
+                break
+            if not recipe.stripes and not await self._pull_all(recipe.candidates, job.patience_s):
                 break
             if not all([await self._pull_head(each.head, job.patience_s, None) for each in recipe.branches]):
                 break
@@ -138,7 +162,7 @@ class Jobs:
 
     async def _download(self, job: actions.DownloadJob, hold: Hold) -> JobResult:
         head = job.signed.head
-        deltas = [each.candidate.delta for each in job.signed.candidates]
+        deltas = step_inputs(head.stripes, job.signed.candidates)
         hold.add(*head.artifacts, *deltas)
         began = self._runtime.now()
         if not await self._pull_head(head, job.patience_s, job.donor):

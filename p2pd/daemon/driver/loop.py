@@ -11,6 +11,7 @@ from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
 from p2pd.daemon.driver.sender import MessageSender
+from p2pd.daemon.driver.stripes.desk import StripeDesk
 from p2pd.daemon.runtime import Runtime
 from p2pd.daemon.signer import Signer
 from p2pd.net.network import Network
@@ -43,6 +44,7 @@ class Driver:
     _sender: MessageSender
     _signer: Signer
     _jobs: Jobs
+    stripes: StripeDesk
 
     def __post_init__(self) -> None:
         self.has_genesis = self._runtime.flag()
@@ -114,7 +116,8 @@ class Driver:
         now, disk_failed = self._runtime.now(), self._disk.trouble is not None
         if disk_failed:  # its files may be the room that the node is waiting for
             self._jobs.merges.drop_forecast()
-        for action in machine.poll(now, disk_failed=disk_failed, dials_only=self._network.dials_only):
+        dials_only, line = self._network.dials_only, self._network.line
+        for action in machine.poll(now, disk_failed=disk_failed, dials_only=dials_only, line=line):
             await self._carry_out(action)
         for done in waiting:
             done.set()
@@ -129,6 +132,7 @@ class Driver:
             case actions.Adopt(signed, ancestors, displaced):
                 await self._disk.retry_write(self._checkpoints.adopt, signed, ancestors, displaced)
                 self._jobs.merges.drop_forecast()
+                self.stripes.move_to(signed.head)
                 self._disk.wake_maintenance.set()
                 log.info(
                     "adopted",
@@ -137,6 +141,7 @@ class Driver:
                     artifact=short(signed.head.weights.id),
                     authors=len({part.author for part in signed.head.contributions}),
                     proposer=short(signed.proposer),
+                    **({"stripes": len(signed.head.stripes)} if signed.head.stripes else {}),
                 )
                 for join in signed.head.joins or ():
                     log.info("joined", branch=short(join.head), work=join.work)
@@ -163,5 +168,7 @@ class Driver:
                 log.warning(
                     "branch not joined", head=short(head.id), reason=refusal.reason, why=refusal.message
                 )
+            case actions.Deliver() | actions.ReduceJob() | actions.PrefetchJob() | actions.SuspectJob():
+                self._runtime.spawn(self.stripes.run, action)
             case _:
                 self._runtime.spawn(self._jobs.run, action)

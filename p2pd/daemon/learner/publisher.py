@@ -78,7 +78,9 @@ class Publisher:
         )
         if view.rules.protocol.measures:
             name = self._signer.name()
-            extras = Extras(name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data)
+            extras = Extras(
+                name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data, line=view.line
+            )
             candidate = candidate.replace(
                 clock_s=view.clock_s,
                 pass_work=self._data.pass_work(view, candidate.author, cut.data) if cut.data else None,

@@ -28,6 +28,7 @@ class Inbox:
         self._ledger = ledger
         self._network = network
         self._events = driver.events
+        self._stripes = driver.stripes
         self._has_genesis = driver.has_genesis
         self._backfill = backfill
 
@@ -64,6 +65,11 @@ class Inbox:
             self._backfill.heard_from(peer_id)
         if message.want:
             self._network.send(peer_id, Message(records=wanted_records(self._ledger, message.want)).encode())
+        if message.want and message.want.listed:
+            self._events.post(events.ListedWanted(peer_id, message.want.listed))
+        if message.stripes and self._has_genesis.is_set():
+            message.stripes.verify(self._manifest)
+            self._stripes.hear(peer_id, message.stripes)
         if message.records:
             self._take(peer_id, message.records)
         if message.want_history:
@@ -78,6 +84,9 @@ class Inbox:
         for group in (records.amendments, records.heads, records.candidates, records.presences or ()):
             for signed in group:
                 signed.verify(self._manifest)
+        for single in (records.intent, records.suspect):
+            if single:
+                single.verify(self._manifest)
         if self._has_genesis.is_set():
             self._events.post(events.RecordsReceived(peer_id, records))
         elif records.genesis:
