@@ -64,6 +64,7 @@ test-js: install
 
 simulate: install
 	$(BIN)/python -m tests.simulation 0 10000 $(ARGS)
+	$(BIN)/python -m tests.simulation 0 10000 --stripes $(ARGS)
 
 soak: install test-tools
 	$(BIN)/python -m tests.soak $(ARGS)

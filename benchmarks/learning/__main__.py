@@ -28,6 +28,7 @@ _PARTS: dict[str, Callable[[Report, Lab], None]] = {
     "late": lambda report, _: report.late_work(),
     "partition": lambda report, _: report.partitions(),
     "gain": lambda report, _: report.gain_caps(),
+    "stripes": lambda report, _: report.stripes(),
     "alternate": lambda report, _: report.lora_errors(),
     "overhead": lambda _, lab: overhead.report(lab.corpus),
     "daemons": lambda report, lab: daemons.compare(report, lab.task("scratch")),

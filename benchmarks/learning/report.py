@@ -21,6 +21,8 @@ UNTUNED: dict[TaskName, str] = {
     "smollm2": "LoRA on SmolLM2-135M",
 }
 _COMPARED: tuple[Method, ...] = ("alone", "parallel", "swarm")
+# The rate and `beta1` that the part `nodes` finds, which takes too long to repeat for larger swarms.
+_FOR_16_NODES = {"alone": (RATES[16], 0.8), "parallel": (RATES[19], 0.8), "swarm": (RATES[15], 0.6)}
 _CURVE_POINTS = 6
 _LONGEST_ALONE = 16  # times the steps
 
@@ -195,13 +197,27 @@ class Report:
         return f"{loss:.3f}, {share(alone, parallel, loss):.0%}"
 
     def gain_caps(self) -> None:
-        header("Cap on the gain of 32 nodes", "Held-out loss")
-        trial = self.tuned("scratch", "swarm")
-        trial = trial.replace(paces=(1,) * 32, steps=trial.steps // 2)
-        for cap in (2, 4, math.inf):
-            # The cap is no setting, so the lab could not tell these trials apart.
-            with mock.patch.object(kernel, "MAX_GAIN", cap):
-                row(f"{cap:g}", f"{virtual.run(trial, self._lab.task(trial.task)).loss:.3f}")
+        caps = (2, 4, math.inf)
+        header("Nodes, with stripes", *(f"Gain capped at {cap:g}" for cap in caps))
+        for nodes in (32, 64):
+            trial = self._crowd(nodes, "swarm").replace(steps=self._template.steps // 2, striped=True)
+            losses = []
+            for cap in caps:
+                # The cap is no setting, so the lab could not tell these trials apart.
+                with mock.patch.object(kernel, "MAX_GAIN", cap):
+                    losses.append(virtual.run(trial, self._lab.task(trial.task)).loss)
+            row(str(nodes), *(f"{loss:.3f}" for loss in losses))
+
+    def _crowd(self, nodes: int, method: Method) -> Trial:
+        rate, beta1 = _FOR_16_NODES[method]
+        trial = self._template.replace(task="scratch", method=method, paces=(1,) * nodes)
+        return trial.training(learning_rate=rate, beta1=beta1)
+
+    def stripes(self) -> None:
+        _comparison_header("16 nodes")
+        alone, parallel, swarm = (self._crowd(16, method) for method in _COMPARED)
+        self._comparison("Whole candidates", [alone, parallel, swarm])
+        self._comparison("Stripes", [alone, parallel, swarm.replace(striped=True)])
 
     def lora_errors(self) -> None:
         header("LoRA's merge", "Median error", "Largest error", "Held-out loss")

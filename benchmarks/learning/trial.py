@@ -52,6 +52,7 @@ class Trial(Record):
     local_statistics: Literal[True] | None = None  # in data-parallel training, BatchNorm sees one node's rows
     late: Lateness | None = None
     partition: Partition | None = None
+    striped: Literal[True] | None = None  # the mean is rounded again, as a reducer does
     train: TrainSettings = _DEFAULTS.train
     merge: MergeSettings = _DEFAULTS.merge
     lora_errors: bool = False  # whether to measure them

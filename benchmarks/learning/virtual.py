@@ -25,6 +25,7 @@ from p2pd.learner.replica import Replica
 from p2pd.rounds.pace import MIN_WINDOW_STEPS
 from p2pd.tensors.exchange import Term, encode_delta, outer_step, write_weights
 from p2pd.tensors.joining import weighted_mean
+from p2pd.tensors.stripes import StripeLayout, cut_slice, reduce_slices, stripe_layouts, striped_step
 
 Weights = dict[str, Tensor]
 
@@ -112,9 +113,23 @@ class Chain:
         weights, momentum = self.files
         drafts = {"weights_out": weights.with_suffix(".new"), "momentum_out": momentum.with_suffix(".new")}
         carried = momentum if momentum.exists() else None
-        outer_step(weights, carried, terms, self._specs, self._trial.merge, threads=1, block=None, **drafts)
+        run = self._specs, self._trial.merge
+        if self._trial.striped:
+            striped_step(weights, carried, [self._reduced(terms)], *run, **drafts)
+        else:
+            outer_step(weights, carried, terms, *run, threads=1, block=None, **drafts)
         for draft in self._folder.glob("*.new"):
             draft.replace(draft.with_suffix(""))
+
+    def _reduced(self, terms: Sequence[Term]) -> tuple[StripeLayout, Path]:
+        """As one stripe, since their number changes no value."""
+        merge, sliced = self._trial.merge, []
+        (layout,) = stripe_layouts(self._specs, merge.codec, 1)
+        for term in terms:
+            sliced.append(replace(term, paths=(term.paths[0].with_suffix(".slice"),)))
+            cut_slice(term.paths[0], sliced[-1].paths[0], layout, self._specs, merge.codec)
+        reduce_slices(sliced, self._folder / "stripe", layout, self.files[0], self._specs, merge)
+        return layout, self._folder / "stripe"
 
     def fork(self) -> "Chain":
         folder = self._folder.with_name("fork")

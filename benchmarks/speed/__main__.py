@@ -16,7 +16,7 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.speed import footprint, restarts, rounds, routes, transfers
+from benchmarks.speed import footprint, restarts, rounds, routes, traffic, transfers
 from benchmarks.speed.figures import Row, print_table
 from benchmarks.speed.rig import Rig
 
@@ -33,6 +33,8 @@ PARTS = {
     "memory": footprint.memory,
     "idle": footprint.idle,
     "growth": footprint.growth,
+    "traffic": traffic.traffic,
+    "traffic-int8": traffic.traffic_int8,
 }
 
 

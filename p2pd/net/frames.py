@@ -236,7 +236,14 @@ class Get(Record):
     chunk: Index | None = None  # None asks for the descriptor
 
 
-NoteBody = Ping | Pong | Peers | OperatorNotice | WantArtifact | UnwantArtifact | Have | Coming | Get
+class Aside(Record):
+    """The link is a side link from now on, or no longer. Only runs with striped rounds send it."""
+
+    kind: Literal["aside"] = "aside"
+    aside: bool
+
+
+NoteBody = Aside | Ping | Pong | Peers | OperatorNotice | WantArtifact | UnwantArtifact | Have | Coming | Get
 
 
 class Note(Record):

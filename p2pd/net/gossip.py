@@ -91,7 +91,7 @@ class Gossip:
             message = self.signed(payload)
             self._remember(message)
             log.debug("gossip sent", number=message.seqno.hex())
-            self._send(message, self._outboxes)
+            self._send(message, (link for link in self._outboxes if not link.aside))
             await pacer.spend(1)
 
     def _remember(self, message: Message) -> None:
@@ -127,7 +127,7 @@ class Gossip:
         if not self._validate(link.peer_id, author, message.data):
             return
         # A relay is a neighbour of both ends, and passes gossip on itself.
-        direct = (other for other in self._outboxes if not other.relay)
+        direct = (other for other in self._outboxes if not (other.relay or other.aside))
         others = [other for other in direct if other.peer_id not in (link.peer_id, author)]
         if self._budget.take(message.ByteSize() * len(others)):
             self._send(message, others)

@@ -82,6 +82,7 @@ class Link:
         self.peer_id = control.peer_id
         self.relay = control.pipe.relay
         self.peer_uses_proxy = False
+        self.aside = False  # see `peers/side_links.py`
         self.rtt_s: float | None = None
         self.ended = trio.Event()
         self.tasks: list[Callable[[], Awaitable[None]]] = []

@@ -16,6 +16,7 @@ from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Credential, Revocations
 from p2pd.core.network import Address, NetworkSettings
+from p2pd.core.stripes import UNCAPPED_LINE
 from p2pd.core.text import printable, short
 from p2pd.net.diagnostics import speed
 from p2pd.net.errors import LinkError, Rejected
@@ -27,9 +28,10 @@ from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, Revoked, rejection
 from p2pd.net.peers.connections import ConnectionManager
 from p2pd.net.peers.cut_links import CutLinks
-from p2pd.net.peers.dialer import Dialer
+from p2pd.net.peers.dialer import TARGET_LINKS, Dialer
 from p2pd.net.peers.own_addresses import LISTENING_FACT, Listening, dialable, own_hosts, remedy_for
 from p2pd.net.peers.route_book import RouteBook
+from p2pd.net.peers.side_links import SideLinks
 from p2pd.net.relay.circuits import Circuits
 from p2pd.net.relay.dialer import RelayDialer
 from p2pd.net.relay.punching import HolePuncher
@@ -113,7 +115,8 @@ class Network:
         self._caps = BandwidthCaps()
         self._relay = RelayService(self._links, self._caps)
         self._services: list[LinkService] = [self._book, self._gossip, self._fetcher, self._seeder]
-        self._services += [self._routes, self._relay]
+        self._side_links = SideLinks(self._links, min(TARGET_LINKS, settings.max_peers), self._on_aside)
+        self._services += [self._routes, self._relay, self._side_links]
         self._dialer = Dialer(self._book, settings.max_peers, self._links, self._dial, self._routes.addresses)
         self._cut_links = CutLinks(self._warnings)
         self._transport: Transport | None = None
@@ -156,10 +159,33 @@ class Network:
         if self._book.is_revoked(peer_id) or peer_id not in (*self._book.peer_ids(), *self._dialer.bootstrap):
             message = f"This node knows no member {short(peer_id)}."
             raise LinkError("unknown_peer", message, "Give its address, or check the id.")
-        if len(self._links) >= self._settings.max_peers:
+        if len(self._side_links.mesh()) >= self._settings.max_peers:
             message = f"This node has its {self._settings.max_peers} peers already."
             raise LinkError("full", message, "Raise `max_peers` in node.toml.")
         await self._relay_dialer.link_to(peer_id)
+
+    async def link_aside(self, peer_id: str) -> None:
+        """As `link_to`, but a new link stays out of the mesh, and so does not count towards `max_peers`."""
+        if self._book.is_revoked(peer_id):
+            raise LinkError("revoked", f"Peer {short(peer_id)} has been revoked.")
+        if peer_id not in self._links:
+            await self._relay_dialer.link_to(peer_id)
+            if link := self._links.get(peer_id):
+                self._side_links.set_aside(link)
+
+    def is_linked(self, peer_id: str) -> bool:
+        return peer_id in self._links
+
+    def is_aside(self, peer_id: str) -> bool:
+        return peer_id in self._links and self._links[peer_id].aside
+
+    @property
+    def line(self) -> int:
+        """The bytes a second with which this node can reduce stripes: none, if most would be relayed."""
+        mesh, settings = self._side_links.mesh(), self._settings
+        if 2 * sum(bool(link.relay or link.control.pipe.proxy) for link in mesh) > len(mesh):
+            return 0
+        return min(filter(None, (settings.upload_limit, settings.download_limit)), default=UNCAPPED_LINE)
 
     def transfers(self) -> list[Transfer]:
         return [download.progress() for download in self._fetcher.downloads.values()]
@@ -170,7 +196,7 @@ class Network:
 
     @property
     def dials_only(self) -> bool:
-        return all(link.control.outbound or link.introduced for link in self._links.values())
+        return all(link.control.outbound or link.introduced or link.aside for link in self._links.values())
 
     def neighbours(self) -> list[LinkInfo]:
         return [LinkInfo.of(link) for link in self._links.values()]
@@ -318,6 +344,9 @@ class Network:
         self._nursery.start_soon(self._run_link, link)
         return link
 
+    def _on_aside(self, link: Link) -> None:
+        self._call(self._listener.disconnected if link.aside else self._listener.connected, link.peer_id)
+
     def _detach(self, link: Link) -> None:
         for service in self._services:
             service.detach(link)
@@ -326,7 +355,8 @@ class Network:
         peer_id, opened_at = link.peer_id, trio.current_time()
         route, address = LinkInfo.of(link).route, link.control.pipe.remote.place
         log.info("peer connected", peer=short(peer_id), address=address, route=route)
-        self._call(self._listener.connected, peer_id)
+        if not link.aside:
+            self._call(self._listener.connected, peer_id)
         why = await link.run()
         self._detach(link)
         link.ended.set()
@@ -338,7 +368,8 @@ class Network:
         if isinstance(why, Refusal):
             self._refused(peer_id, why)
         self._call(self._listener.disconnected, peer_id)
-        self._dialer.lost(peer_id, trio.current_time() - opened_at)
+        if not link.aside:
+            self._dialer.lost(peer_id, trio.current_time() - opened_at)
 
     async def _read_messages(self, link: Link, stream: Stream) -> None:
         await stream.widen(CONTROL_WINDOW_BYTES)

@@ -596,9 +596,9 @@ class Machine:
         if rules.protocol.tallies and tip:
             more["branches"] = self._branches.offered() or None
             more["presences"] = self._presences.to_pass_on(tip, rules, self._me) or None
-        if self._striping.is_on:
+        if self._validator.stripe_above:
             more["listed"] = self._striping.listed(now)
-            more["line"] = None if self._cut_timer.attached else self._striping.line
+            more["line"] = None if self._cut_timer.attached else self._striping.line or None
         return Status(
             tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
             amendments=len(self._validator.amendments),

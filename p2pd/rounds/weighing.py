@@ -67,7 +67,6 @@ class Context:
         self.line = line
         self.parent: Head = line[0].head
         self._tallies = PROTOCOLS[self.parent.version].tallies
-        self._counted = {each.candidate.slot for signed in line for each in signed.candidates}
 
     def rounds_late(self, candidate: Candidate) -> int:
         """One from another branch may be ahead, which is as far off."""
@@ -90,6 +89,10 @@ class Context:
         if late >= len(self.line) or self.line[late].head.parent != candidate.start.parent:
             return "off_chain"
         return "counted_twice" if candidate.slot in self._counted else None
+
+    @cached_property
+    def _counted(self) -> set[tuple[str, str, int]]:
+        return {each.candidate.slot for signed in self.line for each in signed.candidates}
 
     @cached_property
     def recent(self) -> Size | None:

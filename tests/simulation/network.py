@@ -90,11 +90,14 @@ class Network:
             reached.add(host)
             if host is not author:
                 self._deliver(delay_s, hosts[via], host, message)
-            if host.awake:
+            if host.awake and self._passes_on(host, hosts[via], message):
                 onward = first_hops if host is author and first_hops is not None else self.neighbours(host)
                 for other in onward:
                     if other not in reached and self._passes(host, other):
                         heapq.heappush(front, (delay_s + self.latency_s(), other.index, index))
+
+    def _passes_on(self, _host, _via, _gossip):
+        return True
 
     def _passes(self, sender, receiver):
         if self.blocked and (sender, receiver) in self.blocked:
@@ -158,15 +161,17 @@ class Port:
             if holders := [each for each in network.donors_with(host, prefer) if each.artifacts.has(ref.id)]:
                 now = host.world.now
                 donor = min(holders, key=lambda each: max(now, each.up_free_at) + each.up_s)
-                donor.up_free_at = max(now, donor.up_free_at) + donor.up_s
-                host.down_free_at = max(now, host.down_free_at) + host.down_s
-                queued_s = max(donor.up_free_at, host.down_free_at) - now
-                await host.runtime.sleep(
-                    network.latency_s() + queued_s + max(host.transfer_s, donor.transfer_s)
-                )
+                await host.runtime.sleep(self._transfer_s(donor, ref))
                 if donor in network.donors_with(host, prefer) and donor.artifacts.has(ref.id):
                     host.artifacts.add(ref)
             else:
                 await host.runtime.sleep(pause_s)
                 pause_s = min(1.0, 2 * pause_s)
         return True
+
+    def _transfer_s(self, donor, _ref):
+        host, now = self._host, self._host.world.now
+        donor.up_free_at = max(now, donor.up_free_at) + donor.up_s
+        host.down_free_at = max(now, host.down_free_at) + host.down_s
+        queued_s = max(donor.up_free_at, host.down_free_at) - now
+        return self._network.latency_s() + queued_s + max(host.transfer_s, donor.transfer_s)

@@ -10,6 +10,8 @@ from p2pd.control.learner_messages import Attach, Describe, Description, Found
 from p2pd.control.server import ControlConnection
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.manifest import RunSettings
+from p2pd.core.records import Head
+from p2pd.core.stripes import MAX_TRAINERS
 from p2pd.core.text import short
 from p2pd.core.wakeup import Wakeup
 from p2pd.daemon.disk_health import DiskHealth
@@ -29,6 +31,7 @@ log = structlog.get_logger()
 
 _POLL_S = 0.1
 _SEAT_WAIT_S = 5.0
+_RECENT_ROUNDS = 3
 _UNKNOWN = RunSettings(name="unknown")  # until a joiner meets its first peer; it has no genesis either
 
 
@@ -157,6 +160,8 @@ class LearnerSeat:
                 "not_ready", "This node has no tip yet.", "Ask `describe` until it names a genesis."
             )
         view = self._driver.view()
+        if view and view.tip:
+            require_room(view.tip, self._signer.peer_id)
         if view and view.rules.budget.epochs and request.protocol is None:
             raise UsageError(
                 "no_dataset",
@@ -172,6 +177,18 @@ class LearnerSeat:
                     f"The model's {name.replace('_', ' ')} is {short(theirs)}, not the run's {short(ours)}.",
                     "Build the model exactly as the owner did.",
                 )
+
+
+def require_room(tip: Head, peer_id: str) -> None:
+    """Past this many trainers a head could not take everyone's work, and some would be lost each round."""
+    recent = (each for each in tip.counted.authors if each.round >= tip.round - _RECENT_ROUNDS)
+    trainers = {each.author for each in recent if not (each.left or each.is_done)}
+    if len(trainers) >= MAX_TRAINERS and peer_id not in trainers:
+        raise P2pdError(
+            "swarm_full",
+            f"This run has {len(trainers):,} trainers, and takes no more than {MAX_TRAINERS:,}.",
+            "Try again when one has left, or train on several GPUs behind one node.",
+        )
 
 
 def _for_release_1(settings: RunSettings) -> RunSettings:

@@ -7,7 +7,7 @@ import structlog
 import trio
 
 from p2pd.core.errors import Refusal
-from p2pd.core.records import SignedHead
+from p2pd.core.records import Head, SignedHead
 from p2pd.core.text import printable
 from p2pd.store.pruning_policy import RECENT_ROUNDS
 from p2pd.store.store import Store
@@ -86,6 +86,9 @@ class BufferWatch:
         authors = [part.author for part in head.contributions]
         if parent is None or len(set(authors)) < 2:
             return
+        if head.stripes:
+            self._examine_own(signed, parent.head)
+            return
         manifest, genesis = self._store.ledger.run
         deltas = {each.candidate.id: path_of(each.candidate.delta.id) for each in signed.candidates}
         terms = [
@@ -103,3 +106,20 @@ class BufferWatch:
             elif strays:
                 findings[path] = _Finding(head.round, verdict.usual, strays)
         self._findings = findings
+
+    def _examine_own(self, signed: SignedHead, parent: Head) -> None:
+        """In a striped round no other candidate is here, so the head stands for the peers' values."""
+        own = [each.candidate for each in signed.candidates if each.candidate.author == self._peer_id]
+        if not own:
+            return
+        (manifest, genesis), path_of = self._store.ledger.run, self._store.artifacts.path
+        term = Term((path_of(max(own, key=lambda each: each.span).delta.id),), 1.0)
+        before, after = (
+            screen_buffers(path_of(head.weights.id), [term], genesis.exchanged, manifest.settings.merge.codec)
+            for head in (parent, signed.head)
+        )
+        self._findings = {
+            path: _Finding(signed.head.round, now.parent, {self._peer_id: now.peaks[0]})
+            for path, now in after.items()
+            if is_far(now.peaks[0], now.parent) and is_far(before[path].peaks[0], before[path].parent)
+        }

@@ -58,7 +58,7 @@ class Inbox:
             self.names[peer_id] = message.name
         if message.warnings is not None:
             self.warnings[peer_id] = message.warnings
-        if message.status:
+        if message.status and not self._network.is_aside(peer_id):  # one may cross the note that says so
             for presence in message.status.presences or ():
                 presence.verify(self._manifest)
             self._events.post(events.StatusHeard(peer_id, message.status))

@@ -161,6 +161,8 @@ class AddressBook:
             while True:
                 await self._wake_sharer.wait()
                 for link, unshared in self._unshared.items():
+                    if link.aside:
+                        unshared.clear()
                     batch = [unshared.pop() for _ in range(min(len(unshared), MAX_RECORDS_PER_NOTE))]
                     if records := tuple(self._known[peer].record for peer in batch if peer in self._known):
                         link.post(Peers(records=records))

@@ -176,7 +176,7 @@ class ConnectionManager:
                 )
                 old.post(OperatorNotice(problem=Problem.of(copied)))
                 raise copied
-        elif len(self.links) + len(self._admitting) > self.max_peers:
+        elif sum(not link.aside for link in self.links.values()) + len(self._admitting) > self.max_peers:
             raise TooManyPeers(f"It has its {self.max_peers} peers already.", self.book.sample())
 
     def _link(self, connection: Connection, hello: Hello) -> Link:

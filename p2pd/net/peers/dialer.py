@@ -104,8 +104,9 @@ class Dialer:
         random.shuffle(due)
         due.sort(key=lambda peer: (peer not in self.bootstrap, not self._is_reachable(peer)))
         # A dial to a peer that has been failing will most likely fail, so it holds no place in the mesh.
-        introduced = sum(link.introduced for link in self.linked.values())
-        links = len(self.linked) - introduced + len(self._dialling.difference(self._backoffs))
+        mesh = [link for link in self.linked.values() if not link.aside]
+        introduced = sum(link.introduced for link in mesh)
+        links = len(mesh) - introduced + len(self._dialling.difference(self._backoffs))
         dials = len(self._dialling.difference(self.bootstrap))
         chosen = []
         for peer in due:

@@ -111,7 +111,7 @@ class RouteBook:
             return
         proxied = True if link.control.pipe.proxy else None
         while True:
-            while unshared.peers:
+            while unshared.peers and not link.aside:
                 count = min(len(unshared.peers), frames.MAX_RECORDS_PER_NOTE)
                 records = filter(None, (self._record_of(unshared.peers.pop()) for _ in range(count)))
                 await stream.send(RouteNote(records=tuple(records), proxied=proxied).encode())

@@ -102,6 +102,7 @@ class DownloadState:
         self.arrived: list[int] | None = None
         self.unasked: OrderedDict[Part, None] = OrderedDict.fromkeys([None])
         self.asked: dict[Part, float] = {}  # when last
+        self.wanted_from: set[Link] = set()
         self.offers: dict[Donor, Offer] = {}
         self.want_again_at: dict[Donor, float] = {}  # infinity for a donor that sent wrong bytes
         self.deliver, self.deliveries = trio.open_memory_channel[tuple[Donor, Part, bytes]](2)

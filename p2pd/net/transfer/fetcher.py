@@ -50,12 +50,13 @@ class Fetcher:
         link.note_handlers[Have] = partial(self._on_have, donor)
         link.note_handlers[Coming] = partial(self._on_coming, donor)
         link.bulk_handlers[CHUNKS] = partial(self._receive, donor)
-        for artifact_id in self.downloads:
-            link.post(WantArtifact(artifact=artifact_id))
+        for download in self.downloads.values():
+            self._want(download, link)
 
     def detach(self, link: Link) -> None:
         if donor := self._donors.pop(link, None):
             for download in self.downloads.values():
+                download.wanted_from.discard(link)
                 download.offers.pop(donor, None)
                 download.want_again_at.pop(donor, None)
             for request in donor.requests:
@@ -74,17 +75,24 @@ class Fetcher:
                 if trio.current_time() > asked_at + patience_s:
                     return False
                 await trio.sleep(_TICK_S / 10)
-            elif not await self._wait(download, asked_at, patience_s):
-                return False
+            else:
+                for link in self._donors:
+                    if not link.aside or link.peer_id == prefer:
+                        self._want(download, link)
+                if not await self._wait(download, asked_at, patience_s):
+                    return False
         return True
+
+    def _want(self, download: DownloadState, link: Link) -> None:
+        if link not in download.wanted_from:
+            download.wanted_from.add(link)
+            link.post(WantArtifact(artifact=download.ref.id))
 
     def _open_download(self, ref: ArtifactRef, prefer: str | None) -> DownloadState | None:
         if len(self.downloads) >= MAX_WANTS:
             return None
         download = self.downloads[ref.id] = DownloadState(ref, prefer)
         self._start.send_nowait(download)
-        for link in self._donors:
-            link.post(WantArtifact(artifact=ref.id))
         self._wakeup.set()
         return download
 
@@ -130,7 +138,7 @@ class Fetcher:
             if file:
                 file.close()
             del self.downloads[download.ref.id]
-            for link in self._donors:
+            for link in download.wanted_from:
                 link.post(UnwantArtifact(artifact=download.ref.id))
             download.done.set()
             self.on_progress()
