@@ -329,7 +329,7 @@ class Machine:
         if not self._tip or self._tip.id != self._proposed_on:
             return  # another head came meanwhile, and a rival would only cost everyone a merge
         if not isinstance(result, tuple):
-            self._remaker.not_before = now + self._timeouts.patience_s
+            self._remaker.not_before = now + self._timeouts.patience_s * self._striping.backoff
         if isinstance(result, BranchRefusal):
             self._decisions.put(*self._branches.refuse(result.head_id, result))
         elif isinstance(result, Refusal):

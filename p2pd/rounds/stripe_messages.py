@@ -86,5 +86,6 @@ class Suspect(Record):
         return found == {(candidate.id, candidate.author, count)} and self.stripe < count
 
     def verify(self, manifest: Manifest) -> None:
-        for signed in (self.candidate, *self.slicings):
+        self.candidate.verify(manifest)
+        for signed in self.slicings:
             signed.verify(manifest)

@@ -46,7 +46,8 @@ class _Round:
     since: float
     gave_up: bool = False
     was_overdue: bool = False
-    failures: int = 0
+    failures: int = 0  # anyone's, since the last fresh start
+    own_failures: int = 0
     seating: Seating | None = None
     first_ranks: tuple[str, ...] | None = None
     intents: dict[str, float] = field(default_factory=dict)  # when each proposer's first came
@@ -84,6 +85,11 @@ class Striping:
     def reported_line(self) -> int | None:
         return self.line if self._validator.stripe_above and self.line != UNCAPPED_LINE else None
 
+    @property
+    def backoff(self) -> int:
+        """A last head cannot be made anew while one of its authors is gone, which may be for good."""
+        return 1 << min(self._round.own_failures, 10)
+
     def move_to(self, now: float, signed: SignedHead, old: Head | None) -> None:
         if (above := self._validator.stripe_above) is None:
             return
@@ -95,6 +101,7 @@ class Striping:
                 self._decisions.blame(now, reducer, refusal)
             self._forget_the_passed_by(signed.head, old)
             self._reopen(now, signed.head, old)
+            self._refuse_own_outliers(now, signed)
         authors = {part.author for part in signed.head.contributions}
         if max(len(authors), len(self._pool.open_authors())) > above:
             self._list()
@@ -104,8 +111,10 @@ class Striping:
     def note_author(self, author: str) -> None:
         """Of a candidate that is about to be pooled."""
         above = self._validator.stripe_above
-        if above and not self.is_on and len(self._pool.open_authors() | {author}) > above:
-            self.note_crowd()
+        if above is None or self.is_on:
+            return
+        if len(self._pool.open_authors() | {author}) > (MAX_WHOLE_AUTHORS if self._round.gave_up else above):
+            self._list()
 
     def note_crowd(self) -> None:
         if self._tip and not (self.is_on or self._round.gave_up):
@@ -158,7 +167,9 @@ class Striping:
         return self._without(proposal, verdict.absent) if verdict.absent else None
 
     def ended(self, *, has_failed: bool) -> None:
-        self._round.failures += has_failed and self._intent is not None
+        if has_failed and self._intent:
+            self._round.failures += 1
+            self._round.own_failures += 1
         self._intent = None
 
     # As anyone
@@ -278,6 +289,20 @@ class Striping:
             is_new = signed.candidate.id not in self._pool.entries and not tip.has_counted(signed.candidate)
             if is_new and not self._validator.rules.revoked.cover(signed.credential):
                 self._pool.add(now, signed, Stage.LISTED)
+
+    def _refuse_own_outliers(self, now: float, signed: SignedHead) -> None:
+        """Before the head came, this node may have known too few candidates to tell."""
+        own = {entry.candidate.id: entry.signed for entry in self._pool.open_of(self._me) if entry.is_usable}
+        if not (own and signed.head.stripes and signed.head.parent in self._follower.tree.known):
+            return
+        candidates = [each.candidate for each in (*signed.candidates, *own.values())]
+        context, rules = (
+            self._follower.tree.context(signed.head.parent),
+            self._validator.rules_of(signed.head),
+        )
+        for candidate_id, refusal in weigh(context, candidates, rules).left_out.items():
+            if candidate_id in own:
+                self._decisions.refuse(now, own[candidate_id], refusal)
 
     def _intend(self, proposal: Proposal) -> None:
         assert self._tip

@@ -153,6 +153,16 @@ def test_one_bad_slice_removes_its_candidate_on_every_node(reason):
     assert [each.start.round for each in faulty.lost] == [3]
 
 
+def test_an_outlier_is_left_out_and_its_author_learns_why():
+    world = steady(shape="line")
+    faulty = a_reducer(world)
+    faulty.norm_times = 1000
+    world.until_round(4)
+
+    assert faulty.peer_id not in authors(faulty.ledger.signed_tip)
+    assert faulty.view.setbacks.last_loss == "norm_outlier"
+
+
 @pytest.mark.parametrize("after_s", [0.3, 0.6])
 def test_a_tenth_killed_in_mid_round_costs_one_longer_round(after_s):
     world = steady(20, above=8, shape="mesh")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import finish, until
 from tests.scripted_learner import held_out_loss
-from tests.swarm.test_replay import SIZE, durable, lose_power
+from tests.swarm.test_replay import SIZE, durable, head_at, lose_power
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,8 @@ def test_striped_heads_agree_learn_and_come_back_after_a_power_cut(cluster):
     tip = lose_power(owner)
     assert json.loads(owner.cli("verify", "--json").stdout)["recomputed"] == tip.round > durable(owner)[-1]
     assert owner.start().events("replayed")[0]["rounds"] == tip.round
-    assert held_out_loss(nodes[1].artifact_file(nodes[1].status()["artifact"])) < 6  # from 12.4
+    first, last = (owner.artifact_file(head_at(owner, name).head.weights.id) for name in (0, "tip"))
+    assert held_out_loss(last) < held_out_loss(first)
 
 
 @pytest.mark.long

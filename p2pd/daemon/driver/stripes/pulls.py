@@ -31,7 +31,7 @@ class Pull:
     norm: float
     hold: Hold
     answered: Wakeup
-    heard_at: float
+    heard_at: float = 0.0
     is_answered: bool = False
     signed: SignedSlicing | None = None
     took_s: float | None = None  # once it has ended
@@ -71,7 +71,7 @@ class Pulls:
         if pull:
             pull.hold.release()
         hold, runtime = Hold(self._store.artifacts.holds), self._runtime
-        pull = self._pulls[key] = Pull(author, want, stripe, norm, hold, runtime.wakeup(), runtime.now())
+        pull = self._pulls[key] = Pull(author, want, stripe, norm, hold, runtime.wakeup())
         runtime.spawn(self._run, pull, patience_s)
         return pull
 
@@ -129,7 +129,10 @@ class Pulls:
 
     async def _ask(self, pull: Pull, patience_s: float) -> None:
         key, now = (pull.want.candidate, pull.want.count), self._runtime.now
+        if not await self._courier.link(pull.author):
+            return
         self._asking.setdefault(key, []).append(pull)
+        pull.heard_at = now()
         ends_at = now() + MAX_CUTTING_TIMES * patience_s
         while not pull.is_answered and now() < min(ends_at, pull.heard_at + patience_s):
             if not await self._courier.send(pull.author, StripeMessage(want=pull.want)):
