@@ -21,7 +21,7 @@ def with_defaults(settings: RunSettings, protocol: Version) -> RunSettings:
         merge, train = _filled(merge, WHITENED_MERGE), _filled(train, WHITENED_TRAIN)
     else:
         merge = merge.replace(rule="mean")
-    merge = _filled(merge, {"stripe_above": STRIPE_ABOVE})
+    merge = merge.replace(stripe_above=merge.stripe_above or STRIPE_ABOVE)
     # A count of rounds says how long the run is only while the window is known.
     window = {} if rounds.count else {"window": "auto"}
     rounds = _filled(rounds, {"max_weight": MAX_WEIGHT, **window})
