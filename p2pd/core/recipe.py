@@ -10,7 +10,7 @@ from typing import Any, Self
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.presence import SignedPresence
 from p2pd.core.records import Contribution, Head, Join, SignedBranch, SignedCandidate, SignedHead
-from p2pd.core.stripes import Plan, PlanTerm, SignedReduction, Stripe
+from p2pd.core.stripes import PlanTerm, SignedReduction, Stripe, StripePlan
 from p2pd.core.tally import AuthorTally, Tally
 
 
@@ -32,7 +32,7 @@ def join_reach(join: Join, travel: float, work: int, round_: int) -> float:
 
 def plan_of(
     parent_id: str, contributions: Sequence[Contribution], candidates: Sequence[SignedCandidate], count: int
-) -> Plan:
+) -> StripePlan:
     norms = {signed.candidate.id: signed.candidate.norm for signed in candidates}
     terms = (
         PlanTerm(
@@ -44,7 +44,7 @@ def plan_of(
         )
         for part in contributions
     )
-    return Plan(parent=parent_id, count=count, terms=tuple(terms))
+    return StripePlan(parent=parent_id, count=count, terms=tuple(terms))
 
 
 def step_inputs(stripes: Sequence[Stripe] | None, candidates: Sequence[SignedCandidate]) -> list[ArtifactRef]:

@@ -84,7 +84,7 @@ class PlanTerm(Record):
     scale: Annotated[float, Field(ge=0, le=1)]
 
 
-class Plan(Addressed):
+class StripePlan(Addressed):
     """What is to be merged. It follows from a head's record, so nobody has to sign it."""
 
     domain = "plan"
@@ -112,7 +112,7 @@ def slicings_hash(slicings: Iterable[Slicing]) -> str:
     return digest("slicings", [slicing.id for slicing in slicings])
 
 
-class Reduction(_StripeRecord):
+class StripeReduction(_StripeRecord):
     """A reducer's word on what one stripe of a plan merges to."""
 
     domain = "reduction"
@@ -125,7 +125,7 @@ class Reduction(_StripeRecord):
 
 
 class SignedReduction(Record):
-    reduction: Reduction
+    reduction: StripeReduction
     credential: Credential
     signature: Signature
 

@@ -7,7 +7,7 @@ from p2pd.core.membership import Credential
 from p2pd.core.presence import Presence, SignedPresence
 from p2pd.core.queued_runs import MemberNews, SignedMemberNews
 from p2pd.core.records import Candidate, Head, SignedBranch, SignedCandidate, SignedHead
-from p2pd.core.stripes import Intent, Reduction, SignedIntent, SignedReduction, SignedSlicing, Slicing
+from p2pd.core.stripes import Intent, SignedIntent, SignedReduction, SignedSlicing, Slicing, StripeReduction
 from p2pd.core.telemetry import Telemetry
 
 
@@ -44,7 +44,7 @@ class Signer:
     def slicing(self, slicing: Slicing) -> SignedSlicing:
         return SignedSlicing(slicing=slicing, signature=self._key.sign(slicing.id))
 
-    def reduction(self, reduction: Reduction) -> SignedReduction:
+    def reduction(self, reduction: StripeReduction) -> SignedReduction:
         signature = self._key.sign(reduction.id)
         return SignedReduction(reduction=reduction, credential=self._credential, signature=signature)
 

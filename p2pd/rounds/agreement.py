@@ -14,7 +14,7 @@ from typing import NamedTuple
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.membership import Revocations
 from p2pd.core.records import MAX_REDUCTIONS, SignedCandidate
-from p2pd.core.stripes import Plan, SignedReduction, Stripe, slicings_hash
+from p2pd.core.stripes import SignedReduction, Stripe, StripePlan, slicings_hash
 from p2pd.rounds.seating import Seating, loads_of
 from p2pd.rounds.stripe_messages import ASKS, MAX_SUSPECTS, Report, Suspect, Task
 
@@ -28,7 +28,7 @@ class Waits(NamedTuple):
     longest_s: float  # for the whole
 
 
-class Verdict(NamedTuple):
+class AgreementResult(NamedTuple):
     seating: Seating  # for the next try
     stripes: tuple[Stripe, ...] = ()
     reductions: tuple[SignedReduction, ...] = ()
@@ -71,7 +71,7 @@ class Agreement:
         self,
         now: float,
         number: int,
-        plan: Plan,
+        plan: StripePlan,
         candidates: Mapping[str, SignedCandidate],
         seating: Seating,
         waits: Waits,
@@ -122,7 +122,7 @@ class Agreement:
         for seat in self._seats():
             seat.is_out |= seat.reducer == peer_id and seat.is_awaited
 
-    def verdict(self, now: float) -> Verdict | None:
+    def verdict(self, now: float) -> AgreementResult | None:
         self._note_delays(now)
         # A reducer that lacks a candidate may be at fault itself, which only the others' reports can show.
         are_all_in = not any(s.is_awaited and not (s.is_late or s.spares) for s in self._seats())
@@ -254,7 +254,7 @@ class Agreement:
         seats = (tuple(s.reducer for s in each if s.reducer not in benched)[:2] for each in self._stripes)
         return replace(self._seating, seats=tuple(seats), took_s=self._typical_s() or self._seating.took_s)
 
-    def _without(self, absent: set[str], conflicts: list[Suspect] | None = None) -> Verdict:
+    def _without(self, absent: set[str], conflicts: list[Suspect] | None = None) -> AgreementResult:
         suspects = {each.candidate.candidate.id: each for each in conflicts or ()}
         for seat in self._seats():
             for signed in seat.report.bad if seat.report else ():
@@ -262,9 +262,11 @@ class Agreement:
                     candidate = self._candidates[id_]
                     suspects[id_] = Suspect(candidate=candidate, slicings=(signed,), stripe=seat.stripe)
         named = tuple(suspects.values())[:MAX_SUSPECTS]
-        return Verdict(self._next_seating(), absent=frozenset(absent | suspects.keys()), suspects=named)
+        return AgreementResult(
+            self._next_seating(), absent=frozenset(absent | suspects.keys()), suspects=named
+        )
 
-    def _agreed(self) -> Verdict:
+    def _agreed(self) -> AgreementResult:
         stripes, agreeing, outvoted = [], [], []
         for stripe, seats in enumerate(self._stripes):
             one, other = self._votes(stripe)[:2]
@@ -274,4 +276,6 @@ class Agreement:
             )
             agreeing += [one, other]
             outvoted += [s.signed for s in seats if s.signed and s.signed.reduction.artifact != artifact]
-        return Verdict(self._next_seating(), tuple(stripes), tuple(agreeing + outvoted)[:MAX_REDUCTIONS])
+        return AgreementResult(
+            self._next_seating(), tuple(stripes), tuple(agreeing + outvoted)[:MAX_REDUCTIONS]
+        )

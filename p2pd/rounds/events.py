@@ -6,7 +6,7 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.records import SignedAmendment, SignedCandidate, SignedHead
 from p2pd.rounds.actions import Outcome, SuspectJob
-from p2pd.rounds.agreement import Verdict
+from p2pd.rounds.agreement import AgreementResult
 from p2pd.rounds.messages import Records, Status
 
 
@@ -90,7 +90,7 @@ class BranchScreened(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    verdict: Verdict
+    verdict: AgreementResult
 
 
 class SuspectChecked(NamedTuple):

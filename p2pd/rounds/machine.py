@@ -27,7 +27,7 @@ from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, Si
 from p2pd.core.stripes import UNCAPPED_LINE, Intent, SignedIntent, SignedReduction
 from p2pd.rounds import actions, events, uplink
 from p2pd.rounds.actions import Action, JobResult, Outcome
-from p2pd.rounds.agreement import Verdict
+from p2pd.rounds.agreement import AgreementResult
 from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.faults import Faults
@@ -312,7 +312,7 @@ class Machine:
                 self._decisions.put(actions.KeepDone(signed))
             self._decisions.put(actions.Announce(Records(presences=(signed,))))
 
-    def _reduced(self, now: float, verdict: Verdict) -> None:
+    def _reduced(self, now: float, verdict: AgreementResult) -> None:
         assert self._proposal and self._tip
         if self._tip.id == self._proposed_on and (
             proposal := self._striping.reduced(self._proposal, verdict)

@@ -7,7 +7,7 @@ from pydantic import Field
 from p2pd.core.canonical import Count, Id, Record
 from p2pd.core.manifest import Manifest
 from p2pd.core.records import SignedCandidate
-from p2pd.core.stripes import MAX_TERMS, Plan, SignedReduction, SignedSlicing, StripeCount, StripeIndex
+from p2pd.core.stripes import MAX_TERMS, SignedReduction, SignedSlicing, StripeCount, StripeIndex, StripePlan
 
 MAX_SUSPECTS = 16
 ASKS = 10  # how often a question is asked within the patience for its answer
@@ -23,7 +23,7 @@ class Task(Record):
     stripe: StripeIndex
     patience_s: _Wait  # for an author that is silent
     slack_s: _Wait  # for one that is slower than most
-    plan: Plan | None = None
+    plan: StripePlan | None = None
     show: bool = False  # the slicings that the reduction went by
 
 

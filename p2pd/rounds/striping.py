@@ -16,7 +16,7 @@ from p2pd.core.records import Candidate, Head, SignedHead
 from p2pd.core.stripes import UNCAPPED_LINE, Intent, SignedIntent
 from p2pd.rounds import actions
 from p2pd.rounds.actions import Outcome
-from p2pd.rounds.agreement import Verdict, Waits
+from p2pd.rounds.agreement import AgreementResult, Waits
 from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.follower import Follower
 from p2pd.rounds.messages import MAX_OPEN, Records
@@ -151,7 +151,7 @@ class Striping:
         waits = Waits(timeouts.patience_s, timeouts.least_grace_s, self._longest_s)
         return actions.ReduceJob(recipe, seating, waits, proposal.rules.revoked)
 
-    def reduced(self, proposal: Proposal, verdict: Verdict) -> Proposal | None:
+    def reduced(self, proposal: Proposal, verdict: AgreementResult) -> Proposal | None:
         """What to go on with: the proposal with its stripes, or without its absent candidates."""
         self._round.seating = verdict.seating
         for suspect in verdict.suspects:

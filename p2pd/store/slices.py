@@ -10,7 +10,7 @@ from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
 from p2pd.core.records import Candidate
-from p2pd.core.stripes import Plan, Slicing
+from p2pd.core.stripes import Slicing, StripePlan
 from p2pd.store.artifacts import Artifacts
 from p2pd.store.ledger import Ledger
 from p2pd.store.screening import NORM_TOLERANCE, Screener
@@ -31,7 +31,7 @@ class Slicer:
         length = self.layouts(slicing.count)[stripe].slice.plan.length
         return ArtifactRef(id=slicing.slices[stripe], length=length)
 
-    def parent_needed(self, plan: Plan, stripe: int) -> bool:
+    def parent_needed(self, plan: StripePlan, stripe: int) -> bool:
         return self.layouts(plan.count)[stripe].has_buffers
 
     def cut(self, candidate: Candidate, count: int, hold: Hold) -> Slicing:
@@ -64,7 +64,9 @@ class Slicer:
         if not math.isclose(total := math.sqrt(math.fsum(slicing.squares)), norm, rel_tol=NORM_TOLERANCE):
             raise Refusal("wrong_norm", f"It signs a norm of {norm:.6g}, and its slices have {total:.6g}.")
 
-    def reduce(self, plan: Plan, stripe: int, slicings: Mapping[str, Slicing], hold: Hold) -> ArtifactRef:
+    def reduce(
+        self, plan: StripePlan, stripe: int, slicings: Mapping[str, Slicing], hold: Hold
+    ) -> ArtifactRef:
         """`slicings` are by candidate. Their slices of this stripe are stored and screened."""
         manifest, genesis = self._ledger.run
         path, parent = self._artifacts.path, self._ledger.head(plan.parent)

@@ -42,7 +42,7 @@ REDUCED_CODEC: dict[CodecName, CodecName] = {
 _BUFFERS = "p2pd:buffers"
 
 
-class Piece(NamedTuple):
+class StripePiece(NamedTuple):
     """A range of one tensor's flat values."""
 
     spec: TensorSpec
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
 class StripeFormat:
     """The file that holds one stripe's values in one codec. Each component of all its pieces is joined."""
 
-    def __init__(self, pieces: Sequence[Piece], codec: CodecName) -> None:
+    def __init__(self, pieces: Sequence[StripePiece], codec: CodecName) -> None:
         self._pieces = pieces
         self._codec = codec
         dtypes = {f"p2pd:{id_}": entry.dtype for id_, entry in CODECS[codec].components("", (0,)).items()}
@@ -122,7 +122,7 @@ class StripeFormat:
 class StripeLayout:
     """One stripe: its pieces, and the formats of a slice of it and of its reduced values."""
 
-    def __init__(self, pieces: Sequence[Piece], codec: CodecName) -> None:
+    def __init__(self, pieces: Sequence[StripePiece], codec: CodecName) -> None:
         self.pieces = pieces
         self.has_buffers = any(piece.spec.role != "trainable" for piece in pieces)
         self._codec = codec
@@ -140,7 +140,7 @@ def stripe_layouts(specs: Sequence[TensorSpec], codec: CodecName, count: int) ->
     """The tiles of all tensors, in `count` even runs. A buffer is screened whole, so it stays whole."""
     sizes = [math.prod(spec.shape) for spec in specs]
     total = sum(ceil_div(size, ALIGNMENT) for size in sizes)
-    stripes: list[list[Piece]] = [[] for _ in range(count)]
+    stripes: list[list[StripePiece]] = [[] for _ in range(count)]
     index = tiles_before = 0
     for spec, size in zip(specs, sizes, strict=True):
         start = 0
@@ -150,7 +150,7 @@ def stripe_layouts(specs: Sequence[TensorSpec], codec: CodecName, count: int) ->
                 index += 1
                 continue
             stop = min(size, end) if spec.role == "trainable" else size
-            stripes[index].append(Piece(spec, start, stop))
+            stripes[index].append(StripePiece(spec, start, stop))
             start = stop
         tiles_before += ceil_div(size, ALIGNMENT)
     return [StripeLayout(pieces, codec) for pieces in stripes]
@@ -195,7 +195,7 @@ def reduce_slices(
         run_merge(jobs, Rule(trim=settings.trim, gain=gain))
 
 
-def _put_piece(writer: Writer, piece: Piece, values: Array, start: int) -> None:
+def _put_piece(writer: Writer, piece: StripePiece, values: Array, start: int) -> None:
     writer.put(piece.spec.path, values, piece.start + start)
 
 

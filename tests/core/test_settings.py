@@ -75,7 +75,10 @@ def test_durations(tmp_path, written, window_s):
         ('name = "x"\nwindow = "1s"', "Did you mean `rounds.window`?"),
         ('name = "x"\n[rounds]\nMin-Peers = 2', "Did you mean `rounds.min_peers`?"),
         ('nmae = "x"', "Did you mean `name`?"),
-        ('name = "x"\n[merge]\nqqq = 1', "The settings there are: rule, root_ema, momentum, codec, trim."),
+        (
+            'name = "x"\n[merge]\nqqq = 1',
+            "The settings there are: rule, root_ema, momentum, codec, trim, stripe_above.",
+        ),
         ('name = "x"\n[rounds]\nwindow = "soon"', "rounds.window: write a number and a unit"),
         ('name = "x"\n[merge]\ncodec = "zip"', "'fp32', 'bf16', 'int8', 'int4' or 'int2'"),
         (

@@ -6,7 +6,7 @@ from p2pd.core.canonical import MAX_RECORD_BYTES
 from p2pd.core.extras import MAX_EXTRAS_CHARS
 from p2pd.core.recipe import Recipe, plan_of
 from p2pd.core.records import Head
-from p2pd.core.stripes import MAX_STRIPES, MAX_TRAINERS, Reduction, Stripe
+from p2pd.core.stripes import MAX_STRIPES, MAX_TRAINERS, Stripe, StripeReduction
 from p2pd.daemon.learner.seat import require_room
 from p2pd.rounds.messages import Message, Records
 from p2pd.rounds.validity import Validator
@@ -34,7 +34,7 @@ def striped(authors, count, **fields):
             "artifact": artifact,
         }
         reductions += [
-            records.signer(each).reduction(Reduction(reducer=each.peer_id, **said)) for each in pair
+            records.signer(each).reduction(StripeReduction(reducer=each.peer_id, **said)) for each in pair
         ]
     head = Recipe(FIRST.head, parts, cuts, stripes=tuple(stripes)).head(*records.merge(FIRST.head, parts))
     return records.sign(records.credential(0), head, cuts, reductions=tuple(reductions))

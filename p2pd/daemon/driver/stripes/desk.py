@@ -19,7 +19,7 @@ from p2pd.daemon.signer import Signer
 from p2pd.net.network import Network
 from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
-from p2pd.rounds.agreement import Agreement, Verdict
+from p2pd.rounds.agreement import Agreement, AgreementResult
 from p2pd.rounds.events import FollowTimed, Reduced, SuspectChecked
 from p2pd.rounds.stripe_messages import ASKS, StripeMessage, Task
 from p2pd.store.slices import Slicer
@@ -92,7 +92,7 @@ class StripeDesk:
                     await self._events.send(SuspectChecked(job, await self._check(job, hold)))
                     await tip_left.wait()  # neighbours want to see the slice too
 
-    async def _seek_agreement(self, job: actions.ReduceJob) -> Verdict:
+    async def _seek_agreement(self, job: actions.ReduceJob) -> AgreementResult:
         recipe, now, tip_left = job.recipe, self._runtime.now, self._tip_left
         plan = plan_of(recipe.parent.id, recipe.contributions, recipe.candidates, len(job.seating.seats))
         candidates = {signed.candidate.id: signed for signed in recipe.candidates}
@@ -105,7 +105,7 @@ class StripeDesk:
             await self._reported.wait(min(job.waits.patience_s / ASKS, job.waits.slack_s / 2))
             await self._runtime.sleep(_BATCH_S)
         self._agreement = None
-        verdict = verdict or Verdict(job.seating)
+        verdict = verdict or AgreementResult(job.seating)
         for peer_id in sorted(verdict.seating.benched - job.seating.benched):
             self._runtime.log.info("reducer replaced", peer=short(peer_id))
         for author in sorted({plan.authors[id_] for id_ in verdict.absent}):

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from p2pd.core.errors import Refusal
 from p2pd.core.holds import Hold
-from p2pd.core.stripes import MAX_STRIPES, Plan, Reduction, SignedSlicing, slicings_hash
+from p2pd.core.stripes import MAX_STRIPES, SignedSlicing, StripePlan, StripeReduction, slicings_hash
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.stripes.courier import Courier
 from p2pd.daemon.driver.stripes.pulls import Pull, Pulls
@@ -73,7 +73,7 @@ class Reducer:
     def _tell(self, peer_id: str, report: Report) -> None:
         self._courier.reply(peer_id, StripeMessage(report=report))
 
-    async def _run(self, peer_id: str, task: Task, plan: Plan, work: _Work) -> None:
+    async def _run(self, peer_id: str, task: Task, plan: StripePlan, work: _Work) -> None:
         try:
             work.report = await self._reduce(task, plan, work)
         except Refusal:  # the mean overflows, which a merge of whole candidates can lay at someone's door
@@ -83,7 +83,7 @@ class Reducer:
             work.report = Report.on(task, "declined")
         self._tell(peer_id, work.report)
 
-    async def _reduce(self, task: Task, plan: Plan, work: _Work) -> Report:
+    async def _reduce(self, task: Task, plan: StripePlan, work: _Work) -> Report:
         stripe, pulls = task.stripe, []
         for term in plan.terms:
             for candidate_id, norm in zip(term.candidates, term.norms, strict=True):
@@ -97,7 +97,7 @@ class Reducer:
             return Report.on(task, "declined")
         work.slicings = tuple(pull.signed for pull in pulls if pull.signed)
         slicings = {signed.slicing.candidate: signed.slicing for signed in work.slicings}
-        reduction = Reduction(
+        reduction = StripeReduction(
             run=self._store.ledger.run.genesis.run,
             reducer=self._signer.peer_id,
             plan=plan.id,
@@ -132,7 +132,7 @@ class Reducer:
                 ends_at = began + LATE_TIMES * median_low(times_s) + slack_s
             await wakeup.wait(max(0.0, ends_at - self._runtime.now()))
 
-    async def _hold_parent(self, task: Task, plan: Plan, hold: Hold) -> bool:
+    async def _hold_parent(self, task: Task, plan: StripePlan, hold: Hold) -> bool:
         """Buffers are screened beside it. This node may be about to adopt it."""
         ends_at = self._runtime.now() + task.patience_s
         while self._runtime.now() < ends_at:
