@@ -42,7 +42,7 @@ class Courier:
     async def link(self, peer_id: str) -> bool:
         if peer_id == self._me or self._network.is_linked(peer_id):
             return True
-        if dial := self._dials.get(peer_id):
+        if (dial := self._dials.get(peer_id)) is not None:
             await dial.wait()
             return self._network.is_linked(peer_id)
         self._dials[peer_id] = self._runtime.flag()
