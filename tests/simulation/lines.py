@@ -118,7 +118,7 @@ class MeteredPort(Port):
     async def fetch(self, ref, *, patience_s, prefer):
         """Two jobs that want one artifact share its download, as in the daemon."""
         host = self._host
-        while download := self._downloads.get(ref.id):
+        while (download := self._downloads.get(ref.id)) is not None:
             await download.wait()
         if host.artifacts.has(ref.id):
             return True

@@ -120,6 +120,8 @@ def _unlogged(_event, **_fields):
 
 
 class Flag:
+    __bool__ = None  # trio refuses that too
+
     def __init__(self, runtime):
         self._runtime = runtime
         self._waiting = []  # None once it is set
