@@ -9,7 +9,7 @@ from tests.harness import Node, until
 
 ADAPTER_MB = 10
 SIZES = (10, 16, 20)
-WINDOW_S = 8
+WINDOW_S = 15
 PATIENCE_S = 600
 
 
@@ -46,7 +46,7 @@ def _measure(nodes: Sequence[Node], rounds: int) -> tuple[list[float], str]:
 def _growing(rig: Rig, title: str, merge: dict[str, object]) -> Iterator[Row]:
     """The learners are numpy's, and take one step a round."""
     values, means = rig.size_bytes(ADAPTER_MB) // 4, {}
-    nodes = [rig.found(merge, window=f"{WINDOW_S}s", min_peers=SIZES[0]).start()]
+    nodes = [rig.found(merge | {"stripe_above": 8}, window=f"{WINDOW_S}s", min_peers=SIZES[0]).start()]
     for size in SIZES:
         nodes += [rig.join().start(wait=False) for _ in range(size - len(nodes))]
         for node in nodes:
@@ -76,7 +76,7 @@ def _growing(rig: Rig, title: str, merge: dict[str, object]) -> Iterator[Row]:
 
 
 def traffic(rig: Rig) -> Iterator[Row]:
-    yield from _growing(rig, "the defaults", {})
+    yield from _growing(rig, "`int2`", {})
 
 
 def traffic_int8(rig: Rig) -> Iterator[Row]:

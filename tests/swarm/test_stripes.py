@@ -67,8 +67,8 @@ def test_a_nan_in_one_slice_is_named_by_every_node(cluster):
 
 
 @pytest.mark.long
-def test_twelve_trainers_stripe_by_themselves_and_outlive_two_deaths(cluster):
-    nodes = training(cluster, 12, rounds={"window": "4s"})
+def test_twelve_trainers_stripe_over_side_links_and_outlive_two_deaths(cluster):
+    nodes = training(cluster, 12, rounds={"window": "8s"}, merge={"stripe_above": 8})
     owner, survivors = nodes[0], nodes[:10]
     until(lambda: is_striped(owner, 12), "a striped head of twelve")
     cuts = len(owner.events("adopted"))
