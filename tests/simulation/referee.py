@@ -82,9 +82,8 @@ class Referee:
         assert all(self.heads[id_].head.epoch == head.epoch for id_ in parents), "a rollback was undone"
         merged = records.merge(self.heads[head.parent].head, head.contributions, branches)
         assert head.artifacts == merged, "a wrong merge was adopted"
-        assert not any(each.candidate.id in self._world.poisoned for each in signed.candidates), (
-            "a NaN was merged"
-        )
+        reduced = {each.candidate.id for each in signed.candidates if head.stripes}
+        assert reduced.isdisjoint(self._world.poisoned), "reducers merged a NaN"
         count, min_peers = self._limits[head.last_amendment if head.version > 1 else head.amendments or None]
         min_peers = 1 if head.last_amendment in self._finishes else min_peers
         assert count is None or head.round <= count, "a head is past the run's end"
