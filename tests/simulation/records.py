@@ -95,10 +95,22 @@ def signer(author):
         peer_id=author.peer_id,
         head=partial(sign, author),
         presence=partial(_sign_presence, author),
-        intent=lambda intent: SignedIntent(intent=intent, credential=author, signature=UNSIGNED),
-        reduction=lambda said: SignedReduction(reduction=said, credential=author, signature=UNSIGNED),
-        slicing=lambda slicing: SignedSlicing(slicing=slicing, signature=UNSIGNED),
+        intent=partial(_sign_intent, author),
+        reduction=partial(_sign_reduction, author),
+        slicing=_sign_slicing,
     )
+
+
+def _sign_intent(author, intent):
+    return SignedIntent(intent=intent, credential=author, signature=UNSIGNED)
+
+
+def _sign_reduction(author, reduction):
+    return SignedReduction(reduction=reduction, credential=author, signature=UNSIGNED)
+
+
+def _sign_slicing(slicing):
+    return SignedSlicing(slicing=slicing, signature=UNSIGNED)
 
 
 def _sign_presence(author, presence):
