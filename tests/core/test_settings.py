@@ -52,6 +52,7 @@ def test_the_defaults_follow_from_what_the_file_says(tmp_path, said, window, rul
     merge = settings.merge
     assert (settings.rounds.window, settings.train.beta1) == (window, beta1)
     assert (merge.rule, merge.root_ema, merge.momentum, merge.codec) == (rule, root_ema, 0.6, codec)
+    assert merge.stripe_above is None
 
 
 @pytest.mark.parametrize("written", ['"2.5M"', '"2500 k"', '"0.0025B"', "2_500_000", "2.5e6", '"2_500_000"'])
@@ -74,7 +75,10 @@ def test_durations(tmp_path, written, window_s):
         ('name = "x"\nwindow = "1s"', "Did you mean `rounds.window`?"),
         ('name = "x"\n[rounds]\nMin-Peers = 2', "Did you mean `rounds.min_peers`?"),
         ('nmae = "x"', "Did you mean `name`?"),
-        ('name = "x"\n[merge]\nqqq = 1', "The settings there are: rule, root_ema, momentum, codec, trim."),
+        (
+            'name = "x"\n[merge]\nqqq = 1',
+            "The settings there are: rule, root_ema, momentum, codec, trim, stripe_above.",
+        ),
         ('name = "x"\n[rounds]\nwindow = "soon"', "rounds.window: write a number and a unit"),
         ('name = "x"\n[merge]\ncodec = "zip"', "'fp32', 'bf16', 'int8', 'int4' or 'int2'"),
         (
