@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.harness import finish, until
-from tests.scripted_learner import held_out_loss
+from tests.scripted_learner import drift
 from tests.swarm.test_replay import SIZE, durable, head_at, lose_power
 
 pytestmark = pytest.mark.slow
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def training(cluster, size, **tables):
     nodes = [cluster.found(**tables).start(), *cluster.grow(size - 1)]
     for node in nodes:
-        node.learn(*SIZE, "--rate", 0.05)
+        node.learn(*SIZE, "--drift", 0.01)
     return nodes
 
 
@@ -27,7 +27,7 @@ def is_striped(node, authors):
     return adopted["authors"] == authors and adopted.get("stripes")
 
 
-def test_striped_heads_agree_learn_and_come_back_after_a_power_cut(cluster):
+def test_striped_heads_agree_hold_the_steps_and_come_back_after_a_power_cut(cluster):
     nodes = training(cluster, 4, rounds={"window": "0.5s", "min_peers": 4}, merge={"stripe_above": 2})
     owner = nodes[0]
     until(
@@ -47,7 +47,7 @@ def test_striped_heads_agree_learn_and_come_back_after_a_power_cut(cluster):
     assert json.loads(owner.cli("verify", "--json").stdout)["recomputed"] == tip.round > durable(owner)[-1]
     assert owner.start().events("replayed")[0]["rounds"] == tip.round
     first, last = (owner.artifact_file(head_at(owner, name).head.weights.id) for name in (0, "tip"))
-    assert held_out_loss(last) < held_out_loss(first)
+    assert drift(last) > 0.01 > drift(first)
 
 
 @pytest.mark.long
