@@ -10,6 +10,7 @@ import typer
 
 from p2pd import __version__
 from p2pd.core.errors import P2pdError, UsageError
+from p2pd.core.redaction import redacted
 from p2pd.core.startup import importing
 from p2pd.core.text import printable
 
@@ -138,7 +139,7 @@ def main() -> None:
 
 
 def _fail(error: P2pdError) -> None:
-    print(f"error: {printable(error.message)}", file=sys.stderr)
+    print(f"error: {printable(redacted(error.message))}", file=sys.stderr)
     if error.remedy:
-        print(printable(error.remedy), file=sys.stderr)
+        print(printable(redacted(error.remedy)), file=sys.stderr)
     sys.exit(error.exit_code)
