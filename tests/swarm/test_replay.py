@@ -146,11 +146,11 @@ def test_only_the_homes_group_gets_into_shared_memory_and_a_restart_clears_it(no
 def test_what_a_killed_daemon_left_goes_once_its_home_has(cluster, node):
     folder = memory_of(node)
     node.kill()
-    shutil.rmtree(node.home)
     assert folder.exists()
+    shutil.rmtree(node.home)
 
     cluster.found().start()
-    assert not folder.exists()
+    until(lambda: not folder.exists(), "its removal")  # another test's daemon may be at it
 
 
 def with_own_shared_memory(size):
