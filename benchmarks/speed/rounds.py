@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.speed.figures import MB, Cost, Row, cpu_s, disk_bytes, loopback_bytes, spread, timing, wall_s
 from benchmarks.speed.rig import Rig
@@ -17,9 +17,9 @@ WARM_ROUNDS = 4  # until then, files in shared memory are new ones
 MAX_TRIES = 4  # rounds for each that counts
 
 
-def _training(rig: Rig, peers: int, window_s: float, *learner: object, **merge: object) -> list[Node]:
+def _training(rig: Rig, peers: int, window: str, *learner: object, **merge: object) -> list[Node]:
     """Nodes that all have a learner, in a run whose heads need them all."""
-    owner = rig.found(merge, window=f"{window_s}s", min_peers=peers)
+    owner = rig.found(merge, window=window, min_peers=peers)
     nodes = [owner.start(), *(rig.join().start(wait=False) for _ in range(peers - 1))]
     for node in nodes:
         rig.learn(node, *learner)
@@ -69,7 +69,7 @@ def round_(rig: Rig) -> Iterator[Row]:
     for peers in (2, 4):
         rival = rig.rival(peers, size_bytes)
         theirs: dict[str, list[Cost]] = {name: [] for name in COMPRESSIONS if rival and rival.average(name)}
-        nodes, ours = _training(rig, peers, 2 + 2 * peers, size_bytes), list[Cost]()
+        nodes, ours = _training(rig, peers, f"{2 + 2 * peers}s", size_bytes), list[Cost]()
         _all_adopted_at(nodes, WARM_ROUNDS)
         for name in islice(cycle(COMPRESSIONS), MAX_TRIES * rig.repeats):
             ours += filter(None, [_next_round(nodes)])
@@ -96,7 +96,7 @@ def _wire_mb(costs: Sequence[Cost]) -> str:
 
 def adapter(rig: Rig) -> Iterator[Row]:
     size_bytes, rounds = rig.size_bytes(ADAPTER_MB), 4 * rig.repeats
-    nodes = _training(rig, 4, 2, size_bytes, "--adapter", "--step-s", 0.1)
+    nodes = _training(rig, 4, "2s", size_bytes, "--adapter", "--step-s", 0.1)
     _all_adopted_at(nodes, WARM_ROUNDS)
     before_s = [cpu_s([node.daemon.pid]) for node in nodes]
     _all_adopted_at(nodes, WARM_ROUNDS + rounds)
@@ -111,12 +111,14 @@ def adapter(rig: Rig) -> Iterator[Row]:
 def disk(rig: Rig) -> Iterator[Row]:
     size_bytes = rig.size_bytes(ADAPTER_MB)
     for title, merge, target in (("the defaults", {}, 1), ("`int8`", {"codec": "int8"}, 3)):
-        nodes = _training(rig, 2, 0.1, size_bytes, "--still-s", 0, **merge)
+        nodes = _training(rig, 2, "auto", size_bytes, "--still-s", 0, **merge)
         _all_adopted_at(nodes, 1)
         pids = [child.pid for node in nodes for child in node.children]
         before = disk_bytes(pids)
-        _all_adopted_at(nodes, 1 + DISK_ROUNDS)
+        for round_ in range(1, 2 + DISK_ROUNDS, 10):  # the whole may outlast one wait
+            _all_adopted_at(nodes, round_)
         each = (disk_bytes(pids) - before) / len(nodes) / DISK_ROUNDS / (size_bytes / 4)
+        cuts = mean(len(head["candidates"]) for head in nodes[0].heads(DISK_ROUNDS)) / len(nodes)
         rig.end_run()
         measure = f"Bytes to a trainer's disk for each value and round, two nodes, with {title}"
-        yield Row(measure, f"{each:.2f}", "", f"at most {target}", each <= target)
+        yield Row(measure, f"{each:.2f}, at {cuts:.2f} cuts a round", "", f"at most {target}", each <= target)

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import subprocess
 import sys
@@ -9,6 +10,11 @@ from p2pd import weights
 from tests.tensors.support import ROOT, f32, private_bytes
 
 MAPPABLE = ["safetensors", "burnpack"]
+
+
+def give_back_free_memory():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def lies_in(array, buffer):
@@ -31,9 +37,10 @@ def test_only_a_read_only_buffer_is_viewed_by_default(format, holder, zero_copy,
 @pytest.mark.parametrize("format", [*MAPPABLE, "torch"])
 @pytest.mark.parametrize("load", [weights.load, weights.state_dict])
 def test_reading_a_file_takes_no_private_memory_unless_asked(tmp_path, format, load):
-    size = 48 << 20  # past what malloc serves from memory that it already holds
+    size = 48 << 20
     path = weights.save({"w": np.ones(size // 4, np.float32)}, tmp_path / "big", format)
     load(weights.to_bytes({"w": f32(1)}, format))
+    give_back_free_memory()  # or malloc could serve the copy from what earlier tests have left
     before = private_bytes()
     viewed = load(path)
     assert viewed["w"].max() == 1
