@@ -51,7 +51,7 @@ class Follower:
     def learn(self, signed: SignedHead) -> HeadEntry:
         if signed.head.id not in self.tree.known:
             self.reconsider()
-        return self.tree.add(signed, self.tip)
+        return self.tree.add(signed, [self.tip.id, *self.jobs] if self.tip else self.jobs)
 
     def forget(self, artifact_ids: frozenset[str]) -> None:
         """The store has lost these. The tip stays, since the daemon mends it."""
@@ -89,7 +89,7 @@ class Follower:
         jobs: list[RecomputeJob | DownloadJob] = []
         covered: set[str] = set()
         # What was downloaded is what the replay will start from, so other work would be wasted.
-        downloading = any(isinstance(job, DownloadJob) for job in self.jobs.values())
+        downloading = self.downloading() is not None
         if downloading and self.syncing(now):
             return jobs
         for target in self.better:
@@ -118,7 +118,7 @@ class Follower:
         known = self.learn(job.signed)
         self.reconsider()
         if outcome is JobResult.OK:
-            # Without its ancestors' records, which a long download may outlive, no child could be judged.
+            # Without its ancestors' records no child could be judged.
             known.held = known.valid = self.tree.gap(head_id) is None
             if isinstance(job, DownloadJob):
                 self._catching_up, self._replay_gap = True, None
@@ -162,6 +162,10 @@ class Follower:
         line = self.tree.context(self.tip.id).line
         ours = {part.author for signed in line for part in signed.head.contributions}
         return 2 * len(theirs) > len(theirs | ours | {me})
+
+    def downloading(self) -> str | None:
+        """The id of the one head that is being downloaded."""
+        return next((id_ for id_, job in self.jobs.items() if isinstance(job, DownloadJob)), None)
 
     def lease(self) -> int | None:
         """The round from which neighbours should keep everything."""

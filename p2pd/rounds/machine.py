@@ -96,7 +96,8 @@ class Machine:
         self._intake = Intake(*parts, self._presences, self._decisions, self._striping)
         self._remaker = Remaker(*parts)
         self._cut_timer = CutTimer()
-        self._paused = self._said_training = False
+        self._paused = False
+        self._said: tuple[bool, str | None] = False, None
         self._diverged: Refusal | None = None  # of a head that most authors build on
         self._proposer: Proposer | None = None
         self._proposal: Proposal | None = None  # while it is being merged
@@ -246,6 +247,7 @@ class Machine:
             awaited=frozenset(awaited),
             statuses=MappingProxyType({id_: n.status for id_, n in self._neighbours.items() if n.status}),
             fresh_statuses=MappingProxyType(fresh),
+            leases=self._neighbours.leases(now),
             faults=MappingProxyType(Faults(self._decisions.faults)),
             pace=self._pace,
             timing=self._stopwatch.timing(status.trainer for status in fresh.values() if status.trainer),
@@ -578,8 +580,10 @@ class Machine:
     def _tell_neighbours(self, now: float) -> None:
         is_responsive = self._cut_timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
         training = self.state in _TRAINING and is_responsive
-        if now >= self._status_at or training != self._said_training:
-            self._status_at, self._said_training = now + self._timeouts.status_s, training
+        # A download's lease goes out at once, or short rounds would have its head pruned first.
+        said = training, self._follower.downloading()
+        if now >= self._status_at or said != self._said:
+            self._status_at, self._said = now + self._timeouts.status_s, said
             status = self._status(now, training)
             for peer_id in self._neighbours:
                 notice = self._decisions.faults[peer_id].notice(now)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from p2pd.rounds.messages import Status
 
+# Far longer than a status is fresh: a joiner does not know the run's pace, and a long download meets hiccups.
+LEASE_S = 60.0
+
 
 @dataclass(slots=True)
 class Neighbour:
@@ -17,6 +20,11 @@ class Neighbour:
 
 
 class Neighbours(dict[str, Neighbour]):
+    def leases(self, now: float) -> frozenset[int]:
+        """The rounds that they are catching up from."""
+        statuses = (each.status for each in self.values() if now < each.fresh_until + LEASE_S)
+        return frozenset(status.lease for status in statuses if status and status.lease is not None)
+
     def fresh(self, now: float) -> Iterator[tuple[str, Status]]:
         """A frozen peer keeps its connection, so only a recent status counts."""
         for peer_id, neighbour in self.items():

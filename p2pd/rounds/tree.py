@@ -1,6 +1,6 @@
 """The recent heads that a node has heard of, and its verdict on each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -46,11 +46,12 @@ class Tree:
         self._validator = validator
         self.known: dict[str, HeadEntry] = {}
 
-    def add(self, signed: SignedHead, tip: Head | None) -> HeadEntry:
+    def add(self, signed: SignedHead, in_use: Iterable[str]) -> HeadEntry:
+        """The heads `in_use` and their last ancestors never give way to it."""
         head = signed.head
         if head.id not in self.known:
             if len(self.known) >= MAX_KNOWN:
-                keep = {known.head.id for known in islice(self.line(tip.id), SUFFIX)} if tip else set()
+                keep = {known.head.id for id_ in in_use for known in islice(self.line(id_), SUFFIX)}
                 del self.known[next(id_ for id_ in self.known if id_ not in keep)]
             self.known[head.id] = HeadEntry(signed, head, valid=self._validator.opens_epoch(head))
         return self.known[head.id]

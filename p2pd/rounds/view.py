@@ -30,6 +30,7 @@ class View:
     awaited: frozenset[str]  # whom this round is waiting for
     statuses: Mapping[str, Status]  # each neighbour's last
     fresh_statuses: Mapping[str, Status]  # without those who have fallen silent
+    leases: frozenset[int]  # the rounds that neighbours are catching up from
     faults: Mapping[str, PeerFaults]
     pace: Pace
     timing: Timing | None  # for this node's next candidate to report

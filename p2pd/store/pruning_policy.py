@@ -66,9 +66,12 @@ def retention(
     recent = ledger.ancestry(tip.id, RECENT_ROUNDS + 1)
     # The tip's parent and candidates let a neighbour recompute it, and this node a rival of it.
     needed += [*merged_from(recent[0]), *(ref for signed in recent[:2] for ref in signed.head.artifacts)]
-    if leased := {round_ for round_ in leases if 0 <= tip.round - round_ <= MAX_LEASE_ROUNDS}:
-        for signed in reversed(ledger.ancestry(tip.id, tip.round - min(leased) + 1)):
-            wanted += signed.head.artifacts if signed.head.round in leased else ()
+    leased = sorted({round_ for round_ in leases if round_ <= tip.round})
+    # A download may take any number of rounds. Only the replay that follows it is bounded.
+    for entry in filter(None, map(ledger.at_round, leased)):
+        wanted += entry.signed.head.artifacts
+    if near := [round_ for round_ in leased if tip.round - round_ <= MAX_LEASE_ROUNDS]:
+        for signed in reversed(ledger.ancestry(tip.id, tip.round - near[0] + 1)):
             wanted += merged_from(signed)
     for signed in recent:
         wanted += [ref for ref in signed.head.artifacts if ref.id not in working] + merged_from(signed)

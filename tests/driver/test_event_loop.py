@@ -30,7 +30,7 @@ def store(tmp_path):
 
 @pytest.fixture
 async def pruner(store, nursery):
-    view = SimpleNamespace(fresh_statuses={"joiner": SimpleNamespace(lease=1)}, candidates=())
+    view = SimpleNamespace(leases=frozenset({1}), candidates=())
     driver = SimpleNamespace(view=lambda: view, events=SimpleNamespace(post=lambda _: None))
     return Pruner(Runtime(nursery), store, SimpleNamespace(spare=()), driver, lambda: 10**9)
 

@@ -126,6 +126,11 @@ class Ledger:
     def head(self, head_id):
         return self._heads.get(head_id)
 
+    def at_round(self, round_):
+        tip = self.signed_tip.head
+        line = self.ancestry(tip.id, tip.round - round_ + 1)
+        return next((SimpleNamespace(signed=each) for each in line if each.head.round == round_), None)
+
     def ancestry(self, head_id, limit):
         line = []
         while len(line) < limit and (signed := self._heads.get(head_id)):

@@ -147,3 +147,17 @@ def test_the_time_left_is_foreseen_and_a_new_budget_moves_it():
     finish(world)
 
     assert world.now == pytest.approx(foreseen, rel=0.05)
+
+
+@pytest.mark.parametrize("download_s", [4, 30], ids=["a few rounds", "more rounds than a node remembers"])
+def test_a_joiner_on_a_thin_link_gets_into_a_run_of_very_short_rounds(download_s):
+    world = swarm(2, step_s=0.02, transfer_s=0.01)
+    founder, joiner = world.hosts
+    founder.merge_s = joiner.merge_s = 0.01
+    joiner.down_s = download_s / 2  # for the weights, and again for the momentum
+    world.start([founder]).until_round(10, [founder])
+    joiner.start()
+
+    world.until(lambda: joiner.tip, "first head", within_s=2 * download_s)
+    assert founder.tip.round - joiner.tip.round > 3 * download_s
+    world.until(lambda: joiner.cuts and founder.tip.has_counted(joiner.cuts[-1]), "work of the joiner's", 600)

@@ -47,10 +47,9 @@ class Pruner:
         """The artifacts to keep, stored or not, and the other stored ones."""
         view = self._driver.view()
         assert view
-        leases = [status.lease for status in view.fresh_statuses.values() if status.lease is not None]
-        return await self._runtime.in_thread(self._plan, leases)
+        return await self._runtime.in_thread(self._plan, view.leases)
 
-    def _plan(self, leases: list[int]) -> tuple[set[str], set[str]]:
+    def _plan(self, leases: frozenset[int]) -> tuple[set[str], set[str]]:
         held, working = self._artifacts.holds.held(), self._artifacts.working_ids()
         lengths = self._artifacts.lengths()
         worth_keeping = retention(self._ledger, leases, self._checkpoints.spare, working)
