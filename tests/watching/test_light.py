@@ -10,7 +10,7 @@ import pytest
 
 from p2pd.core.training_packages import TRAINING_PACKAGES, is_for_training
 from p2pd.light import light_requirements
-from tests.harness import LOOPBACK, ROOT, environment, finish
+from tests.harness import LOOPBACK, PATIENCE_S, ROOT, environment, finish
 from tests.texts import write_text
 
 REQUIRED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -89,7 +89,8 @@ def test_a_light_install_from_a_wheel_relays_a_run(cluster, tmp_path):
 
     hub.stop()
     hub.configure(data=write_text(tmp_path / "a.txt"))
-    refused = subprocess.run([light, "run", "--home", hub.home], capture_output=True, text=True, env=env)
+    command = [light, "run", "--home", hub.home]
+    refused = subprocess.run(command, capture_output=True, text=True, env=env, timeout=PATIENCE_S)
     assert (refused.returncode, f"{venv}/bin/python -m pip install p2pd-train" in refused.stderr) == (2, True)
     rest = run(venv / "bin/pip", "install", "--dry-run", "-c", ROOT / "requirements.lock", "p2pd-train")
     assert {"torch", "transformers"} <= {each.partition("-")[0] for each in rest.splitlines()[-1].split()}

@@ -30,6 +30,7 @@ from p2pd.core.keys import Key
 from p2pd.core.scripts import script_command
 from p2pd.core.startup import importing
 from p2pd.core.text import short
+from p2pd.core.training_packages import require_training_packages
 from p2pd.data.mixing import every_dataset
 
 _no_file = partial(typer.Option, rich_help_panel="With no file")
@@ -219,6 +220,9 @@ def run(home: HomeOption = None) -> None:
     place = Home.locate(home)
     place.identity()  # fail before the slow imports
     refuse_to_run_as_root(place)
+    settings = place.settings()
+    if settings.data and not settings.script:
+        require_training_packages()
     with importing():
         from p2pd.daemon.main import run as run_daemon
 
