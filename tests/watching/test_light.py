@@ -91,6 +91,8 @@ def test_a_light_install_from_a_wheel_relays_a_run(cluster, tmp_path):
     hub.configure(data=write_text(tmp_path / "a.txt"))
     command = [light, "run", "--home", hub.home]
     refused = subprocess.run(command, capture_output=True, text=True, env=env, timeout=PATIENCE_S)
-    assert (refused.returncode, f"{venv}/bin/python -m pip install p2pd-train" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert f"`{venv}/bin/python" in refused.stderr  # or python3.11, as pip wrote it into the command
+    assert " -m pip install p2pd-train`" in refused.stderr
     rest = run(venv / "bin/pip", "install", "--dry-run", "-c", ROOT / "requirements.lock", "p2pd-train")
     assert {"torch", "transformers"} <= {each.partition("-")[0] for each in rest.splitlines()[-1].split()}
