@@ -1,4 +1,4 @@
-"""The figures in docs/data.md: `python -m benchmarks.data [large] [shares] [daemons]`."""
+"""The figures in docs/measurements.md: `python -m benchmarks.data [large] [shares] [daemons]`."""
 
 import gzip
 import json

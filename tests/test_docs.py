@@ -20,22 +20,43 @@ def flags(command):
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)  # a comment in code is no heading
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_names_only_commands_flags_and_places_that_exist(page):
+def test_a_page_names_only_commands_and_flags_that_exist(page):
     text = page.read_text()
     for command, rest in re.findall(r"(?:`|\$ +)p2pd ([a-z]+)([^`;#|\n]*)", text):
         assert command in COMMANDS
         assert set(re.findall(r" (--[a-z-]+)", rest)) <= flags(command) | {"--help"}, command
     for target in re.findall(r"(?:`|^|\$ )make ([a-z-]+)(?:`|$| +#)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_and_anchor_resolves(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_comments_and_messages_name_only_pages_that_exist():
+    files = [*ROOT.glob("p2pd/**/*.py"), *ROOT.glob("configs/*.toml"), *ROOT.glob("deploy/*.*")]
+    named = {
+        name for file in files for name in re.findall(r"(?:docs|protocols)/[\w-]+\.md", file.read_text())
+    }
+    assert "docs/configuration.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)

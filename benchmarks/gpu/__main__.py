@@ -1,4 +1,4 @@
-"""`make bench-learner`: the figures of docs/gpus.md that need no GPU. Name parts to run only those."""
+"""`make bench-learner`: the learner's figures that need no GPU. Name parts to run only those."""
 
 import argparse
 import copy

@@ -1,1 +1,1 @@
-"""Whether a swarm learns faster than one node. See docs/learning.md."""
+"""Whether a swarm learns faster than one node. See docs/measurements.md."""

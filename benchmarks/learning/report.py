@@ -1,4 +1,4 @@
-"""The comparisons, printed as the tables of docs/learning.md."""
+"""The comparisons, printed as the tables of docs/measurements.md."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,1 +1,1 @@
-"""p2pd's speed with real daemons, beside hivemind's. docs/performance.md has the method."""
+"""p2pd's speed with real daemons, beside hivemind's. docs/measurements.md has the method."""
