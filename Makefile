@@ -1,10 +1,14 @@
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+COMPILED := $(VENV)/.compiled
 WORKERS ?= 3
 HIVEMIND ?= build/hivemind
 OLDEST ?= build/oldest
 JS_LIBP2P ?= build/js-libp2p
+
+# Or each of the tests' hundreds of processes would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint check test test-long test-tools test-architectures test-js simulate soak
 .PHONY: bench bench-tensors bench-network bench-data bench-faults bench-learning bench-finetune lock
@@ -14,7 +18,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.lock setup.py p2pd/tensors/_native.c
 	python=$$(scripts/prerequisites.sh build) && \
-		"$$python" scripts/environment.py $(if $(OWN_TORCH),--own) $(VENV) -e '.[dev]'
+		"$$python" scripts/environment.py $(if $(OWN_TORCH),--own) $(VENV) $(PIP_OPTIONS) -e '.[dev]'
 	# libp2p brings along outdated stubs for trio, which would hide trio's own types from mypy.
 	rm -rf $(VENV)/lib/python*/site-packages/trio-stubs
 	touch $@
@@ -40,7 +44,14 @@ check: lint
 test-tools:
 	-scripts/prerequisites.sh test
 
-test: lint test-tools
+# The tests import a fifth of what pip would compile. Collecting them compiles that much, while mypy has the other core.
+$(COMPILED): $(INSTALLED)
+	-$(BIN)/pytest -q --collect-only >/dev/null
+	touch $@
+
+test: PIP_OPTIONS := --no-compile
+test: install
+	$(MAKE) --no-print-directory -j 3 lint test-tools $(COMPILED)
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -rsfE --durations 10 -m 'not long'
 
 test-long: install test-tools
