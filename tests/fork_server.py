@@ -3,7 +3,9 @@
 It imports nothing of the checkout's by itself, so that it can serve an earlier release too.
 """
 
+import atexit
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -14,6 +16,7 @@ import socket
 import sys
 
 MAX_REQUEST_BYTES = 1 << 17
+_CLONE_NEWNET = 0x40000000
 
 
 def serve(requests):
@@ -52,8 +55,38 @@ def fork_and_report(streams, reports):
         os.close(descriptor)
 
 
+def enter_namespace(name):
+    """Moves the calling thread into a network namespace that `ip netns` has made."""
+    handle = os.open(f"/run/netns/{name}", os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).setns(handle, _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), f"cannot enter the namespace {name}")
+    finally:
+        os.close(handle)
+
+
+def build_schemas():
+    """Records put that off until their first use, which every forked process would then repeat."""
+    classes = [sys.modules["pydantic"].BaseModel] if "pydantic" in sys.modules else []
+    while classes:
+        if (each := classes.pop()).__module__.startswith("p2pd."):
+            each.model_rebuild(raise_errors=False)
+        classes += each.__subclasses__()
+
+
+def leave_quickly(exit_codes):
+    """The last exit handler. Python would go on to free every module, and so copy all the server's pages."""
+    if exit_codes and isinstance(exit_codes[0], int):
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(exit_codes[0])
+
+
 def run(request):
     """As `python ARGS` would."""
+    if request["namespace"]:
+        enter_namespace(request["namespace"])
     os.chdir(request["folder"])
     os.umask(request["umask"])
     first, *rest = request["args"]
@@ -70,9 +103,16 @@ def run(request):
 
 if __name__ == "__main__":
     gc.disable()
+    atexit.register(leave_quickly, exit_codes := [])
     for name in sys.argv[2:]:
         importlib.import_module(name)
+    build_schemas()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, reap)
-    run(serve(socket.socket(fileno=int(sys.argv[1]))))
+    try:
+        run(serve(socket.socket(fileno=int(sys.argv[1]))))
+    except SystemExit as leaving:
+        exit_codes.append(leaving.code or 0)
+        raise
+    exit_codes.append(0)

@@ -1,10 +1,11 @@
 """Starts the tests' Python processes by forking one that has done the imports, which are most of their cost.
 
-Each is still a process of its own, with the product's own entry point. One that needs a namespace, a pipe, a
+Each is still a process of its own, with the product's own entry point. One that needs a mount, a pipe, a
 terminal or another environment is started in the usual way, and so are the learners that a daemon starts.
 """
 
 import contextlib
+import copy
 import json
 import os
 import select
@@ -19,8 +20,8 @@ from pathlib import Path
 from tests import fork_server
 
 _DAEMON = ("p2pd.cli.main", "p2pd.daemon.main", "safetensors.numpy")
-_TORCH = ("torch", "torch._dynamo")  # every optimizer imports the second
-_DAEMON_MODULES = ("p2pd", "tests.scripted_learner")
+_TORCH = ("torch", "torch._dynamo", "p2pd.learner.attach")  # every optimizer imports the second
+_DAEMON_MODULES = ("p2pd", "tests.scripted_learner", "tests.swarm.faulty_daemon", "tests.runs.dying_daemon")
 
 
 class Forked:
@@ -61,24 +62,33 @@ class Server:
     """Owns one process of fork_server.py."""
 
     def __init__(self, prefix, modules, environment):
+        self._namespace = None
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command = [*prefix, sys.executable, "-P", fork_server.__file__, str(theirs.fileno()), *modules]
             streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
             self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], **streams)
 
-    def start(self, args, stdout, stderr):
+    def inside(self, namespace):
+        """This server, for processes that are to run in that network namespace."""
+        entering = copy.copy(self)
+        entering._namespace = namespace
+        return entering
+
+    def start(self, args, stdout, stderr, cwd=None):
         os.umask(umask := os.umask(0o022))
-        request = json.dumps({"args": args, "folder": str(Path.cwd()), "umask": umask}).encode()
+        folder = str(Path(cwd or ".").absolute())
+        request = json.dumps({"args": args, "folder": folder, "umask": umask, "namespace": self._namespace})
         reading, writing = os.pipe()
         with Path(os.devnull).open("rb") as stdin, os.fdopen(writing, "wb") as reports:
-            socket.send_fds(self._requests, [request], [f.fileno() for f in (stdin, stdout, stderr, reports)])
+            descriptors = [file.fileno() for file in (stdin, stdout, stderr, reports)]
+            socket.send_fds(self._requests, [request.encode()], descriptors)
         return Forked(args, os.fdopen(reading, "rb", buffering=0))
 
-    def run(self, args, timeout):
+    def run(self, args, timeout, cwd=None):
         """As `subprocess.run` with captured text."""
         with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-            process = self.start(args, stdout, stderr)
+            process = self.start(args, stdout, stderr, cwd)
             try:
                 process.wait(timeout)
             finally:
@@ -110,13 +120,16 @@ class Servers:
 
     def suited_to(self, prefix, args, environment):
         """None if the process must be started in the usual way. A release's prefix only sets variables."""
+        namespace = None
+        if len(prefix) == 4 and tuple(prefix[1:3]) == ("netns", "exec"):
+            namespace, prefix = prefix[3], ()
         is_plain = _lasting(environment) == self._environment and tuple(prefix[:1]) in ((), ("env",))
         if not is_plain or not (modules := _modules_for(args)) or (prefix and modules == _TORCH):
             return None
         with self._lock:
             if (key := (tuple(prefix), modules)) not in self._servers:
                 self._servers[key] = Server(prefix, modules, self._environment)
-            return self._servers[key]
+            return self._servers[key].inside(namespace)
 
 
 def _lasting(environment):

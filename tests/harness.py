@@ -40,8 +40,8 @@ def environment():
 def p2pd(*args, check=True, prefix=(), **options):
     """Run a command to its end. No command may ever show a traceback."""
     words = ["-m", "p2pd", *map(str, args)]
-    if not options and (server := SERVERS.suited_to(prefix, words, environment())):
-        done = server.run(words, PATIENCE_S)
+    if options.keys() <= {"cwd"} and (server := SERVERS.suited_to(prefix, words, environment())):
+        done = server.run(words, PATIENCE_S, **options)
     else:
         options = {"timeout": PATIENCE_S, "env": environment()} | options
         done = subprocess.run([*prefix, sys.executable, *words], capture_output=True, text=True, **options)
@@ -106,8 +106,9 @@ class Node:
         """Start a Python process that logs with this node, and is ended with it."""
         words = [str(each) for each in args]
         with self.log_file.open("ab") as log:
-            if not options and (server := SERVERS.suited_to(self.prefix, words, environment())):
-                self.children.append(server.start(words, log, log))
+            is_plain = options.keys() <= {"stderr"} and options.get("stderr") != subprocess.PIPE
+            if is_plain and (server := SERVERS.suited_to(self.prefix, words, environment())):
+                self.children.append(server.start(words, log, options.get("stderr", log)))
             else:
                 usual = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, "env": environment()}
                 self.children.append(

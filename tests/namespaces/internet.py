@@ -1,7 +1,6 @@
 """A small internet of network namespaces. Nothing joins it to the machine's own network."""
 
 import copy
-import ctypes
 import os
 import re
 import secrets
@@ -13,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from tests.fork_server import enter_namespace
 from tests.harness import ROOT, alive, until
 
 PORT = 4710
 PUBLIC = "203.0.113"  # set aside for documentation, so it is nobody's
 GET_TOOLS = "`scripts/prerequisites.sh test` installs it"
-
-_CLONE_NEWNET = 0x40000000
 
 
 def tool(name):
@@ -127,8 +125,7 @@ class Host:
         """Plain TCP connections from here to another host's daemon. The caller closes them."""
 
         def inside():  # a namespace belongs to a thread, and a socket stays where it was made
-            with Path("/run/netns", self.name).open() as handle:
-                assert ctypes.CDLL(None).setns(handle.fileno(), _CLONE_NEWNET) == 0
+            enter_namespace(self.name)
             return [socket.create_connection((other.address, PORT), timeout=120) for _ in range(count)]
 
         with ThreadPoolExecutor(1) as thread:
