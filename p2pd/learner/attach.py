@@ -11,6 +11,7 @@ from p2pd.control.learner_messages import Attach
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.learner.adapters.names import is_leaf
+from p2pd.learner.exchanger import Exchanger
 from p2pd.learner.founding import found, require_compatible
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import unwrap
@@ -44,7 +45,7 @@ def attach(
             f"`attach` takes a torch.nn.Module, not a {type(model).__name__}.",
             "Pass the model.",
         )
-    return attach_hashed(unwrap(model), None, home, optimizer, base_id, patience_s)
+    return Swarm(attach_hashed(unwrap(model), None, home, optimizer, base_id, patience_s))
 
 
 def attach_hashed(
@@ -54,7 +55,7 @@ def attach_hashed(
     optimizer: Optimizer | None,
     base_id: str | None = None,
     patience_s: float = PATIENCE_S,
-) -> Swarm:
+) -> Exchanger:
     """`attach`, for a caller that may have taken the fingerprint before it spread or rounded the base."""
     link = DaemonLink(Home.locate(home))
     try:
@@ -77,7 +78,7 @@ def attach_hashed(
         )
         whitens = description.run_settings.merge.whitens
         replica = Replica(model, genesis.exchanged, link.ranks, whitens=whitens)
-        return Swarm(link, replica, optimizer, orders, patience_s)
+        return Exchanger(link, replica, optimizer, orders, patience_s)
     except BaseException:
         link.close()
         raise

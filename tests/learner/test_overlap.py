@@ -53,7 +53,7 @@ def head_of(daemon, value):
 
 def test_steps_go_on_during_a_cut_and_an_adopt_and_each_lands_in_one_delta(daemon, model):
     with p2pd.attach(model, daemon.home.path) as swarm:
-        swarm.overlap()
+        swarm._exchanger.overlaps = True
         train(swarm, model, 2)
         with held_up("_write"):
             model[1].running_mean.fill_(5)
@@ -86,7 +86,7 @@ def test_steps_go_on_during_a_cut_and_an_adopt_and_each_lands_in_one_delta(daemo
 
 def test_a_cut_that_cannot_be_written_stays_in_hand(daemon, model, caplog):
     with p2pd.attach(model, daemon.home.path) as swarm:
-        swarm.overlap()
+        swarm._exchanger.overlaps = True
         folder = daemon.home.handover_folder
         folder.rename(folder.with_name("away"))
         daemon.order_cut()
@@ -108,7 +108,7 @@ def test_a_cut_that_finds_the_device_full_is_written_between_two_steps(daemon, m
 
     monkeypatch.setattr(Replica, "_whitened", whitened)
     with p2pd.attach(model, daemon.home.path) as swarm:
-        swarm.overlap()
+        swarm._exchanger.overlaps = True
         daemon.order_cut()
         train(swarm, model, 3)
         wait_for(swarm, lambda: swarm.cuts)
@@ -118,7 +118,7 @@ def test_a_cut_that_finds_the_device_full_is_written_between_two_steps(daemon, m
 
 def test_a_reset_during_a_cut_drops_only_the_steps_after_it(daemon, model):
     with p2pd.attach(model, daemon.home.path) as swarm:
-        swarm.overlap()
+        swarm._exchanger.overlaps = True
         with held_up("_write"):
             daemon.order_cut()
             train(swarm, model, 3)

@@ -20,16 +20,17 @@ from p2pd.learner import host_memory
 from p2pd.learner.attach import attach_hashed
 from p2pd.learner.builtin.batches import Batches
 from p2pd.learner.builtin.data_check import check_data, encoder_for
+from p2pd.learner.builtin.evaluator import Evaluator
 from p2pd.learner.builtin.fitting import Fit
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.resume import Bookmark
 from p2pd.learner.builtin.spools import spool_files
-from p2pd.learner.builtin.time_share import TimeShare
 from p2pd.learner.builtin.trainer import Trainer
 from p2pd.learner.fast.overlap import can_overlap
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.model_state import fingerprint
 from p2pd.learner.ranks import Ranks, topology
+from p2pd.learner.swarm import Swarm
 
 # One bad gradient may be the batch's fault. More in a row mean that the weights are spoilt, even if finite.
 _SKIPS_BEFORE_RESET = 3
@@ -44,23 +45,23 @@ def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> Non
     node = home.settings()
     with DaemonLink(home) as link:
         description = link.describe()
-    genesis, settings = description.genesis, description.run_settings.train
+    genesis = description.genesis
+    run = description.run_settings
+    settings = run.train
     assert genesis is not None and description.base_folder is not None and node.data is not None
     rank, _ = topology()
-    run = description.run_settings
     base = files_in(Path(description.base_folder))
     new_encoder = partial(encoder_for, node, run, load_tokenizer(base), stop_ids(base))
     for notice in check_data(node, run, new_encoder()):
         if rank == 0:
             log.warning("%s", notice)
-    spools, shares = list(map(Spool, spool_files(home, node))), [each.share for each in node.datasets]
+    spools = [Spool(file) for file in spool_files(home, node)]
+    shares = [dataset.share for dataset in node.datasets]
     batches = Batches(spools, shares, new_encoder(), genesis.run, description.peer_id)
-    held_out: list[torch.Tensor] = []
+    held_out = []
     if sets := held_out_sets(node):
         # Neither the node nor its batch size picks them, so equal files give comparable losses.
-        sample = held_out_rows(sets, new_encoder(), settings.eval_batches * settings.batch_size)
-        held_out = list(map(torch.from_numpy, sample))
-        sample_id = digest("rows", b"".join(part.tobytes() for part in sample))
+        held_out = held_out_rows(sets, new_encoder(), settings.eval_batches * settings.batch_size)
     if any(map(holds_pairs, held_out)):
         require_reference(run.adapter, "The held-out data")
     model = run_model(genesis, base)
@@ -70,42 +71,27 @@ def train(home: Home, device: torch.device, warnings: Sequence[str] = ()) -> Non
     wishes = trainer.fit.footprint.wishes
     torch.manual_seed(int(digest("seed", [description.peer_id, rank])[:15], 16))
 
-    with (
-        attach_hashed(model, base_fingerprint, home.path, trainer.optimizer, patience_s=0) as swarm,
-        closing(Ranks()) as ranks,
-    ):
+    exchanger = attach_hashed(model, base_fingerprint, home.path, trainer.optimizer, patience_s=0)
+    with Swarm(exchanger) as swarm, closing(Ranks()) as ranks:
         trainer.swarm = swarm
-        if not settings.alternate and ranks.all(_should_overlap(trainer.fit) and can_overlap(trainer.check)):
-            swarm.overlap()
+        if not settings.alternate:
+            exchanger.overlaps = ranks.all(_should_overlap(trainer.fit) and can_overlap(trainer.check))
         bookmark = Bookmark(home.learner_folder, genesis.id, ranks, trainer, batches)
         bookmark.restore(swarm.epoch, swarm.round)
         if not ranks.all(batches.resumed):
             batches.share(swarm, ranks)
 
-        measured = None
-
-        def evaluate() -> None:
-            nonlocal measured
-            measured = swarm.head
-            with swarm.at_head():
-                loss, wins = trainer.held_out_figures(held_out)
-            swarm.record_eval_loss(loss, sample_id, wins=wins)
-
-        head, evaluating = None, TimeShare(ranks)
-        has_short_rounds = description.run_settings.rounds.window == "auto"
+        evaluator = Evaluator(held_out, swarm, trainer, ranks, sparing=run.rounds.window == "auto")
+        head = None
         while True:
             if head != swarm.head:
-                swarm.record_plan(trainer.fit.plan.as_reported(), [*warnings, *trainer.warnings])
+                exchanger.reporter.tell_plan(trainer.fit.plan.as_reported(), [*warnings, *trainer.warnings])
                 if head is not None:
                     bookmark.save(swarm.epoch, swarm.round)
-                if held_out and has_short_rounds and swarm.progress != 1:
-                    evaluating.run_if_due(evaluate)
-                elif held_out:
-                    evaluate()
+                evaluator.measure_if_due()
                 head = swarm.head
             if swarm.finished:
-                if held_out and measured != swarm.head:  # `p2pd finish` may end a run on any head
-                    evaluate()
+                evaluator.measure()  # `p2pd finish` may end a run on any head
                 return
             step = batches.take_step(wishes.batch_rows, wishes.batches, ahead=device.type == "cuda")
             if any(map(holds_pairs, step)):
