@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from p2pd.core.canonical import digest
 from p2pd.core.config import DataSettings
 from p2pd.core.errors import UsageError
 from p2pd.core.text import as_text, printable
@@ -20,6 +20,7 @@ from p2pd.data.examples import EXTRA, Broken, Example, misfit
 from p2pd.data.files import DataFormat, bad_data, find
 from p2pd.data.layouts import FieldLayout, Unclear, layout_of, layouts
 from p2pd.data.records import RecordReader
+from p2pd.data.split import draw_of, split_bound
 from p2pd.data.turns import truth_of
 
 _CHECKED_CHARACTERS = 1 << 20
@@ -47,7 +48,6 @@ class ReadSummary:
     empty: int = 0
     pairs: int = 0
     labelled_false: int = 0
-    set_aside: int = 0  # for the other side of `eval_split`
     problems: list[str] = field(default_factory=list)  # of the first few that were skipped
     formats: dict[DataFormat, None] = field(default_factory=dict)
     encodings: dict[str, None] = field(default_factory=dict)
@@ -102,12 +102,6 @@ class Dataset:
 
     def _require_examples(self) -> None:
         found = self.summary
-        if found.set_aside and not found.examples:
-            raise bad_data(
-                f"`eval_split` holds out {'none' if self._evaluating else 'all'} of the"
-                f" {found.set_aside} example(s) in {self.pattern}.",
-                "Change it, or name a file as `eval_data` instead.",
-            )
         if found.labelled_false and not found.examples:
             raise bad_data(
                 f"Every record in {self.pattern} is labelled false.", "Only those labelled true are learnt."
@@ -183,9 +177,7 @@ class Dataset:
                     found.labelled_false += 1
                 elif example.is_empty:
                     found.empty += 1
-                elif self._is_held_out(example) != self._evaluating:
-                    found.set_aside += 1
-                else:
+                elif self._is_held_out(example) == self._evaluating:
                     found.examples += 1
                     found.pairs += int(example.is_pair)
                     yield example._replace(origin=f"{place} {number}") if example.is_chat else example
@@ -295,11 +287,14 @@ class Dataset:
         return True
 
     def _is_held_out(self, example: Example) -> bool:
-        """By its prompt alone: so on every node alike, and with every other answer to that prompt."""
+        return self._split_bound is not None and draw_of(example) < self._split_bound
+
+    @cached_property
+    def _split_bound(self) -> float | None:
         if not (share := self.settings.eval_split):
-            return False
-        prompt = example.prompt
-        return int(digest("split", prompt if any(prompt) else example.identity)[:8], 16) < share * (1 << 32)
+            return None
+        whole = Dataset(self.pattern, self.settings.replace(eval_split=None), self.held_out)
+        return split_bound(whole, share, self.pattern)
 
     def _text(self, file: Path, stream: IO[bytes]) -> TextIO | None:
         return None if files.is_parquet(file, stream) else as_text(stream, self.settings.data_encoding)

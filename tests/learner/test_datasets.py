@@ -73,8 +73,8 @@ def test_a_restart_goes_on_in_every_dataset_and_keeps_the_pairs_in_hand(tmp_path
 def test_a_split_keeps_each_prompt_on_one_side_however_the_file_changes(tmp_path):
     records = [{"messages": [user(f"{n // 2}?"), assistant(f"{n}.")]} for n in range(2000)]
 
-    def sides(records):
-        node = node_with(data=str(write_lines(tmp_path / "a.jsonl", *records)), eval_split=0.1)
+    def sides(records, share=0.1):
+        node = node_with(data=str(write_lines(tmp_path / "a.jsonl", *records)), eval_split=share)
         datasets = training_sets(node)[0], held_out_sets(node)[0][0]
         return [{example.prompt[0] for example in dataset} for dataset in datasets]
 
@@ -82,7 +82,10 @@ def test_a_split_keeps_each_prompt_on_one_side_however_the_file_changes(tmp_path
     assert (len(trained) + len(held_out), len(trained | held_out)) == (1000, 1000)
     assert 70 < len(held_out) < 130
     assert sides(records[:999:-1])[1] <= held_out
-    with pytest.raises(UsageError, match=r"holds out (none|all) of the 2 example"):
+    for share, sizes in ((1e-6, [29, 1]), (1 - 1e-6, [1, 29])):
+        trained, held_out = sides(records[:60], share)
+        assert [len(trained), len(held_out)] == sizes and not trained & held_out
+    with pytest.raises(UsageError, match="has only one prompt"):
         sides(records[:2])
 
 
