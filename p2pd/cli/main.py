@@ -73,7 +73,8 @@ def make_app(verb: str | None = None) -> typer.Typer:
         panel, module, function = places[name]
         example = f"Example: p2pd {name} {_EXAMPLES[name]}" if name in _EXAMPLES else None
         command = getattr(import_module(f"p2pd.cli.{module}"), function)
-        made.command(name, rich_help_panel=panel, epilog=example)(command)
+        settings = {"allow_extra_args": name == "up"}  # which refuses them itself
+        made.command(name, rich_help_panel=panel, epilog=example, context_settings=settings)(command)
     if verb not in places:
         made.add_typer(_config_app(), name="config", rich_help_panel="Inspect")
     return made

@@ -1,6 +1,7 @@
 """`p2pd up` and `p2pd health`, with real daemons."""
 
 import os
+import re
 import shlex
 import signal
 import sys
@@ -70,7 +71,9 @@ def test_a_refused_start_says_why_and_leaves_no_node(tmp_path, variables, words)
 
 @pytest.mark.slow
 def test_a_token_in_the_wrong_place_is_not_repeated(tmp_path):
-    assert STRANGERS_TOKEN not in refusal(tmp_path, STRANGERS_TOKEN)
+    said = refusal(tmp_path, STRANGERS_TOKEN)
+    assert "takes no arguments" in said and STRANGERS_TOKEN not in said
+    assert re.search(r"p2pd up \[OPTIONS\]\s*\n", p2pd("up", "--help").stdout)
     failed = p2pd("status", "--home", STRANGERS_TOKEN, cwd=tmp_path, check=False).stderr
     assert "***" in failed and STRANGERS_TOKEN[-20:] not in failed
 

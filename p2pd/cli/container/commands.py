@@ -24,16 +24,16 @@ _HEALTH_TIMEOUT_S = 20
 
 
 def up(
+    context: typer.Context,
     until_finished: Annotated[
         bool, typer.Option("--until-finished", help="Stop once the last run has finished.")
     ] = False,
     home: HomeOption = None,
-    stray: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
 ) -> None:
     """Join if need be, and run the daemon: for containers and batch jobs. P2PD_ variables set it."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
-    if stray:  # Typer's own complaint would copy a token into the container's log
+    if context.args:  # Typer's own complaint would copy a token into the container's log
         raise UsageError("bad_usage", "`p2pd up` takes no arguments.", f"A token goes in {TOKEN}.")
     until_finished = until_finished or is_on(UNTIL_FINISHED)
     place = Home.locate(home or value_of("P2PD_HOME"))
