@@ -101,6 +101,19 @@ def test_the_signatures_of_a_peer_record_and_a_voucher():
     )
 
 
+def test_the_signature_of_a_route_record():
+    (record,) = FRAMES["routes"]["records"]
+    fields = [record[name] for name in ("instance", "sequence", "revision", "addresses", "relays")]
+    assert record["signature"] == sign("node", "routes", [TOKENS["cases"][0]["grant_id"], *fields])
+    decoded = frames.RouteRecord.decode(canonical(record))
+    decoded.verify(decoded.credential.grant.run, TOKENS["peer_ids"]["owner"])
+    beside = frames.PeerRecord.decode(canonical(FRAMES["peers"]["body"]["records"][0]))
+    written = frames.RouteRecord.sign(
+        Key(SEEDS["node"]), beside, decoded.revision, decoded.addresses, decoded.relays
+    )
+    assert written == decoded
+
+
 async def test_gossip(monkeypatch):
     case = WIRE["gossip"]
     monkeypatch.setattr("secrets.randbits", lambda _: case["number"] - 1)
