@@ -8,6 +8,7 @@ from p2pd.core.manifest import MAX_WEIGHT, MergeSettings, RunSettings, Version
 # These were measured together: see docs/learning.md.
 WHITENED_MERGE = {"rule": "whitened", "root_ema": 0.7, "momentum": 0.6, "codec": "int2"}
 WHITENED_TRAIN = {"beta1": 0.6}
+STRIPE_ABOVE = 8
 
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -20,6 +21,7 @@ def with_defaults(settings: RunSettings, protocol: Version) -> RunSettings:
         merge, train = _filled(merge, WHITENED_MERGE), _filled(train, WHITENED_TRAIN)
     else:
         merge = merge.replace(rule="mean")
+    merge = merge.replace(stripe_above=merge.stripe_above or STRIPE_ABOVE)
     # A count of rounds says how long the run is only while the window is known.
     window = {} if rounds.count else {"window": "auto"}
     rounds = _filled(rounds, {"max_weight": MAX_WEIGHT, **window})

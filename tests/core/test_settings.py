@@ -52,7 +52,7 @@ def test_the_defaults_follow_from_what_the_file_says(tmp_path, said, window, rul
     merge = settings.merge
     assert (settings.rounds.window, settings.train.beta1) == (window, beta1)
     assert (merge.rule, merge.root_ema, merge.momentum, merge.codec) == (rule, root_ema, 0.6, codec)
-    assert merge.stripe_above is None
+    assert merge.stripe_above == (8 if rule else None)
 
 
 @pytest.mark.parametrize("written", ['"2.5M"', '"2500 k"', '"0.0025B"', "2_500_000", "2.5e6", '"2_500_000"'])

@@ -68,7 +68,7 @@ def test_a_nan_in_one_slice_is_named_by_every_node(cluster):
 
 @pytest.mark.long
 def test_twelve_trainers_stripe_over_side_links_and_outlive_two_deaths(cluster):
-    nodes = training(cluster, 12, rounds={"window": "8s"}, merge={"stripe_above": 8})
+    nodes = training(cluster, 12, rounds={"window": "8s"})
     owner, survivors = nodes[0], nodes[:10]
     until(lambda: is_striped(owner, 12), "a striped head of twelve")
     cuts = len(owner.events("adopted"))
