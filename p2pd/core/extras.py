@@ -38,7 +38,7 @@ class Extras(Record):
     name: Annotated[str, StringConstraints(max_length=MAX_NAME_CHARS)] | None = None  # its author's own
     timing: Timing | None = None
     data: DatasetSize | None = None
-    line: Count | None = None  # the bytes a second that it can reduce with, if something limits those
+    bandwidth: Count | None = None  # the bytes a second that it can reduce with, if something limits those
 
     def text(self) -> str:
         return self.model_dump_json(exclude_none=True)

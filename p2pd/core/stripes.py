@@ -19,7 +19,7 @@ from p2pd.core.run_record import RunRecord, check_author, check_record, check_si
 MAX_STRIPES = 128
 MAX_TRAINERS = 1000  # a head takes 1,024 candidates, which leaves room for a few late ones
 MAX_TERMS = 1024
-UNCAPPED_LINE = 125_000_000  # bytes a second, which a node without a cap is taken to have
+UNCAPPED_BANDWIDTH = 125_000_000  # bytes a second, which a node without a cap is taken to have
 
 StripeCount = Annotated[int, Field(ge=1, le=MAX_STRIPES)]
 StripeIndex = Annotated[int, Field(ge=0, lt=MAX_STRIPES)]

@@ -16,7 +16,7 @@ from p2pd.core.home import Identity
 from p2pd.core.keys import Key
 from p2pd.core.membership import Credential, Revocations
 from p2pd.core.network import Address, NetworkSettings
-from p2pd.core.stripes import UNCAPPED_LINE
+from p2pd.core.stripes import UNCAPPED_BANDWIDTH
 from p2pd.core.text import printable, short
 from p2pd.net.diagnostics import speed
 from p2pd.net.errors import LinkError, Rejected
@@ -188,12 +188,12 @@ class Network:
         return peer_id in self._links and self._links[peer_id].aside
 
     @property
-    def line(self) -> int:
+    def bandwidth(self) -> int:
         """The bytes a second with which this node can reduce stripes: none, if most would be relayed."""
         mesh, settings = self._side_links.mesh(), self._settings
         if 2 * sum(bool(link.relay or link.control.pipe.proxy) for link in mesh) > len(mesh):
             return 0
-        return min(filter(None, (settings.upload_limit, settings.download_limit)), default=UNCAPPED_LINE)
+        return min(filter(None, (settings.upload_limit, settings.download_limit)), default=UNCAPPED_BANDWIDTH)
 
     def transfers(self) -> list[Transfer]:
         return [download.progress() for download in self._fetcher.downloads.values()]
@@ -224,12 +224,15 @@ class Network:
         """Dropped if too many are waiting, or the payload is past 256 KiB."""
         self._gossip.publish(payload)
 
-    async def fetch(self, ref: ArtifactRef, *, patience_s: float, prefer: str | None = None) -> bool:
+    async def fetch(
+        self, ref: ArtifactRef, *, patience_s: float, prefer: str | None = None, ask_all: bool = True
+    ) -> bool:
         """Bring an artifact into the store. False after `patience_s` without progress.
 
+        Without `ask_all`, only the preferred peer is asked for it.
         Whatever arrived is kept for the next attempt, also after cancellation or an `OSError`.
         """
-        return await self._fetcher.fetch(ref, patience_s, prefer)
+        return await self._fetcher.fetch(ref, patience_s, prefer, ask_all)
 
     def prove_revocations_with(self, proof_for: Callable[[Credential], bytes]) -> None:
         """A revoked peer gets that payload whenever it is turned away, and hands it to its listener."""

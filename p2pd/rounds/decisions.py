@@ -1,5 +1,7 @@
 """What the round machine has decided since it was last polled."""
 
+import math
+
 from p2pd.core.errors import Refusal
 from p2pd.core.records import Candidate, SignedCandidate
 from p2pd.rounds import actions
@@ -15,6 +17,7 @@ class Decisions:
     """Owns the actions that wait for the driver. No fault or loss is booked without one that reports it."""
 
     def __init__(self, me: str, pool: Pool, timeouts: Timeouts) -> None:
+        self.wake_at = -math.inf  # when the machine must be polled again
         self.faults = Faults()
         self.own_work = OwnWork(me)
         self._me = me
@@ -24,6 +27,9 @@ class Decisions:
 
     def put(self, *more: Action) -> None:
         self._actions += more
+
+    def wake_by(self, at: float) -> None:
+        self.wake_at = min(self.wake_at, at)
 
     def take(self) -> list[Action]:
         taken, self._actions = self._actions, []

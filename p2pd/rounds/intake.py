@@ -98,8 +98,9 @@ class Intake:
         if self._tip and head.parent in (self._tip.id, self._tip.parent):
             if head.stripes:
                 self._striping.note_crowd()
-            for candidate in () if head.stripes else signed.candidates:
-                self._meet_candidate(now, candidate)
+            else:
+                for candidate in signed.candidates:
+                    self._meet_candidate(now, candidate)
 
     def _meet_candidate(self, now: float, signed: SignedCandidate) -> None:
         candidate, tip = signed.candidate, self._tip
@@ -108,9 +109,8 @@ class Intake:
         is_behind = candidate.start.round > tip.round + 1 and self._follower.is_behind(now)
         if is_behind or tip.has_counted(candidate):
             return
-        if self._rules.revoked.cover(signed.credential) or self._decisions.faults[
-            candidate.author
-        ].quarantined(now):
+        is_quarantined = self._decisions.faults[candidate.author].quarantined(now)
+        if is_quarantined or self._rules.revoked.cover(signed.credential):
             self._pool.add(now, signed, Stage.REFUSED)
             return
         try:

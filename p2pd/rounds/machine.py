@@ -15,31 +15,28 @@ In a crowd, steps 2 and 4 go by stripes instead, as `striping.py` says.
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
 from types import MappingProxyType
-from typing import Any, Protocol
 
-from p2pd.core.descriptor import ArtifactRef
-from p2pd.core.errors import BranchRefusal, Refusal
+from p2pd.core.errors import Refusal
 from p2pd.core.genesis import Genesis
 from p2pd.core.holds import Holds
 from p2pd.core.manifest import Manifest
 from p2pd.core.presence import Presence, SignedPresence
-from p2pd.core.records import Candidate, Head, SignedAmendment, SignedBranch, SignedCandidate, SignedHead
-from p2pd.core.stripes import UNCAPPED_LINE, Intent, SignedIntent, SignedReduction
+from p2pd.core.records import Candidate, Head, SignedAmendment, SignedCandidate, SignedHead
+from p2pd.core.stripes import UNCAPPED_BANDWIDTH
 from p2pd.rounds import actions, events, uplink
-from p2pd.rounds.actions import Action, JobResult, Outcome
-from p2pd.rounds.agreement import AgreementResult
+from p2pd.rounds.actions import Action, JobResult
+from p2pd.rounds.announcer import Announcer
 from p2pd.rounds.cut_timer import NEVER, CutTimer
 from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.faults import Faults
 from p2pd.rounds.follower import Follower
+from p2pd.rounds.head_maker import IDLE_ROUNDS, HeadMaker, Signs
 from p2pd.rounds.intake import Intake
-from p2pd.rounds.messages import MAX_OPEN, Records, Status, TipSummary
+from p2pd.rounds.messages import Records
 from p2pd.rounds.neighbours import Neighbour, Neighbours
 from p2pd.rounds.pace import Stopwatch, reported_timing
 from p2pd.rounds.pool import MAX_PER_AUTHOR, Pool, Stage, within_reach
 from p2pd.rounds.presences import Presences
-from p2pd.rounds.proposer import Proposal, Proposer
-from p2pd.rounds.remake import Remaker
 from p2pd.rounds.rules import Rules
 from p2pd.rounds.setbacks import is_counted
 from p2pd.rounds.striping import Striping
@@ -50,23 +47,6 @@ from p2pd.rounds.view import State, View
 from p2pd.rounds.weighing import MAX_BACKLOG
 
 _TRAINING = ("training", "waiting_for_peers")
-_IDLE_ROUNDS = 3
-
-
-class Signs(Protocol):
-    def head(
-        self,
-        head: Head,
-        candidates: tuple[SignedCandidate, ...],
-        passed_over: tuple[str, ...],
-        branches: tuple[SignedBranch, ...],
-        presences: tuple[SignedPresence, ...],
-        reductions: tuple[SignedReduction, ...],
-    ) -> SignedHead: ...
-
-    def intent(self, intent: Intent) -> SignedIntent: ...
-
-    def presence(self, presence: Presence) -> SignedPresence: ...
 
 
 class Machine:
@@ -78,7 +58,6 @@ class Machine:
 
     def __init__(self, manifest: Manifest, genesis: Genesis, me: str, signer: Signs, holds: Holds) -> None:
         self.state: State = "syncing"
-        self.wake_at = -NEVER
         self._me = me
         self._signer = signer
         self._validator = Validator(manifest, genesis)
@@ -94,19 +73,19 @@ class Machine:
         parts = self._validator, self._timeouts, self._pool, self._follower, self._neighbours
         self._striping = Striping(me, signer.intent, *parts, self._decisions)
         self._intake = Intake(*parts, self._presences, self._decisions, self._striping)
-        self._remaker = Remaker(*parts)
+        self._maker = HeadMaker(me, signer, *parts, self._presences, self._decisions, self._striping)
+        self._announcer = Announcer(me, *parts, self._presences, self._decisions, self._striping)
         self._cut_timer = CutTimer()
         self._paused = False
-        self._said: tuple[bool, str | None] = False, None
         self._diverged: Refusal | None = None  # of a head that most authors build on
-        self._proposer: Proposer | None = None
-        self._proposal: Proposal | None = None  # while it is being merged
-        self._proposed_on: str | None = None  # the tip at that time
-        self._proposed: str | None = None
-        self._adopted_at = self._status_at = -NEVER
+        self._adopted_at = -NEVER
         self._said_present: str | None = None  # on this tip
         self._undelivered: list[Candidate] = []
         self._orders: actions.LearnerOrders | None = None
+
+    @property
+    def wake_at(self) -> float:
+        return self._decisions.wake_at
 
     def restore(
         self,
@@ -150,7 +129,7 @@ class Machine:
                 self._intake.answer(peer_id, candidate_ids)
             case events.PeerConnected(peer_id):
                 self._neighbours.setdefault(peer_id, Neighbour())
-                self._status_at = -NEVER
+                self._announcer.hurry()
             case events.PeerDisconnected(peer_id):
                 self._neighbours.pop(peer_id, None)
             case events.PeerRefused(peer_id, refusal):
@@ -175,12 +154,12 @@ class Machine:
             case events.CutAnswered(order, signed):
                 self._take_cut(now, order, signed)
             case events.ArtifactsLost(artifact_ids):
-                self._pool.forget(artifact_ids)
+                self._note_damage(now, self._pool.forget(artifact_ids))
                 self._follower.forget(artifact_ids)
             case events.Fetched(candidate_id, outcome):
                 self._intake.fetched(now, candidate_id, outcome)
             case events.Merged(result):
-                self._merged(now, result)
+                self._maker.merged(now, result)
             case events.Followed(head_id, outcome):
                 proposer = self._follower.followed(now, head_id, outcome).proposer
                 if isinstance(outcome, Refusal):
@@ -188,9 +167,9 @@ class Machine:
             case events.BranchScreened(head_id, outcome):
                 self._decisions.put(*self._branches.screened(now, head_id, outcome))
                 if outcome is JobResult.OK:
-                    self._status_at = -NEVER
+                    self._announcer.hurry()
             case events.Reduced(verdict):
-                self._reduced(now, verdict)
+                self._maker.reduced(now, verdict)
             case events.SuspectChecked(job, outcome):
                 self._striping.checked(now, job, outcome)
             case events.FollowTimed(follow_s):
@@ -199,14 +178,14 @@ class Machine:
                 self._timeouts.note(merge_s=merge_s)
 
     def poll(
-        self, now: float, *, disk_failed: bool, dials_only: bool, line: int = UNCAPPED_LINE
+        self, now: float, *, disk_failed: bool, dials_only: bool, bandwidth: int = UNCAPPED_BANDWIDTH
     ) -> list[Action]:
         """With `dials_only`, no neighbour has dialled this node, so it is nobody's hub.
 
-        `line` is the bytes a second with which it can reduce stripes.
+        `bandwidth` is the bytes a second with which it can reduce stripes.
         """
         only_follows = dials_only and not self._cut_timer.attached
-        self._striping.line = 0 if only_follows else line
+        self._striping.bandwidth = 0 if only_follows else bandwidth
         self._intake.disk_failed = disk_failed
         follower = self._follower
         self._judge_heads(now)
@@ -220,21 +199,23 @@ class Machine:
             self._decisions.put(*self._branches.next_actions(now, self._neighbours))
         outvoted = (known.refusal for known in follower.better if follower.outvoted(known, self._me))
         self._diverged = next(outvoted, None)
-        self.wake_at = NEVER
+        self._decisions.wake_at = NEVER
         self._undelivered = self._slow_to_leave(now) or self._striping.passed_by()
-        self._remake(now)
+        if self._tip and self._rules.protocol.tallies and not disk_failed:
+            self._maker.remake(now)
         self.state = self._play_round(now)
         self._stopwatch.set_training(now, self.state == "training")
-        self._forecast(now)
+        if self.state in ("training", "serving"):
+            self._maker.forecast(now, self._excused(now))
         self._tell_neighbours(now)
         return self._decisions.take()
 
     def view(self, now: float) -> View:
-        mine, fresh = self._pool.held_of(self._me), dict(self._neighbours.fresh(now))
+        mine, fresh = self._pool.held_open_by(self._me), dict(self._neighbours.fresh(now))
         unshared = {candidate.id for candidate in mine}.difference(*(s.open for s in fresh.values()))
         awaited: set[str] = set()
-        if self._proposer and self.state == "training" and now >= self._cut_timer.first_at:
-            awaited = set(self._proposer.awaited(now, self._excused(now))) - {self._me}
+        if self.state == "training" and now >= self._cut_timer.first_at:
+            awaited = set(self._maker.proposer.awaited(now, self._excused(now))) - {self._me}
         return View(
             now=now,
             state=self.state,
@@ -247,7 +228,7 @@ class Machine:
             awaited=frozenset(awaited),
             statuses=MappingProxyType({id_: n.status for id_, n in self._neighbours.items() if n.status}),
             fresh_statuses=MappingProxyType(fresh),
-            leases=self._neighbours.leases(now),
+            leases=self._neighbours.leases(now) | self._announcer.offered_rounds(now),
             faults=MappingProxyType(Faults(self._decisions.faults)),
             pace=self._pace,
             timing=self._stopwatch.timing(status.trainer for status in fresh.values() if status.trainer),
@@ -261,7 +242,7 @@ class Machine:
             displaced=tuple((head, self._branches.why_not(head.id)) for head in self._branches.displaced),
             overruled=self._validator.amendments.overruled(),
             handing_over=now < self._cut_timer.last_cut_owed_until or bool(fresh and unshared),
-            line=self._striping.reported_line,
+            bandwidth=self._striping.reported_bandwidth,
         )
 
     @property
@@ -278,7 +259,7 @@ class Machine:
         if not self._validator.amend(signed.amendment):
             return
         self._decisions.put(actions.Amend(signed))
-        self._status_at = -NEVER
+        self._announcer.hurry()
         self._follower.reconsider()
         if self._set_pace() or signed.amendment.window:
             self._cut_timer.rewindow(now, self._pace)
@@ -297,11 +278,18 @@ class Machine:
         if signed and in_reach and self._pool.add(now, signed, Stage.HELD):
             if not (self._striping.is_on and self._tip and self._tip.stripes):  # or it goes with the status
                 self._decisions.put(actions.Announce(Records(candidates=(signed,))))
-            self._status_at = -NEVER
+            self._announcer.hurry()
         elif signed:
             self._give_up(signed.candidate)
         else:
             self._decisions.own_work.note_loss("dropped")
+
+    def _note_damage(self, now: float, gone: list[Candidate]) -> None:
+        """Of open candidates whose files this node has lost. A neighbour that has one offers it again."""
+        elsewhere = {id_ for _, status in self._neighbours.fresh(now) for id_ in status.open}
+        for candidate in gone:
+            if candidate.author == self._me and candidate.id not in elsewhere:
+                self._decisions.lose(candidate, "damaged")
 
     def _say_present(self, done_at: int | None) -> None:
         if (tip := self._tip) and self._rules.protocol.tallies:
@@ -314,39 +302,6 @@ class Machine:
                 self._decisions.put(actions.KeepDone(signed))
             self._decisions.put(actions.Announce(Records(presences=(signed,))))
 
-    def _reduced(self, now: float, verdict: AgreementResult) -> None:
-        assert self._proposal and self._tip
-        if self._tip.id == self._proposed_on and (
-            proposal := self._striping.reduced(self._proposal, verdict)
-        ):
-            self._merge(now, proposal)
-        else:
-            self._merged(now, JobResult.UNAVAILABLE)
-
-    def _merged(self, now: float, result: tuple[ArtifactRef, ...] | Outcome) -> None:
-        proposal, self._proposal = self._proposal, None
-        assert proposal and self._proposer
-        recipe = proposal.recipe
-        self._striping.ended(has_failed=not isinstance(result, tuple))
-        if not self._tip or self._tip.id != self._proposed_on:
-            return  # another head came meanwhile, and a rival would only cost everyone a merge
-        if not isinstance(result, tuple):
-            self._remaker.not_before = now + self._timeouts.patience_s * self._striping.backoff
-        if isinstance(result, BranchRefusal):
-            self._decisions.put(*self._branches.refuse(result.head_id, result))
-        elif isinstance(result, Refusal):
-            self._decisions.refuse(now, max(recipe.candidates, key=lambda each: each.candidate.norm), result)
-        elif isinstance(result, JobResult):
-            self._proposer.not_before = now + self._timeouts.takeover_s
-        else:
-            head, passed_over = proposal.head(result)
-            signed = self._signer.head(
-                head, recipe.candidates, passed_over, recipe.branches, recipe.presences, recipe.reductions
-            )
-            known = self._follower.learn(signed)
-            known.held = known.valid = True
-            self._proposed = head.id
-
     # What follows from all that
 
     def _judge_heads(self, now: float) -> None:
@@ -355,9 +310,9 @@ class Machine:
 
     def _adopt(self, now: float, best: HeadEntry) -> None:
         head, old, tree = best.head, self._tip, self._follower.tree
-        if old and self._proposer and head.parent == old.id:
+        if old and head.parent == old.id:
             merged = {each.candidate.id for each in best.signed.candidates}
-            for candidate_id, refusal in self._proposer.weighing(self._rules).left_out.items():
+            for candidate_id, refusal in self._maker.proposer.weighing(self._rules).left_out.items():
                 if candidate_id not in merged:
                     self._decisions.refuse(now, self._pool.entries[candidate_id].signed, refusal)
         old_id = old.id if old else None
@@ -366,7 +321,7 @@ class Machine:
         self._branches.move_to(head, left)
         displaced = tuple(each.id for each in self._branches.displaced)
         self._decisions.put(actions.Adopt(best.signed, tuple(known.signed for known in ancestors), displaced))
-        if head.id == self._proposed:
+        if head.id == self._maker.last_made:
             self._decisions.put(actions.Announce(Records(heads=(best.signed,))))
         if old:
             self._decisions.own_work.note_move(old, [known.signed for known in (*reversed(ancestors), best)])
@@ -397,15 +352,15 @@ class Machine:
         if old is None or old.epoch != head.epoch or (head.clock_s or 0.0) > stopwatch.clock_s(now):
             stopwatch.set_clock(now, head.clock_s or 0.0)
         self._follower.reconsider()
-        self._adopted_at, self._status_at, self._remaker.is_stuck = now, -NEVER, False
+        self._adopted_at = now
+        self._announcer.hurry()
         in_step = self.state != "syncing" and old is not None and head.parent == old.id
         for candidate in self._pool.move_to(context, lambda each: in_step and each not in self._undelivered):
-            if candidate.author == self._me and not is_counted(
-                candidate, self._recent_heads(), self._branches.displaced
-            ):
+            is_own, displaced = candidate.author == self._me, self._branches.displaced
+            if is_own and not is_counted(candidate, self._recent_heads(), displaced):
                 self._give_up(candidate)
         self._striping.move_to(now, context.line[0], old)
-        self._proposer = Proposer(now, self._me, context, self._pool, self._neighbours, self._presences)
+        self._maker.move_to(now, context)
 
     def _give_up(self, candidate: Candidate) -> None:
         is_of_this_epoch = self._tip and self._tip.epoch == candidate.start.epoch
@@ -414,7 +369,7 @@ class Machine:
     def _open_work(self) -> int:
         """This node's that could yet join the chain, as candidates or in a branch."""
         if self._tip is None or not self._rules.protocol.tallies:
-            return sum(candidate.work for candidate in self._pool.held_of(self._me))
+            return sum(candidate.work for candidate in self._pool.held_open_by(self._me))
         branches = [head for head in self._branches.displaced if not self._branches.why_not(head.id)]
         return self._decisions.own_work.still_open(self._pool.held_by(self._me), self._tip, branches)
 
@@ -436,13 +391,15 @@ class Machine:
         if state or self._rules.reached(tip):
             paused = state != "syncing"
         else:
-            backlog = [each for each in self._pool.held_of(self._me) if each.start.round == tip.round]
+            backlog = [each for each in self._pool.held_open_by(self._me) if each.start.round == tip.round]
             paused = len(backlog) >= MAX_BACKLOG
             if self._rules.ends_after is not None and now < timer.first_at:
                 timer.hurry(now)
-            if not (paused or self._undelivered):
+            # A second cut could not join the striped head that is being made, and would slow it down.
+            is_in_vain = bool(backlog) and self._striping.is_under_way(now)
+            if not (paused or self._undelivered or is_in_vain):
                 timer.tick(now, self._pace.round_s)
-                self.wake_at = min(self.wake_at, timer.next_at)
+                self._decisions.wake_by(timer.next_at)
             state = self._take_part(now, tip)
         budget, progress = self._rules.budget, self._rules.progress(tip)
         rate = self._validator.rules_of(tip).learning_rate
@@ -453,7 +410,6 @@ class Machine:
         return state or "training"
 
     def _take_part(self, now: float, tip: Head) -> State | None:
-        assert self._proposer
         rules = self._rules
         if rules.min_peers > 1 and self._said_present != tip.id and self._lags_in_steps(tip):
             self._said_present = tip.id
@@ -461,7 +417,7 @@ class Machine:
         enough_authors = self._propose(now)
         if rules.min_peers == 1 or (enough_authors and self._neighbours):
             return None
-        is_enough_alone = len(self._proposer.present(rules) | {self._me}) >= rules.min_peers
+        is_enough_alone = len(self._maker.proposer.present(rules) | {self._me}) >= rules.min_peers
         return None if is_enough_alone else "waiting_for_peers"
 
     def _lags_in_steps(self, tip: Head) -> bool:
@@ -479,11 +435,9 @@ class Machine:
         statuses = [status for _, status in self._neighbours.fresh(now)]
         found = uplink.undelivered(self._pool.held_by(self._me), statuses, self._follower.tree)
         work_per_s = self._stopwatch.learner.work_per_s if self._stopwatch.learner else 0.0
-        return (
-            []
-            if found and uplink.does_most_work(self._me, work_per_s, statuses, self._recent_heads())
-            else found
-        )
+        if found and uplink.does_most_work(self._me, work_per_s, statuses, self._recent_heads()):
+            return []
+        return found
 
     def _obstacle(self, now: float, tip: Head) -> State | None:
         """The state that keeps this node out of the round, if any does."""
@@ -498,23 +452,23 @@ class Machine:
         # A rival last head may be on its way, and the learner can load only one.
         settled_at = self._adopted_at + self._timeouts.takeover_s
         if now < settled_at:
-            self.wake_at = min(self.wake_at, settled_at)
+            self._decisions.wake_by(settled_at)
             return None
-        is_being_made = self._proposal or now < self._striping.others_until
+        is_being_made = self._maker.is_busy or now < self._striping.others_until
+        if self._striping.keeps_failing:  # perhaps for good, so the run does not wait for further tries
+            is_being_made = False
         if is_being_made or self._follower.expects_head(now) or self._expects_work(now):
             return None
         return "finished"
 
     def _expects_work(self, now: float) -> bool:
         """Whether more is on its way into the last head."""
-        if (
-            not self._rules.protocol.tallies
-            or now >= self._adopted_at + _IDLE_ROUNDS * self._timeouts.patience_s
-        ):
+        gives_up_at = self._adopted_at + IDLE_ROUNDS * self._timeouts.patience_s
+        if not self._rules.protocol.tallies or now >= gives_up_at:
             return False
         trainers = (status.trainer for _, status in self._neighbours.fresh(now) if status.trainer)
         is_owed = self._owes_cut(now) or any(trainer.owes_cut for trainer in trainers)
-        is_open = self._pool.is_fetching() or (bool(self._pool.usable()) and not self._remaker.is_stuck)
+        is_open = self._pool.is_fetching() or (bool(self._pool.usable()) and not self._maker.nothing_fits)
         return is_owed or is_open or self._branches.is_waiting()
 
     def _owes_cut(self, now: float) -> bool:
@@ -523,95 +477,21 @@ class Machine:
 
     def _propose(self, now: float) -> bool:
         """Propose if it is this node's turn. Returns False if the round is overdue for want of authors."""
-        assert self._proposer
         cut_at = self._cut_timer.first_at
-        if now < cut_at or self._proposal or self._undelivered or now < self._striping.others_until:
+        if now < cut_at or self._maker.is_busy or self._undelivered or now < self._striping.others_until:
             return True
-        self._proposer.turns_from = self._striping.others_until
-        due_at = self._proposer.due_at(now, cut_at, self._rules, self._timeouts, self._excused(now))
-        if due_at is None:
-            return now < cut_at + self._timeouts.grace_s and self.state != "waiting_for_peers"
-        if now < due_at:
-            self.wake_at = min(self.wake_at, due_at)
-        elif not self._follower.expects_head(now):
-            proposal = self._proposer.proposal(self._rules, self._branches.to_join(now, self._neighbours))
-            if proposal is None:
-                return False
-            self._merge(now, proposal)
-        return True
-
-    def _merge(self, now: float, proposal: Proposal) -> None:
-        assert self._tip
-        self._proposal, self._proposed_on = proposal, self._tip.id
-        self._decisions.put(self._striping.job_for(now, proposal))
-
-    def _remake(self, now: float) -> None:
-        """Work that comes after the last head, or a branch when nobody trains, goes into the tip itself."""
-        if (
-            self._tip is None
-            or not self._rules.protocol.tallies
-            or self._proposal
-            or self._intake.disk_failed
-        ):
-            return
-        idle_s = _IDLE_ROUNDS * self._pace.round_s + self._timeouts.patience_s
-        is_due = self._rules.reached(self._tip) or now > self._adopted_at + idle_s
-        if (
-            is_due and self._proposer and (self._striping.is_on or self._tip.stripes)
-        ):  # one is enough, by rank
-            since = max(self._adopted_at, self._striping.others_until)
-            is_due = now >= since + self._proposer.rank * self._timeouts.takeover_s
-        if is_due and (proposal := self._remaker.proposal(now, self._tip)):
-            self._merge(now, proposal)
-
-    def _forecast(self, now: float) -> None:
-        idle = self.state in ("training", "serving") and not (self._proposal or self._follower.jobs)
-        if (
-            not idle
-            or self._striping.is_on
-            or self._proposer is None
-            or (self._tip and self._rules.reached(self._tip))
-        ):
-            return
-        branches = self._branches.to_join(now, self._neighbours)
-        if recipe := self._proposer.forecast(now, self._rules, self._excused(now), branches):
-            self._decisions.put(actions.ForecastJob(recipe))
+        if self._maker.propose(now, cut_at, self._excused(now)):
+            return True
+        return now < cut_at + self._timeouts.grace_s and self.state != "waiting_for_peers"
 
     def _tell_neighbours(self, now: float) -> None:
-        is_responsive = self._cut_timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
+        timer, announcer = self._cut_timer, self._announcer
+        is_responsive = timer.responsive(now, self._timeouts.grace_s) and not self._undelivered
         training = self.state in _TRAINING and is_responsive
-        # A download's lease goes out at once, or short rounds would have its head pruned first.
-        said = training, self._follower.downloading()
-        if now >= self._status_at or said != self._said:
-            self._status_at, self._said = now + self._timeouts.status_s, said
-            status = self._status(now, training)
-            for peer_id in self._neighbours:
-                notice = self._decisions.faults[peer_id].notice(now)
-                self._decisions.send(peer_id, status.replace(notice=notice) if notice else status)
-            self._striping.repeat(now)
-        self.wake_at = min(self.wake_at, self._status_at)
-
-    def _status(self, now: float, training: bool) -> Status:
-        tip, rules = self._tip, self._rules
-        more: dict[str, Any] = {}
-        if rules.protocol.measures:
-            more["trainer"] = self._stopwatch.trainer(self.state == "syncing", self._owes_cut(now))
-            more["arriving"] = self._pool.arriving(now - self._timeouts.least_grace_s)[:MAX_OPEN] or None
-        if rules.protocol.tallies and tip:
-            more["branches"] = self._branches.offered() or None
-            more["presences"] = self._presences.to_pass_on(tip, rules, self._me) or None
-        if self._validator.stripe_above:
-            more["listed"] = self._striping.listed(now)
-            more["line"] = None if self._cut_timer.attached else self._striping.line or None
-        return Status(
-            tip=TipSummary(id=tip.id, epoch=tip.epoch, round=tip.round, work=tip.work) if tip else None,
-            amendments=len(self._validator.amendments),
-            last_amendment=rules.last_amendment,
-            training=training,
-            open=tuple(entry.candidate.id for entry in self._pool.held()[:MAX_OPEN]),
-            lease=self._follower.lease(),
-            **more,
-        )
+        if announcer.is_due(now, training):
+            trainer = self._stopwatch.trainer(self.state == "syncing", self._owes_cut(now))
+            announcer.send(now, training=training, trainer=trainer, has_learner=timer.attached)
+        self._decisions.wake_by(announcer.due_at)
 
     def _excused(self, now: float) -> set[str]:
         excused = {peer_id for peer_id, faults in self._decisions.faults.items() if faults.quarantined(now)}

@@ -60,7 +60,7 @@ class Status(Record):
     presences: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_OPEN)] | None = added()
     # Only in striped rounds.
     listed: Annotated[tuple[Id, ...], Field(max_length=MAX_OPEN)] | None = added()  # as `open`, but not held
-    line: Count | None = added()  # the bytes a second with which it can reduce, though it does not train
+    bandwidth: Count | None = added()  # bytes a second with which it can reduce, though it does not train
 
 
 class Want(Record):

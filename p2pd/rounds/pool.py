@@ -92,11 +92,13 @@ class Pool:
         if not self._by_author[author]:
             del self._by_author[author]
 
-    def forget(self, artifact_ids: frozenset[str]) -> None:
-        """The store has lost these. A neighbour that has such a candidate will offer it again."""
+    def forget(self, artifact_ids: frozenset[str]) -> list[Candidate]:
+        """The store has lost these. Returns the open candidates that go with them."""
+        gone = [entry.candidate for entry in self.held() if entry.candidate.delta.id in artifact_ids]
         for candidate_id, entry in list(self.entries.items()):
             if entry.candidate.delta.id in artifact_ids and entry.stage is Stage.HELD:
                 self.remove(candidate_id)
+        return gone
 
     def unrefused(self) -> list[Candidate]:
         return [entry.candidate for entry in self.entries.values() if entry.stage is not Stage.REFUSED]
@@ -120,11 +122,10 @@ class Pool:
     def open_of(self, author: str) -> list[PoolEntry]:
         return [self._open[id_] for id_ in self._by_author.get(author, ()) if id_ in self._open]
 
-    def held_of(self, author: str) -> list[Candidate]:
+    def held_open_by(self, author: str) -> list[Candidate]:
         return [entry.candidate for entry in self.open_of(author) if entry.stage is Stage.HELD]
 
     def held_by(self, author: str) -> list[Candidate]:
-        """Open or not."""
         entries = (self.entries[id_] for id_ in self._by_author.get(author, ()))
         return [entry.candidate for entry in entries if entry.stage is Stage.HELD]
 
@@ -140,7 +141,11 @@ class Pool:
     def move_to(self, context: Context, had_a_chance: Callable[[Candidate], bool]) -> list[Candidate]:
         """Follow a new tip. Returns the candidates that are given up, but for those that were refused."""
         self._context = context
-        aged = [entry for entry in self.entries.values() if _ages_out(entry, context.parent, had_a_chance)]
+        tip = context.parent
+        for signed in context.line[0].candidates:  # a tip that is made anew needs its candidates each time
+            if entry := self.entries.get(signed.candidate.id):
+                entry.heads_counted = 0
+        aged = [entry for entry in self.entries.values() if _ages_out(entry, tip, had_a_chance)]
         expired = [entry.candidate for entry in aged if entry.stage is not Stage.REFUSED]
         for entry in aged:
             self.remove(entry.candidate.id)

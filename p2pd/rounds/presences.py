@@ -18,11 +18,9 @@ def present(parent: Head, presences: Iterable[SignedPresence], rules: Rules) -> 
 
 def quorum_of(recipe: Recipe, rules: Rules) -> set[str]:
     authors = {part.author for part in recipe.contributions}
-    return (
-        authors
-        if len(authors) >= rules.min_peers
-        else authors | present(recipe.parent, recipe.presences, rules)
-    )
+    if len(authors) >= rules.min_peers:
+        return authors
+    return authors | present(recipe.parent, recipe.presences, rules)
 
 
 def _says_more(signed: SignedPresence, parent: Head, rules: Rules) -> bool:
@@ -36,20 +34,23 @@ def _says_more(signed: SignedPresence, parent: Head, rules: Rules) -> bool:
     return counted.end <= presence.done_at and not counted.is_done
 
 
+def _recency(signed: SignedPresence) -> tuple[int, int, int]:
+    presence = signed.presence
+    return presence.epoch, presence.round, -1 if presence.done_at is None else presence.done_at
+
+
 class Presences:
-    """Owns each author's latest presence, for as long as it could be of use."""
+    """Owns the latest presence of each author that has lately had one."""
 
     def __init__(self) -> None:
         self._latest: dict[str, SignedPresence] = {}
 
     def add(self, signed: SignedPresence) -> None:
-        def order(each: SignedPresence) -> tuple[int, int, int]:
-            presence = each.presence
-            return presence.epoch, presence.round, -1 if presence.done_at is None else presence.done_at
-
         known = self._latest.get(signed.presence.author)
-        if order(signed) > order(known) if known else len(self._latest) < MAX_HEAD_CANDIDATES:
+        if known is None or _recency(signed) > _recency(known):
             self._latest[signed.presence.author] = signed
+        if len(self._latest) > MAX_HEAD_CANDIDATES:
+            del self._latest[min(self._latest.values(), key=_recency).presence.author]
 
     def for_child_of(self, tip: Head, rules: Rules) -> tuple[SignedPresence, ...]:
         return tuple(signed for _, signed in sorted(self._latest.items()) if _says_more(signed, tip, rules))

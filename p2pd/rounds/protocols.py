@@ -7,7 +7,6 @@ from p2pd.core.manifest import Version
 
 @dataclass(frozen=True)
 class Protocol:
-    version: Version  # of its candidates, heads and amendments
     finished_wins: bool  # in fork choice, a chain that has reached its count outranks a heavier one
     tallies: bool  # heads say whose work they count, so that late work and lighter branches can still join
     max_contributions: int  # of one author in one head
@@ -19,7 +18,6 @@ class Protocol:
 
 PROTOCOLS: dict[Version, Protocol] = {
     1: Protocol(
-        version=1,
         finished_wins=True,
         tallies=False,
         max_contributions=3,
@@ -29,7 +27,6 @@ PROTOCOLS: dict[Version, Protocol] = {
         measures=False,
     ),
     2: Protocol(
-        version=2,
         finished_wins=False,
         tallies=True,
         max_contributions=16,

@@ -23,9 +23,8 @@ class Rules:
     revoked: Revocations = field(default_factory=Revocations)
     learning_rate: float | None = None  # if the owner has changed it
     patience: int = 0
-    ends_after: int | None = (
-        None  # the owner has finished the run: a head with so many amendments is the last
-    )
+    # The owner has finished the run: a head with so many amendments is the last.
+    ends_after: int | None = None
     resumed_min_peers: int | None = None  # the last head then needs only one author
 
     @classmethod

@@ -19,7 +19,7 @@ from p2pd.core.stripes import MAX_STRIPES
 
 MIN_STRIPE_VALUES = 4096
 REDEAL_ROUNDS = 64  # then newcomers get seats, and those who were replaced another try
-LINE_RATIO = 4  # a line under the median's by more gets no seat, and one over it by more counts as that
+BANDWIDTH_RATIO = 4  # one under the median's by more gets no seat, and one over it by more counts as that
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,18 @@ def most_stripes(genesis: Genesis) -> int:
     return max(1, min(MAX_STRIPES, values // MIN_STRIPE_VALUES))
 
 
-def seat(tip: Head, lines: Mapping[str, int], barred: Collection[str], most: int) -> Seating:
-    """`lines` has the bytes a second of those who are known to be there now."""
-    capacities = _capacities({id_: line for id_, line in lines.items() if id_ not in barred})
+def seat(tip: Head, bandwidths: Mapping[str, int], barred: Collection[str], most: int) -> Seating:
+    """`bandwidths` has the bytes a second of those who are known to be there now."""
+    capacities = _capacities({id_: each for id_, each in bandwidths.items() if id_ not in barred})
     count = max(1, min(most, len(capacities) // 2))
     earlier = tip.stripes or ()
     # Slices are cut for one count, so it follows the swarm only roughly.
-    if tip.round % REDEAL_ROUNDS == 0 or not 2 * count < 3 * len(earlier) <= 4 * count + 2:
+    is_about_right = 2 * count < 3 * len(earlier) <= 4 * count + 2
+    if tip.round % REDEAL_ROUNDS == 0 or not is_about_right:
         return Seating(((),) * count, capacities)
 
     def stays(peer_id: str) -> bool:
-        return peer_id in capacities or (peer_id not in lines and peer_id not in barred)
+        return peer_id in capacities or (peer_id not in bandwidths and peer_id not in barred)
 
     return Seating(tuple(tuple(filter(stays, stripe.reducers)) for stripe in earlier), capacities)
 
@@ -61,13 +62,13 @@ def loads_of(seats: Iterable[Iterable[str]]) -> Counter[str]:
     return Counter(peer_id for reducers in seats for peer_id in reducers)
 
 
-def _capacities(lines: Mapping[str, int]) -> dict[str, float]:
-    usual = median_high([line for line in lines.values() if line] or [1])
-    least, most = usual / LINE_RATIO, float(usual * LINE_RATIO)
-    fit = {id_: min(line, most) for id_, line in lines.items() if line >= least}
+def _capacities(bandwidths: Mapping[str, int]) -> dict[str, float]:
+    usual = median_high([each for each in bandwidths.values() if each] or [1])
+    least, most = usual / BANDWIDTH_RATIO, float(usual * BANDWIDTH_RATIO)
+    fit = {id_: min(each, most) for id_, each in bandwidths.items() if each >= least}
     if len(fit) >= 3:
         return fit
-    return dict.fromkeys(lines, least) | fit  # a stripe needs two, and a third to decide between them
+    return dict.fromkeys(bandwidths, least) | fit  # a stripe needs two, and a third to decide between them
 
 
 @lru_cache(maxsize=4096)

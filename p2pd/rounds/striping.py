@@ -13,7 +13,7 @@ from itertools import islice
 from p2pd.core.errors import Refusal
 from p2pd.core.extras import read_extras
 from p2pd.core.records import Candidate, Head, SignedHead
-from p2pd.core.stripes import UNCAPPED_LINE, Intent, SignedIntent
+from p2pd.core.stripes import UNCAPPED_BANDWIDTH, Intent, SignedIntent
 from p2pd.rounds import actions
 from p2pd.rounds.actions import Outcome
 from p2pd.rounds.agreement import AgreementResult, Waits
@@ -68,7 +68,7 @@ class Striping:
     _neighbours: Neighbours
     _decisions: Decisions
     is_on: bool = False
-    line: int = UNCAPPED_LINE  # this node's, in bytes a second
+    bandwidth: int = UNCAPPED_BANDWIDTH  # this node's, in bytes a second
 
     def __post_init__(self) -> None:
         self._tip: SignedHead | None = None
@@ -82,8 +82,13 @@ class Striping:
         return self._round.others_until
 
     @property
-    def reported_line(self) -> int | None:
-        return self.line if self._validator.stripe_above and self.line != UNCAPPED_LINE else None
+    def reported_bandwidth(self) -> int | None:
+        is_limited = self.bandwidth != UNCAPPED_BANDWIDTH
+        return self.bandwidth if self._validator.stripe_above and is_limited else None
+
+    @property
+    def keeps_failing(self) -> bool:
+        return self._round.failures >= MAX_FAILURES or self._round.was_overdue
 
     @property
     def backoff(self) -> int:
@@ -97,8 +102,9 @@ class Striping:
             self._timeouts.note(transfer_s=now - min(self._round.prefetches.values()))
         self._tip, self._round, self._intent = signed, _Round(now), None
         if old:
-            for reducer, refusal in outvoted(signed).items():
-                self._decisions.blame(now, reducer, refusal)
+            if signed.head.stripes != old.stripes:  # a tip that is made anew may keep its reductions
+                for reducer, refusal in outvoted(signed).items():
+                    self._decisions.blame(now, reducer, refusal)
             self._forget_the_passed_by(signed.head, old)
             self._reopen(now, signed.head, old)
             self._refuse_own_outliers(now, signed)
@@ -179,11 +185,13 @@ class Striping:
         if self._tip is None or intent.tip != self._tip.head.id or intent.proposer == self._me:
             return
         is_new = intent.proposer not in this.intents
-        if self._validator.rules.revoked.cover(signed.credential):
+        is_barred = self._decisions.faults[intent.proposer].quarantined(now)
+        if is_barred or self._validator.rules.revoked.cover(signed.credential):
             return
         if now > this.intents.setdefault(intent.proposer, now) + self._longest_s:
             return
-        this.failures += is_new and -math.inf < this.others_until < now  # the one before it has given up
+        if is_new and -math.inf < this.others_until < now:  # the one before it has given up
+            this.failures += 1
         this.others_until = now + self._timeouts.silence_s
         self.note_crowd()
         has_room = intent.id not in this.prefetches and len(this.prefetches) < MAX_PREFETCHES
@@ -209,11 +217,15 @@ class Striping:
             if job.is_first:
                 self._decisions.put(actions.Announce(Records(suspect=job.suspect)))
 
+    def is_under_way(self, now: float) -> bool:
+        """Whether any proposer is having reducers merge."""
+        return self._intent is not None or now < self._round.others_until
+
     def repeat(self, now: float) -> None:
         """What goes out with each status."""
         if self._intent:
             self._decisions.put(actions.Announce(Records(intent=self._intent)))
-        if not self.is_on or self._is_under_way(now):
+        if not self.is_on or self.is_under_way(now):
             return
         own = tuple(entry.signed for entry in self._pool.open_of(self._me) if entry.is_usable)
         for peer_id in self._first_ranks() if own else ():
@@ -221,7 +233,7 @@ class Striping:
 
     def listed(self, now: float) -> tuple[str, ...] | None:
         """For a status. While a head is being made, the list would only cost bytes."""
-        if not self.is_on or self._is_under_way(now):
+        if not self.is_on or self.is_under_way(now):
             return None
         return tuple(entry.candidate.id for entry in self._pool.open_in(Stage.LISTED)[:MAX_OPEN]) or None
 
@@ -245,9 +257,6 @@ class Striping:
     @property
     def _longest_s(self) -> float:
         return self._timeouts.memory_s + 3 * self._timeouts.patience_s
-
-    def _is_under_way(self, now: float) -> bool:
-        return self._intent is not None or now < self._round.others_until
 
     def _first_ranks(self) -> tuple[str, ...]:
         assert self._tip
@@ -296,10 +305,8 @@ class Striping:
         if not (own and signed.head.stripes and signed.head.parent in self._follower.tree.known):
             return
         candidates = [each.candidate for each in (*signed.candidates, *own.values())]
-        context, rules = (
-            self._follower.tree.context(signed.head.parent),
-            self._validator.rules_of(signed.head),
-        )
+        context = self._follower.tree.context(signed.head.parent)
+        rules = self._validator.rules_of(signed.head)
         for candidate_id, refusal in weigh(context, candidates, rules).left_out.items():
             if candidate_id in own:
                 self._decisions.refuse(now, own[candidate_id], refusal)
@@ -314,28 +321,26 @@ class Striping:
 
     def _seat(self, now: float, proposal: Proposal) -> Seating:
         assert self._tip
-        lines = {id_: status.line for id_, status in self._neighbours.fresh(now) if status.line is not None}
+        bandwidths = {id_: s.bandwidth for id_, s in self._neighbours.fresh(now) if s.bandwidth is not None}
         for candidate in sorted((s.candidate for s in proposal.recipe.candidates), key=lambda c: c.span):
-            line = read_extras(candidate.extras).line
-            lines[candidate.author] = UNCAPPED_LINE if line is None else line
-        lines[self._me] = self.line
+            reported = read_extras(candidate.extras).bandwidth
+            bandwidths[candidate.author] = UNCAPPED_BANDWIDTH if reported is None else reported
+        bandwidths[self._me] = self.bandwidth
         barred = {id_ for id_, faults in self._decisions.faults.items() if now < faults.recent_until}
         barred |= proposal.rules.revoked.peers
-        return seat(self._tip.head, lines, barred, self._validator.most_stripes)
+        return seat(self._tip.head, bandwidths, barred, self._validator.most_stripes)
 
     def _without(self, proposal: Proposal, absent: frozenset[str]) -> Proposal | None:
         """It takes nothing in that has come since, or the tries might never end."""
         assert self._tip
         recipe, rules, tip = proposal.recipe, proposal.rules, self._tip.head
         rest = [signed for signed in recipe.candidates if signed.candidate.id not in absent]
-        weighing = weigh(
-            self._follower.tree.context(recipe.parent.id), (each.candidate for each in rest), rules
-        )
+        context = self._follower.tree.context(recipe.parent.id)
+        weighing = weigh(context, (each.candidate for each in rest), rules)
         kept = {id_ for part in weighing.contributions for id_ in part.candidates}
         candidates = tuple(signed for signed in rest if signed.candidate.id in kept)
-        if not kept or any(
-            tip.has_counted(s.candidate) for s in recipe.candidates if s.candidate.id not in kept
-        ):
+        dropped = [signed.candidate for signed in recipe.candidates if signed.candidate.id not in kept]
+        if not kept or any(map(tip.has_counted, dropped)):
             return None  # a head that is made anew must drop nothing
         smaller = fitting(replace(recipe, contributions=weighing.contributions, candidates=candidates))
         if smaller is None or smaller.work <= tip.work or len(quorum_of(smaller, rules)) < rules.min_peers:

@@ -30,7 +30,7 @@ class View:
     awaited: frozenset[str]  # whom this round is waiting for
     statuses: Mapping[str, Status]  # each neighbour's last
     fresh_statuses: Mapping[str, Status]  # without those who have fallen silent
-    leases: frozenset[int]  # the rounds that neighbours are catching up from
+    leases: frozenset[int]  # the rounds that neighbours are catching up from, or may be about to
     faults: Mapping[str, PeerFaults]
     pace: Pace
     timing: Timing | None  # for this node's next candidate to report
@@ -44,7 +44,7 @@ class View:
     displaced: tuple[tuple[Head, str | None], ...]  # earlier tips, each with why it cannot be joined, if so
     overruled: tuple[Amendment, ...]  # by rival amendments
     handing_over: bool  # work would leave with this node, though a neighbour could take it
-    line: int | None = None  # for this node's next candidate to report
+    bandwidth: int | None = None  # for this node's next candidate to report
 
     @property
     def lost_cuts(self) -> int:

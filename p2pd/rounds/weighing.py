@@ -112,10 +112,6 @@ class Weighing:
     def authors(self) -> int:
         return len({part.author for part in self.contributions})
 
-    @property
-    def work(self) -> int:
-        return sum(part.work for part in self.contributions)
-
 
 class _Limits:
     """What a contribution may be, beside one that is typical."""
@@ -177,7 +173,8 @@ def weigh(context: Context, candidates: Iterable[Candidate], rules: Rules) -> We
                 groups, left_out = rest, left_out | far
                 continue
         if vouches:
-            typical = [_grown(here, recent), recent]
+            # Round 1 may be a few steps at the foot of a warm-up, which say nothing of what is to come.
+            typical = [here if context.parent.round == 1 else _grown(here, recent), recent]
         elif has_median:
             typical = [_grown(floor, recent)]
         else:

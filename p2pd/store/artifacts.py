@@ -53,7 +53,7 @@ class Artifacts:
     """Owns the store's folders, the `artifacts` and `chunks` tables, and the holds."""
 
     def __init__(self, folder: Path, database: Database) -> None:
-        self.on_added: list[Callable[[], None]] = []  # called in the thread that added an artifact
+        self.on_added: list[Callable[[str], None]] = []  # given its id, in the thread that added it
         self.holds = Holds()
         self._working: WorkingFiles | None = None
         self._db = database
@@ -197,7 +197,7 @@ class Artifacts:
         else:
             self._add_durable(path, descriptor)
         for notify in self.on_added:
-            notify()
+            notify(descriptor.id)
 
     def make_durable(self, artifact_id: str) -> bool:
         """The caller holds it. Returns False if it is missing or damaged."""

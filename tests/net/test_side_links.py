@@ -2,7 +2,7 @@
 
 import pytest
 
-from p2pd.core.stripes import UNCAPPED_LINE
+from p2pd.core.stripes import UNCAPPED_BANDWIDTH
 from p2pd.net import network
 from p2pd.net.peers import dialer
 from tests.net.support import noise, until
@@ -50,4 +50,4 @@ async def test_a_side_link_joins_the_mesh_when_that_has_too_few(triangle):
 async def test_a_nodes_line_is_its_lower_cap(run):
     uncapped, capped = await run.pair(upload_limit=2_000_000, download_limit=9_000_000)
 
-    assert (uncapped.network.line, capped.network.line) == (UNCAPPED_LINE, 2_000_000)
+    assert (uncapped.network.bandwidth, capped.network.bandwidth) == (UNCAPPED_BANDWIDTH, 2_000_000)

@@ -62,7 +62,7 @@ def play_striped(seed, size=None):
     _vary(world, trainers)
     _make_unequal(world)
     for host in world.hosts:
-        host.line = chance.choices([host.line, host.line // 3, 0], [8, 1, 1])[0]
+        host.bandwidth = chance.choices([host.bandwidth, host.bandwidth // 3, 0], [8, 1, 1])[0]
     more = (_finish_early, _rival_amendments, *[_bad_reducers] * 5, *[_wrong_reducer] * 2)
     return _live_through(world, chance, FAULTS + more)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from p2pd.core.errors import P2pdError
 from p2pd.core.holds import Hold, Holds
 from p2pd.core.records import Amendment, SignedAmendment
-from p2pd.core.stripes import UNCAPPED_LINE
+from p2pd.core.stripes import UNCAPPED_BANDWIDTH
 from p2pd.daemon.disk_health import DiskHealth
 from p2pd.daemon.driver.event_queue import EventQueue
 from p2pd.daemon.driver.jobs import Jobs
@@ -66,7 +66,7 @@ class Host:
         self.step_s = self.transfer_s = world.window_s / 50
         self.up_s = self.down_s = 0.0  # a thin link takes this long for each artifact, one after another
         self.up_free_at = self.down_free_at = 0.0
-        self.line = UNCAPPED_LINE
+        self.bandwidth = UNCAPPED_BANDWIDTH
         self.merge_s = world.window_s / 100
         self.disk_s = 0.0
         self.clock_rate = 1.0
@@ -267,7 +267,7 @@ class Host:
             for head in self.machine._branches.displaced:
                 assert self.artifacts.has_all(head.artifacts), f"{self} pruned a displaced tip"
             assert not self.tip or self.artifacts.has_all(self.tip.artifacts), f"{self} pruned its tip"
-            for candidate in self.machine._pool.held_of(self.peer_id):
+            for candidate in self.machine._pool.held_open_by(self.peer_id):
                 sound = self.artifacts.has(candidate.delta.id) or candidate.delta.id in self.corrupted
                 assert sound, f"an open candidate was pruned under {self}"
 

@@ -65,8 +65,8 @@ class Learner:
         work = host.batch * max(1, round(self._trained_s * host.speed / host.batch))
         view, measured = host.view, {}
         if view.rules.protocol.measures:
-            measured = {"clock_s": view.clock_s, "extras": Extras(timing=view.timing, line=view.line).text()}
-            measured["pass_work"] = host.pass_work
+            extras = Extras(timing=view.timing, bandwidth=view.bandwidth).text()
+            measured = {"clock_s": view.clock_s, "extras": extras, "pass_work": host.pass_work}
         signed = records.candidate(
             host.credential,
             self._tip,

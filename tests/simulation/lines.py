@@ -115,17 +115,17 @@ class MeteredPort(Port):
         super().__init__(host)
         self._downloads = {}
 
-    async def fetch(self, ref, *, patience_s, prefer):
+    async def fetch(self, ref, *, patience_s, prefer, ask_all=True):
         """Two jobs that want one artifact share its download, as in the daemon."""
         host = self._host
         while (download := self._downloads.get(ref.id)) is not None:
             await download.wait()
         if host.artifacts.has(ref.id):
             return True
-        for other in self._network.donors_with(host, prefer):
+        for other in self._network.donors_with(host, prefer, ask_all):
             self._network.count(host, other, NOTES_BYTES)
         self._downloads[ref.id] = host.runtime.flag()
-        found = await super().fetch(ref, patience_s=patience_s, prefer=prefer)
+        found = await super().fetch(ref, patience_s=patience_s, prefer=prefer, ask_all=ask_all)
         self._downloads.pop(ref.id).set()
         return found
 

@@ -48,9 +48,10 @@ class Network:
     def link_aside(self, host, other):
         self._side_links |= {(host.runtime, other.runtime), (other.runtime, host.runtime)}
 
-    def donors_with(self, host, peer_id):
+    def donors_with(self, host, peer_id, ask_all):
         """A side link is used only for what is asked of that very peer."""
-        donors, other = self.donors(host), self._world.by_id.get(peer_id)
+        other = self._world.by_id.get(peer_id)
+        donors = [each for each in self.donors(host) if ask_all or each is other]
         is_aside = other is not None and (host.runtime, other.runtime) in self._side_links
         return [*donors, other] if is_aside and self.reaches(host, other) else donors
 
@@ -122,8 +123,8 @@ class Port:
         return self._host.dials_only
 
     @property
-    def line(self):
-        return self._host.line
+    def bandwidth(self):
+        return self._host.bandwidth
 
     def is_linked(self, peer_id):
         return self._network.is_linked(self._host, self._host.world.by_id[peer_id])
@@ -151,18 +152,19 @@ class Port:
         elif host.awake:
             self._network.gossip(host, news)
 
-    async def fetch(self, ref, *, patience_s, prefer):
+    async def fetch(self, ref, *, patience_s, prefer, ask_all=True):
         """From a neighbour that holds it, giving up after `patience_s`."""
         host, network = self._host, self._network
         deadline, pause_s = host.world.now + patience_s, network.delay_s
         while not host.artifacts.has(ref.id):
             if host.world.now > deadline:
                 return False
-            if holders := [each for each in network.donors_with(host, prefer) if each.artifacts.has(ref.id)]:
+            donors = network.donors_with(host, prefer, ask_all)
+            if holders := [each for each in donors if each.artifacts.has(ref.id)]:
                 now = host.world.now
                 donor = min(holders, key=lambda each: max(now, each.up_free_at) + each.up_s)
                 await host.runtime.sleep(self._transfer_s(donor, ref))
-                if donor in network.donors_with(host, prefer) and donor.artifacts.has(ref.id):
+                if donor in network.donors_with(host, prefer, ask_all) and donor.artifacts.has(ref.id):
                     host.artifacts.add(ref)
             else:
                 await host.runtime.sleep(pause_s)

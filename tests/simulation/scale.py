@@ -9,12 +9,12 @@ from statistics import mean
 from typing import NamedTuple
 from unittest import mock
 
+from p2pd.core.run_defaults import STRIPE_ABOVE
 from p2pd.rounds import machine
 from p2pd.rounds.validity import Validator
 from tests.simulation.lines import MeteredNetwork
 from tests.simulation.world import World
 
-STRIPE_ABOVE = 8
 MBIT = 125_000
 MB = 1e6
 

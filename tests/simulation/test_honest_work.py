@@ -78,6 +78,40 @@ def test_a_fast_node_that_joins_slow_ones_counts_from_its_first_round():
     assert kept_share(world, [fast]) == 1
 
 
+def test_a_warm_up_is_not_capped_for_outgrowing_its_first_round():
+    world = World(4)
+    for host in world.hosts:
+        host.norm_times = 0.002
+    world.start().until_round(1)
+    for host in world.hosts:
+        host.norm_times = 1.0
+    world.until_round(5)
+
+    assert {part.scale for signed in chain(world.hosts[0]) for part in signed.head.contributions} == {1}
+
+
+def test_a_candidate_that_is_damaged_before_anyone_has_it_is_reported_as_lost():
+    world = steady(3, min_peers=2)
+    alone = world.hosts[2]
+    world.network.cut([alone], world.hosts[:2])
+    world.until(lambda: alone.view.open_work, "a cut")
+    alone.corrupt(alone.cuts[-1].delta.id)
+    world.run(0)
+
+    assert alone.lost == alone.cuts[-1:]
+    assert "Check this node's disk" in warnings(alone)
+
+
+def test_a_joiner_gets_a_head_though_rounds_are_shorter_than_a_round_trip():
+    world = World(2, window=0.1)
+    owner, joiner = world.hosts
+    world.network.delay_s = 0.5
+    world.start([owner]).until_round(20)
+    joiner.start()
+
+    world.until(lambda: joiner.tip, "head for the joiner", within_s=10)
+
+
 def test_protocol_1_says_that_it_caps_a_fast_node():
     world = World(3, protocol=1)
     fast = world.hosts[0]

@@ -7,6 +7,7 @@ import pytest
 
 from p2pd.rounds.agreement import Agreement
 from p2pd.rounds.messages import Records
+from p2pd.rounds.pool import KEPT_COUNTED
 from p2pd.rounds.reductions import outvoted
 from tests.simulation import reducers, scale
 from tests.simulation.chaos import check_agreement, play_striped
@@ -73,7 +74,8 @@ def test_no_node_pulls_another_nodes_candidate():
 def test_seats_follow_capacity_and_a_hub_has_some():
     world = crowd(9)
     hub, thin, relayed = world.hosts[1:4]
-    hub.trains, hub.line, thin.line, relayed.line = False, 10 * hub.line, thin.line // 10, 0
+    hub.trains = False
+    hub.bandwidth, thin.bandwidth, relayed.bandwidth = 10 * hub.bandwidth, thin.bandwidth // 10, 0
     world.start().until_round(4)
 
     loads = seats(world.hosts[0])
@@ -182,7 +184,7 @@ def test_a_tenth_killed_in_mid_round_costs_one_longer_round(after_s):
 def test_a_thin_uplinks_work_counts_late_and_holds_nobody_up_for_long():
     world = crowd()
     thin = world.hosts[5]
-    thin.up_s, thin.line = WINDOW_S / 2, 0
+    thin.up_s, thin.bandwidth = WINDOW_S / 2, 0
     world.start().until_round(20)
 
     assert max(round_times_s(world.hosts[0], 3, 20)) < 2.5 * WINDOW_S
@@ -222,6 +224,37 @@ def test_work_that_comes_after_the_last_head_goes_into_it():
 
     last = [head for _, head in world.hosts[0].adoptions if head.round == 4]
     assert [len(head.contributions) for head in last] == [5, 6] and last[-1].stripes
+
+
+def test_a_last_head_takes_late_work_however_often_it_was_made_anew():
+    world = crowd(9, count=3)
+    world.start().until_round(2)
+    for place, host in enumerate(world.hosts[4:]):
+        host.step_s = 4 * (1 + place) * WINDOW_S
+    world.until(lambda: all(len(host.cuts) >= 3 for host in world.hosts), "the late cuts")
+    assert_all_work_is_kept(world)
+
+    assert sum(head.round == 3 for _, head in world.hosts[0].adoptions) > KEPT_COUNTED + 1
+    for candidate in (signed.candidate for signed in world.hosts[0].ledger.signed_tip.candidates):
+        assert world.by_id[candidate.author].artifacts.has(candidate.delta.id), "it could not be sliced again"
+
+
+def test_a_run_stays_finished_while_late_work_cannot_join_for_want_of_an_author():
+    world = crowd(count=4)
+    owner, gone, late = world.hosts[0], world.hosts[4], world.hosts[5]
+    world.start().until_round(3)
+    late.step_s = 30 * WINDOW_S
+    world.until_round(4)
+    gone.crash()
+    world.until(lambda: len(late.cuts) == 4, "the late cut")
+    world.run(10 * WINDOW_S)
+
+    for _ in range(1000):
+        world.run(WINDOW_S / 50)
+        assert owner.machine.state == "finished"
+    assert late.view.open_work == late.cuts[-1].work
+    gone.start()
+    assert_all_work_is_kept(world)
 
 
 def test_a_nodes_bytes_stay_flat_as_the_swarm_grows():

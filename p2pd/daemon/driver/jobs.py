@@ -109,56 +109,60 @@ class Jobs:
                 raise Refusal("bad_candidate", message)
         return JobResult.UNAVAILABLE not in outcomes
 
-    async def _pull_stripes(self, recipe: Recipe, patience_s: float, *, from_reducers: bool = False) -> bool:
-        """Only the proposer turns to the reducers, or they would have to send to everyone."""
-
-        async def pull(stripe: Stripe) -> bool | Outcome:
-            for donor in stripe.reducers if from_reducers else (None,):
-                fetch = self._network.fetch(stripe.artifact, patience_s=patience_s, prefer=donor)
-                if found := await self._outcome(fetch):
-                    return found
-            return False
-
-        outcomes = await self._runtime.gather([partial(pull, stripe) for stripe in recipe.stripes])
-        return all(outcome is True for outcome in outcomes)
+    async def _pull_stripe(self, stripe: Stripe, donors: Iterable[str | None], patience_s: float) -> bool:
+        for donor in donors:
+            fetch = self._network.fetch(stripe.artifact, patience_s=patience_s, prefer=donor)
+            if (found := await self._outcome(fetch)) is not False:
+                return found is True
+        return False
 
     async def _propose(self, job: actions.MergeJob, hold: Hold) -> Refs | JobResult:
-        hold.add(*job.recipe.inputs)
-        if job.recipe.stripes and not await self._pull_stripes(
-            job.recipe, job.patience_s, from_reducers=True
-        ):
+        recipe = job.recipe
+        hold.add(*recipe.inputs)
+        pulls = [partial(self._pull_stripe, each, each.reducers, job.patience_s) for each in recipe.stripes]
+        if pulls and not all(await self._runtime.gather(pulls)):
             return JobResult.UNAVAILABLE
         # Nobody checks a proposer before it adopts its own head, so it checks its files.
-        return await self.merges.run(job.recipe, hold, check_inputs=True)
+        return await self.merges.run(recipe, hold, check_inputs=True)
+
+    async def _pull_inputs(self, recipe: Recipe, patience_s: float) -> bool:
+        """Of a peer's head. Only its proposer turns to the reducers, or they would send to everyone."""
+        if recipe.stripes:
+            pulls = [partial(self._pull_stripe, each, [None], patience_s) for each in recipe.stripes]
+            found = all(await self._runtime.gather(pulls))
+        else:
+            found = await self._pull_all(recipe.candidates, patience_s)
+        for branch in recipe.branches:
+            found = found and await self._pull_head(branch.head, patience_s, None)
+        return found
 
     async def _recompute(self, job: actions.RecomputeJob, hold: Hold) -> Outcome:
-        recipe, expected = Recipe.of(job.signed, job.parent), job.signed.head.artifacts
-        hold.add(*recipe.inputs, *expected)
-        for last_try in (False, True):
-            if not self._has(job.parent.artifacts):
+        """A mismatch may be the fault of this node's disk, so the proposer is blamed only for a second."""
+        recipe, head = Recipe.of(job.signed, job.parent), job.signed.head
+        hold.add(*recipe.inputs, *head.artifacts)
+        for is_last_try in (False, True):
+            if not (self._has(job.parent.artifacts) and await self._pull_inputs(recipe, job.patience_s)):
                 break
-            if recipe.stripes and not await self._pull_stripes(recipe, job.patience_s):
-                break
-            if not recipe.stripes and not await self._pull_all(recipe.candidates, job.patience_s):
-                break
-            if not all([await self._pull_head(each.head, job.patience_s, None) for each in recipe.branches]):
-                break
-            if await self.merges.forecast_of(recipe) == expected and self._has(expected):
+            refusal = await self._mismatch(recipe, head, hold)
+            if refusal is None:
                 return JobResult.OK
-            try:
-                found = await self.merges.run(recipe, hold, expected=expected)
-                if found == expected:
-                    return JobResult.OK
-                refusal = Refusal(
-                    "wrong_merge",
-                    f"Its round {job.signed.head.round} names {'+'.join(short(ref.id) for ref in expected)},"
-                    f" and its candidates merge to {'+'.join(short(ref.id) for ref in found)}.",
-                )
-            except Refusal as error:
-                refusal = error
-            if await self.merges.inputs_sound(recipe) and last_try:
+            are_sound = await self.merges.inputs_sound(recipe)  # this drops a damaged one
+            if are_sound and is_last_try:
                 return refusal
         return JobResult.UNAVAILABLE
+
+    async def _mismatch(self, recipe: Recipe, head: Head, hold: Hold) -> Refusal | None:
+        if await self.merges.forecast_of(recipe) == head.artifacts and self._has(head.artifacts):
+            return None
+        try:
+            found = await self.merges.run(recipe, hold, expected=head.artifacts)
+        except Refusal as refusal:
+            return refusal
+        if found == head.artifacts:
+            return None
+        named, merged = ("+".join(short(ref.id) for ref in refs) for refs in (head.artifacts, found))
+        message = f"Its round {head.round} names {named}, and its candidates merge to {merged}."
+        return Refusal("wrong_merge", message)
 
     async def _download(self, job: actions.DownloadJob, hold: Hold) -> JobResult:
         head = job.signed.head

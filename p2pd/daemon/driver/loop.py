@@ -116,8 +116,8 @@ class Driver:
         now, disk_failed = self._runtime.now(), self._disk.trouble is not None
         if disk_failed:  # its files may be the room that the node is waiting for
             self._jobs.merges.drop_forecast()
-        dials_only, line = self._network.dials_only, self._network.line
-        for action in machine.poll(now, disk_failed=disk_failed, dials_only=dials_only, line=line):
+        dials_only, bandwidth = self._network.dials_only, self._network.bandwidth
+        for action in machine.poll(now, disk_failed=disk_failed, dials_only=dials_only, bandwidth=bandwidth):
             await self._carry_out(action)
         for done in waiting:
             done.set()

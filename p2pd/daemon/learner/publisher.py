@@ -79,7 +79,10 @@ class Publisher:
         if view.rules.protocol.measures:
             name = self._signer.name()
             extras = Extras(
-                name=name and name[:MAX_NAME_CHARS], timing=view.timing, data=cut.data, line=view.line
+                name=name and name[:MAX_NAME_CHARS],
+                timing=view.timing,
+                data=cut.data,
+                bandwidth=view.bandwidth,
             )
             candidate = candidate.replace(
                 clock_s=view.clock_s,

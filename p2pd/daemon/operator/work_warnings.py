@@ -20,6 +20,7 @@ _CAUSES = {
     f"Set `min_peers` above half of the trainers to make one side wait. {_PROTOCOL_2}",
     "too_old": "Its candidates reached no proposer in time (too_old). "
     "Check this node's line and the length of its steps, or have the owner raise `window`.",
+    "damaged": "A candidate's file was damaged before any peer had it (damaged). Check this node's disk.",
     "ended": "The run ended before it could be merged. Raising the budget would take it up.",
     "unknown": "That was before this daemon started: `p2pd events` says why.",
 }

@@ -63,7 +63,7 @@ class Fetcher:
                 request.download.take_back(request.part)
             self._wakeup.set()
 
-    async def fetch(self, ref: ArtifactRef, patience_s: float, prefer: str | None) -> bool:
+    async def fetch(self, ref: ArtifactRef, patience_s: float, prefer: str | None, ask_all: bool) -> bool:
         asked_at = trio.current_time()
         await trio.lowlevel.checkpoint()
         while not self._artifacts.has(ref.id):
@@ -77,7 +77,7 @@ class Fetcher:
                 await trio.sleep(_TICK_S / 10)
             else:
                 for link in self._donors:
-                    if not link.aside or link.peer_id == prefer:
+                    if link.peer_id == prefer or (ask_all and not link.aside):
                         self._want(download, link)
                 if not await self._wait(download, asked_at, patience_s):
                     return False

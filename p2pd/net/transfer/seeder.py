@@ -43,7 +43,7 @@ class Seeder:
         self._artifacts = artifacts
         self._downloads = downloads
         self._requesters: dict[Link, _Requester] = {}
-        self._lookup_due = False  # a want or an artifact has come since the store was last asked
+        self._to_look_up: set[str] = set()  # wanted or added since the store was last asked
 
     def attach(self, link: Link) -> None:
         requester = self._requesters[link] = _Requester()
@@ -58,9 +58,9 @@ class Seeder:
     async def run(self) -> None:
         token = trio.lowlevel.current_trio_token()
 
-        def on_added() -> None:
+        def on_added(artifact_id: str) -> None:
             with suppress(trio.RunFinishedError):  # the adding thread may outlive the loop
-                token.run_sync_soon(self._look_up_soon)
+                token.run_sync_soon(self._look_up_soon, artifact_id)
 
         self._artifacts.on_added.append(on_added)
         try:
@@ -70,14 +70,14 @@ class Seeder:
         finally:
             self._artifacts.on_added.remove(on_added)
 
-    def _look_up_soon(self) -> None:
-        self._lookup_due = True
+    def _look_up_soon(self, artifact_id: str) -> None:
+        self._to_look_up.add(artifact_id)
         self.changed.set()
 
     def _announce(self) -> None:
         wanted = {artifact for requester in self._requesters.values() for artifact in requester.waiting}
-        whole = set(filter(self._artifacts.has, wanted)) if self._lookup_due else set()
-        self._lookup_due = False
+        whole = set(filter(self._artifacts.has, wanted & self._to_look_up))
+        self._to_look_up.clear()
         for link, requester in self._requesters.items():
             for artifact, announced in list(requester.waiting.items()):
                 if artifact in whole:
@@ -102,7 +102,7 @@ class Seeder:
         requester.waiting[want.artifact] = _Announced()
         if len(requester.waiting) > frames.MAX_WANTS:
             raise Refusal("too_many_wants", f"More than {frames.MAX_WANTS} artifacts are wanted at once.")
-        self._look_up_soon()
+        self._look_up_soon(want.artifact)
 
     def _on_unwant(self, requester: _Requester, unwant: UnwantArtifact) -> None:
         requester.waiting.pop(unwant.artifact, None)

@@ -23,6 +23,7 @@ class Courier:
         self._network = network
         self._sender = sender
         self._dials: dict[str, Flag] = {}
+        self._unreached: set[str] = set()  # each is logged once, though it is dialled with every status
         self._turns = runtime.semaphore(MAX_DIALS)
 
     async def send(self, peer_id: str, message: StripeMessage | Records) -> bool:
@@ -49,10 +50,12 @@ class Courier:
         try:
             async with self._turns:
                 await self._network.link_aside(peer_id)
+            self._unreached.discard(peer_id)
         except P2pdError as error:
-            self._runtime.log.info(
-                "no side link", peer=short(peer_id), reason=error.reason, why=error.message
-            )
+            if peer_id not in self._unreached:
+                log = self._runtime.log
+                log.info("no side link", peer=short(peer_id), reason=error.reason, why=error.message)
+            self._unreached.add(peer_id)
         finally:
             self._dials.pop(peer_id).set()
         return self._network.is_linked(peer_id)

@@ -89,8 +89,10 @@ class StripeDesk:
             case actions.SuspectJob():
                 tip_left = self._tip_left
                 with Hold(self._holds) as hold:
-                    await self._events.send(SuspectChecked(job, await self._check(job, hold)))
-                    await tip_left.wait()  # neighbours want to see the slice too
+                    outcome = await self._check(job, hold)
+                    await self._events.send(SuspectChecked(job, outcome))
+                    if isinstance(outcome, Refusal):
+                        await tip_left.wait()  # neighbours want to see the slice too
 
     async def _seek_agreement(self, job: actions.ReduceJob) -> AgreementResult:
         recipe, now, tip_left = job.recipe, self._runtime.now, self._tip_left
@@ -143,7 +145,7 @@ class StripeDesk:
             await self._courier.link(candidate.author)
         try:
             found = await self._pulls.screen(
-                slicings[0], job.suspect.stripe, candidate.norm, hold, job.patience_s
+                slicings[0], job.suspect.stripe, candidate.norm, hold, job.patience_s, ask_all=True
             )
         except Refusal as refusal:
             return refusal

@@ -93,13 +93,17 @@ class Pulls:
             if pull.took_s is not None and pull.heads > KEPT_HEADS:
                 self._pulls.pop(key).hold.release()
 
-    async def screen(self, slicing: Slicing, stripe: int, norm: float, hold: Hold, patience_s: float) -> bool:
+    async def screen(
+        self, slicing: Slicing, stripe: int, norm: float, hold: Hold, patience_s: float, *, ask_all: bool
+    ) -> bool:
         """False if the slice cannot be had. Raises `Refusal` if its author is at fault."""
         ref = self._slicer.slice_ref(slicing, stripe)
         hold.add(ref)
         try:
             async with self._fetches:
-                if not await self._network.fetch(ref, patience_s=patience_s, prefer=slicing.author):
+                if not await self._network.fetch(
+                    ref, patience_s=patience_s, prefer=slicing.author, ask_all=ask_all
+                ):
                     return False
             async with self._screening:
                 await self._runtime.in_thread(self._slicer.screen, slicing, stripe, norm)
@@ -119,7 +123,7 @@ class Pulls:
         try:
             if signed := pull.signed:
                 pull.is_sound = await self.screen(
-                    signed.slicing, pull.stripe, pull.norm, pull.hold, patience_s
+                    signed.slicing, pull.stripe, pull.norm, pull.hold, patience_s, ask_all=False
                 )
         except Refusal:
             pull.is_bad = True
