@@ -197,7 +197,7 @@ class Report:
         return f"{loss:.3f}, {share(alone, parallel, loss):.0%}"
 
     def gain_caps(self) -> None:
-        caps = (2, 4, math.inf)
+        caps = (2, 4, 8)  # 64 nodes reach no more
         header("Nodes, with stripes", *(f"Gain capped at {cap:g}" for cap in caps))
         for nodes in (32, 64):
             trial = self._crowd(nodes, "swarm").replace(steps=self._template.steps // 2, striped=True)

@@ -11,6 +11,7 @@ ADAPTER_MB = 10
 SIZES = (10, 16, 20)
 WINDOW_S = 15
 PATIENCE_S = 600
+SETTLING_ROUNDS = 10
 
 
 def _all_adopt(nodes: Sequence[Node], round_: int) -> None:
@@ -26,14 +27,21 @@ def _sent(nodes: Sequence[Node]) -> list[int]:
     return [sum(peer["sent_bytes"] for peer in node.peers()) for node in nodes]
 
 
+def _settled_round(owner: Node, size: int) -> int:
+    """The next with one candidate of each node. Newcomers bring a backlog, which is no round's cost."""
+    last = max((each["round"] for each in owner.events("adopted")), default=0)
+    for round_ in range(last + 1, last + SETTLING_ROUNDS):
+        _all_adopt([owner], round_)
+        head = owner.heads(1)[0]
+        if len(head["candidates"]) == owner.events("adopted")[-1]["authors"] == size:
+            return head["round"]
+    raise AssertionError("the rounds do not settle: is the machine busy?")
+
+
 def _measure(nodes: Sequence[Node], rounds: int) -> tuple[list[float], str]:
-    """Each node's bytes for a round, from the first that has everyone's work. And what those rounds were."""
+    """Each node's bytes for a round. And what those rounds were."""
     owner = nodes[0]
-
-    def with_all() -> list[int]:
-        return [each["round"] for each in owner.events("adopted")[-1:] if each["authors"] == len(nodes)]
-
-    (first,) = until(with_all, f"a head with {len(nodes)} authors", PATIENCE_S)
+    first = _settled_round(owner, len(nodes))
     _all_adopt(nodes, first)
     before = _sent(nodes)
     _all_adopt(nodes, first + rounds)
@@ -46,7 +54,7 @@ def _measure(nodes: Sequence[Node], rounds: int) -> tuple[list[float], str]:
 def _growing(rig: Rig, title: str, merge: dict[str, object]) -> Iterator[Row]:
     """The learners are numpy's, and take one step a round."""
     values, means = rig.size_bytes(ADAPTER_MB) // 4, {}
-    nodes = [rig.found(merge | {"stripe_above": 8}, window=f"{WINDOW_S}s", min_peers=SIZES[0]).start()]
+    nodes = [rig.found(merge, window=f"{WINDOW_S}s", min_peers=SIZES[0]).start()]
     for size in SIZES:
         nodes += [rig.join().start(wait=False) for _ in range(size - len(nodes))]
         for node in nodes:

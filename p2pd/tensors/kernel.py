@@ -23,7 +23,7 @@ from p2pd.tensors.dtypes import BLOCK, WIDE_BLOCK, Array, Progress, ceil_div, sp
 
 Sink = Callable[[Array, int], None]  # takes a finished block and its first index
 
-MAX_GAIN = 4.0  # part of the protocol; 16 equal authors reach it
+MAX_GAIN = 8.0  # part of the protocol; 64 equal authors reach it, and no more have been measured
 
 _BLOCKS_PER_BATCH = 32
 _MAX_THREADS = 8  # beyond that, memory bandwidth and the GIL set the pace

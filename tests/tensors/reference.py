@@ -8,7 +8,7 @@ import msgpack
 from blake3 import blake3
 
 GROUPS = {"int8": 256, "int4": 64}
-MAX_GAIN = 4.0
+MAX_GAIN = 8.0
 
 
 def float32(value):

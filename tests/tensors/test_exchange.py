@@ -92,7 +92,7 @@ def gain_on(folder, cuts, shares, trim=0.0):
 
 
 @pytest.mark.parametrize(
-    ("shares", "gain"), [([7], 1), ([3, 4], 7 / 5), ([1e-200] * 4, 2), ([1] * 30, MAX_GAIN)], ids=str
+    ("shares", "gain"), [([7], 1), ([3, 4], 7 / 5), ([1e-200] * 4, 2), ([1] * 90, MAX_GAIN)], ids=str
 )
 def test_the_gain_of_independent_deltas_follows_their_authors(tmp_path, shares, gain):
     rng = np.random.default_rng(4)
