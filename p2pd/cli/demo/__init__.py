@@ -1,1 +1,1 @@
-"""A real swarm on this machine, with a death and a late arrival on the way."""
+"""A real swarm on this machine, beside one node alone."""

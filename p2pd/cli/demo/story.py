@@ -1,10 +1,11 @@
 """`p2pd demo`: its options, what happens in it, and what it prints."""
 
+import math
 import os
 import signal
+import string
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,162 +13,151 @@ from typing import Annotated, Any
 import typer
 
 from p2pd.cli.common import path_option, say, time_option
-from p2pd.cli.demo.nodes import DemoNode
+from p2pd.cli.demo.run import DemoRun
 from p2pd.cli.demo.texts import share_out
-from p2pd.cli.home.create import create, data_path, source_path
-from p2pd.control.messages import HeadReport, StatusReport
+from p2pd.cli.home.create import data_path, source_path
+from p2pd.control.messages import HeadReport
 from p2pd.core.config import DataSettings, RunFile, check_settings
 from p2pd.core.errors import P2pdError, UsageError
-from p2pd.core.home import Home
-from p2pd.core.invite_tokens import Token
-from p2pd.core.keys import Key
-from p2pd.core.text import short
+from p2pd.core.text import size_text
 
-NAMES = ["a", "b", "c", "d"]
-_POLL_S = 0.25
-_MAX_RESTARTS = 2
+_ROW_TOKENS = 64
+# The best of 0.001, 0.002, 0.004 and 0.008 for one node alone. The swarm takes it untuned.
+_TINY_RATE = 4e-3
 
 
 def demo(
     model: Annotated[str, typer.Option(metavar="SOURCE", help='A hub id, a folder or "tiny".')] = "tiny",
     lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter, not every weight.")] = False,
     data: Annotated[Path | None, path_option(help="Text to share out. Default: Python's own manual.")] = None,
-    rounds: Annotated[
-        int | None, typer.Option(min=3, metavar="N", help="Default: 15, or 8 for a real model.")
+    nodes: Annotated[
+        int | None,
+        typer.Option(min=2, max=16, metavar="N", help="In the swarm. Default: 4, or 3 for a real model."),
     ] = None,
-    window: Annotated[str | None, time_option(help="Default: 2.5s, or 30s for a real model.")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=20, metavar="N", help="For each node. Default: 400, or 40 for a real model."),
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=3, metavar="N", help="End the swarm at this round, whatever its steps.")
+    ] = None,
+    window: Annotated[
+        str | None, time_option(help="Default: auto. With --rounds 2.5s, or 30s for a real model.")
+    ] = None,
     home: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the nodes' homes and logs in this new folder.")
     ] = None,
 ) -> None:
-    """Train a small model in a swarm of daemons on this machine."""
-    tiny = model == "tiny"
-    rounds = rounds or (15 if tiny else 8)
-    real_rate = 5e-4 if lora else 5e-5
-    train = {"learning_rate": 2e-3 if tiny else real_rate, "batch_size": 8 if tiny else 2}
-    table: dict[str, Any] = {
-        "name": "demo",
-        "model": {"source": source_path(model, Path("run.toml"), hub=True)},
-        "train": train | {"sequence_length": 64},
-        "rounds": {"window": window or ("2.5s" if tiny else "30s"), "count": rounds, "min_peers": 2},
-        "adapter": {} if lora else None,
-    }
-    run_file = check_settings(table, RunFile, "The options")
+    """Train a small model in a swarm of daemons on this machine, and on one node alone."""
+    if steps and rounds:
+        raise UsageError("bad_setting", "--steps and --rounds each say when the run ends.", "Give one.")
+    settings = DemoSettings(model, lora, window)
+    nodes = nodes or (4 if settings.is_tiny else 3)
+    run_file = settings.for_swarm(nodes, steps, rounds)
+    threads = max(1, len(os.sched_getaffinity(0)) // nodes)
     data = Path(data_path(data, DataSettings())) if data else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with ExitStack() as stack:
-        if home is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2pd-demo-")))
-        elif home.exists() and any(home.iterdir()):
-            raise UsageError("home_in_use", f"{home} is not empty.", "Name a new folder.")
-        else:
-            folder = home.absolute()
-            folder.mkdir(parents=True, exist_ok=True)
-        story = _Story(run_file, data, folder, stack)
-        story.train(rounds)
-        story.conclude()
+        folder = _new_folder(home, stack)
+        texts = share_out(data, folder, list(string.ascii_lowercase[:nodes]))
+
+        say(f"{nodes} nodes train {settings.source} together, each on a part of the text. Starting them...")
+        swarm = DemoRun(run_file, texts.held_out, folder, stack)
+        swarm.start(texts.shares, threads)
+        before_bytes = swarm.received_bytes()
+        together = _train(swarm, settings.step_work)
+        received_bytes = swarm.received_bytes() - before_bytes
+
+        say("One node trains it alone, on the whole text, for as many steps as each of them. Starting it...")
+        lone = DemoRun(settings.for_one(math.ceil(together.work / nodes)), texts.held_out, folder, stack)
+        lone.start({"alone": texts.all_shares}, threads)
+        alone = _train(lone, settings.step_work)
+
+        say(f"{'':<9} {'steps a node':>13} {'held-out loss':>14} {'bytes moved':>12}")
+        _show_result("1 node", alone, settings.step_work, lone.received_bytes())
+        _show_result(f"{nodes} nodes", together, nodes * settings.step_work, received_bytes)
+        say()
+        say("Both had the same first weights, settings, text, held-out text and budget for each node.")
+        say("Here the swarm's nodes share one machine. On a machine each, they step side by side.")
+        say()
+        _outlive_founder(swarm, settings.step_work)
     if home:
         say(f"The homes are in {home}. Try `p2pd export out/ --home {home / 'b'}`.")
 
 
-class _Story:
-    """The demo's nodes, which it starts and kills, and the rounds that it has shown."""
+class DemoSettings:
+    """What both runs share. They differ only in their budgets, and in how many authors a head needs."""
 
-    def __init__(self, run_file: RunFile, data: Path | None, folder: Path, stack: ExitStack) -> None:
-        assert run_file.model
-        self._folder, self._stack = folder, stack
-        self._source = run_file.model.source
-        self._held_out, self._texts = share_out(data, folder, NAMES)
-        self._owner = Key.generate()
-        self._manifest = run_file.manifest(self._owner.public)
-        self._nodes: list[DemoNode] = []
-        self._names: dict[str, str] = {}
-        self._losses: list[float] = []
-        self._shown = -1
+    def __init__(self, model: str, lora: bool, window: str | None) -> None:
+        self.source = source_path(model, Path("run.toml"), hub=True)
+        self.is_tiny = model == "tiny"
+        self._lora, self._window = lora, window
+        self._rows = 4 if self.is_tiny else 2
+        self.step_work = self._rows * _ROW_TOKENS
 
-    def train(self, rounds: int) -> None:
-        say(f"Node a founds a run of {self._source}, and b and c join it. Each trains on a text of its own.")
-        founder = self._start("a", ())
-        addresses = self._statuses()[0].addresses
-        for name in ("b", "c"):
-            self._start(name, addresses)
-        say()
-        say(f"{'round':>5}  {'held-out loss':>13}  {'tokens':>9}  {'artifact':<12}  contributors")
-        while True:
-            statuses = self._statuses()
-            over = all(status.state == "finished" and status.learner.pid is None for status in statuses)
-            self._show_new_rounds(over)
-            all_have_a_head = all(status.round is not None for status in statuses)
-            if founder in self._nodes and self._shown >= rounds // 3 and all_have_a_head:
-                founder.kill()
-                self._nodes.remove(founder)
-                say("       The founder, a, is killed. Node d joins late, and gets the model from b and c.")
-                self._start("d", statuses[1].addresses)
-            elif over and len({status.head for status in statuses}) == 1:
-                return
-            time.sleep(_POLL_S)
+    def for_swarm(self, nodes: int, steps: int | None, rounds: int | None) -> RunFile:
+        if rounds:
+            window = self._window or ("2.5s" if self.is_tiny else "30s")
+            return self._run_file({"count": rounds, "window": window, "min_peers": nodes})
+        work = nodes * (steps or (400 if self.is_tiny else 40)) * self.step_work
+        return self._run_file({"work": work, "window": self._window or "auto", "min_peers": nodes})
 
-    def conclude(self) -> None:
-        statuses = self._statuses()
-        if self._losses:
-            say()
-            say(f"Held-out loss: {self._losses[0]:.3f} at first, {self._losses[-1]:.3f} now. A sample:")
-        from p2pd.learner.sample import sample_text  # imports torch
+    def for_one(self, work: int) -> RunFile:
+        """Its window is always automatic. With the CPU to itself, a fixed one would hold far more steps."""
+        return self._run_file({"work": work})
 
-        say("    " + " ".join(sample_text(self._nodes[-1].home, "The ", 160).split()))
-        say()
-        for status in statuses:
-            say(f"node {self._names[status.peer_id]} holds artifact {status.artifact}")
-        if len({status.artifact for status in statuses}) != 1:
-            raise P2pdError(
-                "demo_failed", "The nodes hold different bytes.", "Run it with --home to keep the logs."
-            )
-        say("Every surviving node holds the same bytes.")
-
-    def _start(self, name: str, bootstrap: tuple[str, ...]) -> DemoNode:
+    def _run_file(self, rounds: dict[str, Any]) -> RunFile:
+        real_rate = 5e-4 if self._lora else 5e-5
+        train = {
+            "learning_rate": _TINY_RATE if self.is_tiny else real_rate,
+            "batch_size": self._rows,
+            "sequence_length": _ROW_TOKENS,
+            "eval_batches": 16 if self.is_tiny else 4,
+        }
         table = {
-            "listen": ["/ip4/127.0.0.1/tcp/0"],
-            "bootstrap": list(bootstrap),
-            "data": str(self._texts[name]),
-            "eval_data": str(self._held_out),
-            "threads": max(1, len(os.sched_getaffinity(0)) // 3),
+            "name": "demo",
+            "model": {"source": self.source},
+            "adapter": {} if self._lora else None,
+            "train": train,
+            "rounds": rounds,
         }
-        token, home = Token.issue(self._owner, self._manifest.id), Home(self._folder / name)
-        if self._nodes:
-            create(home, token, table)
-        else:
-            create(home, token, table | {"model_source": self._source}, (self._owner, self._manifest))
-        node = DemoNode(home)
-        self._stack.callback(node.stop)
-        self._nodes.append(node)
-        self._names[home.identity().peer_id] = name
-        return node
+        return check_settings(table, RunFile, "The options")
 
-    def _statuses(self) -> list[StatusReport]:
-        statuses = []
-        for node in self._nodes:
-            while (status := node.status()) is None:
-                time.sleep(_POLL_S)
-            if status.learner.restarts > _MAX_RESTARTS:
-                raise P2pdError("demo_failed", f"Node {node.name}: {status.learner.last_error}")
-            statuses.append(status)
-        return statuses
 
-    def _show_new_rounds(self, over: bool) -> None:
-        chains = [node.heads() for node in self._nodes]
-        losses = {
-            head.head: head.eval_loss for chain in chains for head in chain if head.eval_loss is not None
-        }
-        chain = max(chains, key=lambda heads: heads[-1].round if heads else -1)
-        for head in chain:
-            # A head's loss comes a moment after the head, unless every learner skipped it.
-            if head.round > self._shown and (head.head in losses or over or head.round < chain[-1].round):
-                self._show(head, losses.get(head.head))
+def _new_folder(home: Path | None, stack: ExitStack) -> Path:
+    if home is None:
+        return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2pd-demo-")))
+    if home.exists() and any(home.iterdir()):
+        raise UsageError("home_in_use", f"{home} is not empty.", "Name a new folder.")
+    home.mkdir(parents=True, exist_ok=True)
+    return home.absolute()
 
-    def _show(self, head: HeadReport, loss: float | None) -> None:
-        self._shown = head.round
-        if loss is not None:
-            self._losses.append(loss)
-        authors = " ".join(sorted({self._names[each.peer_id] for each in head.candidates}))
-        shown = "-" if loss is None else f"{loss:.3f}"
-        say(f"{head.round:>5}  {shown:>13}  {head.work:>9,}  {short(head.artifact)}  {authors}".rstrip())
+
+def _train(run: DemoRun, step_work: int) -> HeadReport:
+    """Returns the last head."""
+    say()
+    say(f"{'round':>9} {'steps a node':>13} {'held-out loss':>14}")
+    last = None
+    for last in run.train():
+        say(f"{last.round:>9} {last.work / step_work / len(run.nodes):>13.0f} {last.eval_loss:>14.3f}")
+    say()
+    if last is None or last.head != run.nodes[0].status().head:
+        raise P2pdError("demo_failed", "No node measured the last head.", "Use --home to keep the logs.")
+    return last
+
+
+def _show_result(name: str, last: HeadReport, step_work: int, received_bytes: int) -> None:
+    """`step_work` is that of one step on every node."""
+    say(f"{name:<9} {last.work / step_work:>13.0f} {last.eval_loss:>14.3f} {size_text(received_bytes):>12}")
+
+
+def _outlive_founder(swarm: DemoRun, step_work: int) -> None:
+    say("The swarm's founder is killed. A new node joins, and gets the model from the others.")
+    statuses = {node.name: node.status() for node in swarm.nodes}
+    swarm.kill_founder()
+    statuses["new"] = swarm.add("new").wait(lambda status: status.state == "finished")
+    for name, status in statuses.items():
+        say(f"node {name:<4} {status.work.merged / step_work:>5.0f} steps, artifact {status.artifact}")
+    if len({status.artifact for status in statuses.values()}) != 1:
+        raise P2pdError("demo_failed", "The nodes hold different bytes.", "Use --home to keep the logs.")
+    say("Every node of the swarm holds the same bytes.")

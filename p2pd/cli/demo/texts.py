@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from p2pd.core.config import DataSettings
 from p2pd.core.errors import UsageError
@@ -12,6 +13,12 @@ from p2pd.data.examples import Example
 MAX_CHARACTERS = 32 << 20  # more than a demo gets through
 _BLOCK_CHARACTERS = 1024
 _HELD_OUT_EVERY = 10
+
+
+class Texts(NamedTuple):
+    held_out: Path
+    shares: dict[str, Path]  # a different file for each name
+    all_shares: Path
 
 
 def _pieces(data: Path | None) -> Iterator[Example]:
@@ -32,8 +39,7 @@ def _pieces(data: Path | None) -> Iterator[Example]:
             yield from block
 
 
-def share_out(data: Path | None, folder: Path, names: list[str]) -> tuple[Path, dict[str, Path]]:
-    """A held-out file, and a different file for each name."""
+def share_out(data: Path | None, folder: Path, names: list[str]) -> Texts:
     pieces, characters = [], 0
     for piece in _pieces(data):
         pieces.append(piece)
@@ -52,4 +58,4 @@ def share_out(data: Path | None, folder: Path, names: list[str]) -> tuple[Path, 
         return path
 
     shares = {name: write(name, rest[at :: len(names)]) for at, name in enumerate(names)}
-    return write("held-out", held_out), shares
+    return Texts(write("held-out", held_out), shares, write("all", rest))
