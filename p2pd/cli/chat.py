@@ -15,6 +15,7 @@ import typer
 
 from p2pd.cli.common import HomeOption, RunOption, warn
 from p2pd.cli.progress import Bar, progress_bars
+from p2pd.core.config import DEVICE
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.startup import importing
@@ -57,7 +58,7 @@ def chat(
     """Ask a head, through the run's own chat template. The daemon may be up or down."""
     if raw and system is not None:
         raise UsageError("bad_options", "--raw has no place for a system message.", "Leave one of them out.")
-    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", device):
+    if not DEVICE.fullmatch(device):
         raise UsageError(
             "bad_devices", f"`{device}` is no device.", "Write cpu, or cuda:0, cuda:1 and so on."
         )

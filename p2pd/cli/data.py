@@ -1,7 +1,6 @@
-"""`p2pd data`, and the options that say how data is read."""
+"""`p2pd data`: reading data as training would."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from p2pd.cli.common import JsonOption, print_json, warn
+from p2pd.cli.data_options import (
+    HUB_ID,
+    EncodingOption,
+    FieldOption,
+    SkipBadOption,
+    reading_table,
+    template_path,
+)
 from p2pd.cli.data_report import print_survey
 from p2pd.core.config import DataSettings, check_settings
 from p2pd.core.errors import P2pdError, UsageError
@@ -23,46 +30,9 @@ from p2pd.learner.libraries import tame_libraries
 if TYPE_CHECKING:
     from p2pd.data.token_survey import TokenSurvey
 
-FieldOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="ROLE=NAME", help="Which field to learn from, as in text=body. Repeatable."),
-]
-SkipBadOption = Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")]
-EncodingOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For files that are not Unicode, as in cp1252.")
-]
-
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NAME_A_MODEL = (
     "Give --model a hub id, or a folder with a tokenizer. A private or gated model needs $HF_TOKEN."
 )
-
-
-def reading_table(field: list[str] | None, skip_bad: bool, encoding: str | None) -> dict[str, Any]:
-    """These options as node.toml has them."""
-    fields = {}
-    for each in field or ():
-        role, equals, name = each.partition("=")
-        role, name = (role.strip().lower(), name) if equals else ("text", each)
-        if role in fields:
-            raise UsageError("bad_setting", f"--field names `{role}` twice.", "Give each role one field.")
-        fields[role] = name
-    table = {"data_fields": fields, "skip_bad_records": skip_bad, "data_encoding": encoding}
-    return {name: value for name, value in table.items() if value}
-
-
-def template_path(name: str, folder: Path) -> str:
-    """A file or a folder, tried in `folder` and then in the working one. Else a hub id, or a name."""
-    for path in (folder / expanded(name), Path.cwd() / expanded(name)):
-        if len(name) < 256 and path.exists():
-            return str(path.resolve())
-    if HUB_ID.fullmatch(name) and not name.lower().endswith((".jinja", ".j2", ".json", ".txt")):
-        return name
-    raise UsageError(
-        "bad_template",
-        f"The chat template `{printable(name, 80)}` does not exist.",
-        "Save it to a file and name that, or name a model that has it.",
-    )
 
 
 def _template_arguments(given: list[str]) -> dict[str, Any]:

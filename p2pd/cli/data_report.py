@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from p2pd.cli.common import print_rows, say
-from p2pd.core.text import printable, size_text
+from p2pd.core.text import list_text, printable, size_text
 from p2pd.data.examples import is_learnt, reasoning_of
 
 _SHOWN_CHARACTERS = 200
@@ -32,13 +33,13 @@ def _summary_rows(report: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     def count(name: str, what: str) -> str | None:
         return f"{report[name]:,} {what}" if report[name] else None
 
-    ignored, encodings = report["ignored_files"], ", ".join(report["encodings"])
-    unshown = f" and {len(ignored) - _IGNORED_SHOWN} more" if len(ignored) > _IGNORED_SHOWN else ""
+    encodings = ", ".join(report["encodings"])
     yield "format", report["format"] + (f" ({encodings})" if encodings else "")
-    yield from (("fields", ", ".join(map("=".join, layout.items()))) for layout in report["fields"])
+    for layout in report["fields"]:
+        yield "fields", ", ".join(f"{role}={name}" for role, name in layout.items())
     yield "unused fields", ", ".join(report["unused_fields"]) or None
     yield "files", f"{len(report['files']):,}, {size_text(report['size_bytes'])}"
-    yield "not read", (", ".join(ignored[:_IGNORED_SHOWN]) + unshown) if ignored else None
+    yield "not read", list_text(report["ignored_files"], _IGNORED_SHOWN) or None
     yield "examples", f"{report['examples']:,}, with {report['characters']:,} characters"
     yield "pairs", count("pairs", "of a chosen and a rejected answer, for DPO")
     if "tokens" in report:
@@ -50,7 +51,8 @@ def _summary_rows(report: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "empty", count("empty", "with nothing to learn from")
     yield "labelled false", count("labelled_false", "left out")
     yield "skipped", count("skipped", "broken")
-    yield from (("problem", problem) for problem in report["problems"])
+    for problem in report["problems"]:
+        yield "problem", problem
     yield "digest", report["digest"]
 
 
@@ -78,10 +80,11 @@ def _token_rows(
 ) -> Iterator[tuple[str, str]]:
     """A row for each run of tokens that count, or do not."""
     kept = len(tokens) if "text" in sample else length  # plain text flows on into the next row
-    runs = groupby(enumerate(tokens), lambda each: (each[0] >= kept, each[1]["counts"] and each[0] < kept))
-    for (is_cut, counts), run in runs:
-        texts = [token["text"] for _, token in run]
-        text = "".join(texts)
+    runs = [(counts, "token(s)", list(run)) for counts, run in groupby(tokens[:kept], itemgetter("counts"))]
+    if cut := tokens[kept:]:
+        runs.append((False, "cut", cut))
+    for counts, what, run in runs:
+        text = "".join(token["text"] for token in run)
         if len(text) > _RUN_CHARACTERS:  # its ends show where the template and the answer meet
             text = f"{text[: _RUN_CHARACTERS // 2]} [...] {text[-_RUN_CHARACTERS // 2 :]}"
-        yield f"{'*' if counts else ' '} {len(texts):,} {'cut' if is_cut else 'token(s)'}", text
+        yield f"{'*' if counts else ' '} {len(run):,} {what}", text

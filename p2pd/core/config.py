@@ -33,6 +33,7 @@ MAX_CONFIG_BYTES = 1 << 20
 METRICS_PORT = 9471
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 TENSORBOARD_FOLDER = "tensorboard"
+DEVICE = re.compile(r"cpu|cuda(:[0-9]{1,4})?")
 # Strings, to be left alone; then what pasting from a web page leaves outside them.
 _PASTED = re.compile(
     r"""("{3}(?:\\.|[^\\])*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*)|\xa0|^```\w*$""",
@@ -52,7 +53,7 @@ _FIELD_ROLES: tuple[tuple[set[str], set[str]], ...] = (
 
 
 def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name):
+    if not DEVICE.fullmatch(name):
         raise ValueError(f"`{name}` is no device; write cpu, or cuda:0, cuda:1 and so on")
     return name
 

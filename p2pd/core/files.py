@@ -1,5 +1,6 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and small questions about paths."""
 
+import fcntl
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,6 +11,16 @@ from pathlib import Path
 def expanded(path: str | os.PathLike[str]) -> Path:
     """With `~` filled in. `Path.expanduser` would raise for a typo such as `~data`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds an exclusive `flock` on it."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def sync(path: Path) -> None:

@@ -5,7 +5,6 @@ commands take none, and many network file systems keep a lock to the machine tha
 itself in a file, and touches that while it lives.
 """
 
-import fcntl
 import os
 import secrets
 import socket
@@ -22,6 +21,7 @@ from pydantic import ValidationError
 from p2pd.core.canonical import Name, Record
 from p2pd.core.errors import P2pdError
 from p2pd.core.file_system import may_be_shared
+from p2pd.core.files import is_locked
 from p2pd.core.home import Home
 
 LEASE_S = 60.0
@@ -49,7 +49,8 @@ def refuse_if_elsewhere(home: Home) -> None:
     lease, age_s = _read(home)
     if lease is None or lease.mount == _mount(home):
         return
-    if age_s > LEASE_S and not _is_locked(home):  # a suspended job renews nothing, and keeps its lock
+    # A suspended job renews nothing, and keeps its lock.
+    if age_s > LEASE_S and not is_locked(home.lock_file):
         return
     where, how = lease.host, "Run the command there."
     if lease.slurm_job:
@@ -121,12 +122,3 @@ def _write(home: Home, text: str) -> None:
         file.write(text.encode().ljust(_FILE_BYTES))
         file.flush()
         os.fsync(file.fileno())
-
-
-def _is_locked(home: Home) -> bool:
-    try:
-        with home.lock_file.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

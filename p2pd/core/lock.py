@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.file_system import check_file_system
+from p2pd.core.files import is_locked
 from p2pd.core.home import Home
 from p2pd.core.lease import leased, refuse_if_elsewhere
 
@@ -51,9 +52,4 @@ def changing_runs(home: Home) -> Iterator[None]:
 
 
 def is_changing_runs(home: Home) -> bool:
-    try:
-        with home.changing_file.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    return is_locked(home.changing_file)

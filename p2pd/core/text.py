@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+from collections.abc import Sequence
 from typing import IO
 
 # No decoder gives a lone surrogate, so one can stand for bytes that are not text until its line is known.
@@ -37,6 +38,12 @@ def printable(text: str, limit: int = 2000) -> str:
 def short(identifier: str) -> str:
     """Enough of a hash or a peer id to tell it apart. All peer ids start alike, so theirs is the end."""
     return identifier[-8:] if identifier.startswith("12D3Koo") else identifier[:12]
+
+
+def list_text(items: Sequence[str], shown: int) -> str:
+    """As in "a, b and 3 more"."""
+    text = ", ".join(items[:shown])
+    return f"{text} and {len(items) - shown} more" if len(items) > shown else text
 
 
 def size_text(size_bytes: float) -> str:

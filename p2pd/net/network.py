@@ -23,7 +23,7 @@ from p2pd.net.errors import LinkError, Rejected
 from p2pd.net.frames import MESSAGES, SPEED, Hello, OperatorNotice, PeerRecord
 from p2pd.net.gossip import Gossip
 from p2pd.net.link import CONTROL_WINDOW_BYTES, MAX_MESSAGE_BYTES, Link
-from p2pd.net.link_info import LinkInfo as LinkInfo
+from p2pd.net.link_info import LinkInfo
 from p2pd.net.peers.address_book import AddressBook
 from p2pd.net.peers.admission import REMEDIES, Admission, Revoked, rejection
 from p2pd.net.peers.connections import ConnectionManager

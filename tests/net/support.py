@@ -18,7 +18,8 @@ from p2pd.core.keys import Key
 from p2pd.core.manifest import Manifest, RunSettings
 from p2pd.core.membership import Credential
 from p2pd.core.network import Address, NetworkSettings
-from p2pd.net.network import LinkInfo, Network
+from p2pd.net.link_info import LinkInfo
+from p2pd.net.network import Network
 from p2pd.store.store import Store
 
 PATIENCE_S = 60

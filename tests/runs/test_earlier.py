@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from p2pd.cli.trackers import command as tracking
+from p2pd.cli.trackers import sender
+from p2pd.cli.trackers.command import track
 from p2pd.control.messages import PeersReport
 from p2pd.core.errors import UsageError
 from p2pd.core.membership import Revocations
@@ -75,10 +76,10 @@ def follow(made, monkeypatch, steps, **options):
             steps.pop(0)() if steps else self.set()
             return self.is_set()
 
-    monkeypatch.setattr(tracking, "threading", type("Threading", (), {"Event": Waits}))
+    monkeypatch.setattr(sender, "threading", type("Threading", (), {"Event": Waits}))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(process, "start_parent_watchdog", lambda: None)
-    tracking.track(follow=True, home=made.home.path, **options)
+    track(follow=True, home=made.home.path, **options)
 
 
 def test_a_tracker_that_follows_misses_no_round_of_runs_that_pass_between_two_looks(made, monkeypatch):

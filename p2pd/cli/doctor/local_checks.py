@@ -104,7 +104,9 @@ def data(home: Home, settings: NodeSettings) -> Iterator[Check]:
     elif not settings.data:
         yield Check("data", "ok", "None is set, so this node starts no learner. It stores and serves.")
     named = [(each.path, each.reading(settings)) for each in settings.datasets]
-    for path, reading in [*named, (settings.eval_data, settings)] if settings.eval_data else named:
+    if settings.eval_data:
+        named.append((settings.eval_data, settings))
+    for path, reading in named:
         try:
             dataset = Dataset(path, reading)
             kinds = " and ".join(dataset.check().formats)

@@ -1,6 +1,7 @@
 """`p2pd init`, `join`, `run` and `config check`."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from p2pd.cli.common import HomeOption, address_option, path_option, print_rows, read_token, say, warn
-from p2pd.cli.data import EncodingOption, FieldOption, SkipBadOption, reading_table
+from p2pd.cli.data_options import EncodingOption, FieldOption, SkipBadOption, reading_table
 from p2pd.cli.home.create import (
     create,
     data_path,
@@ -96,7 +97,7 @@ def _with_node_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _home_flag(home: Home) -> str:
-    return "" if home == Home.locate() else f" --home {home.path}"
+    return "" if home == Home.locate() else f" --home {shlex.quote(str(home.path))}"
 
 
 def _say_next(home: Home, *verbs: str) -> None:

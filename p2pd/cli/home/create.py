@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from p2pd.cli.common import warn
-from p2pd.cli.data import HUB_ID, template_path
+from p2pd.cli.data_options import HUB_ID, template_path
 from p2pd.cli.home.ownership import hand_to_owner, make_folder, unreadable_warnings
 from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
 from p2pd.core.errors import UsageError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from p2pd.control.learner_messages import DeviceUse
 from p2pd.control.messages import HeadReport, PeerReport, StatusReport
-from p2pd.core.text import duration_text, loss_text, short, size_text
+from p2pd.core.text import duration_text, list_text, loss_text, printable, short, size_text
 
 # A narrow terminal loses the last ones.
 PEER_COLUMNS = (
@@ -32,10 +32,6 @@ WARNING_WORDS = {
 _NAME_CHARACTERS = 16
 _DEVICE_CHARACTERS = 24
 _NAMES_SHOWN = 4
-
-
-def _clipped(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def peer_state(peer: PeerReport) -> str:
@@ -91,7 +87,7 @@ def peer_row(peer: PeerReport) -> tuple[object, ...]:
     more = f"+{len(peer.warnings) - 1}" if len(peer.warnings) > 1 else ""
     return (
         short(peer.peer_id),
-        peer.name and _clipped(peer.name, _NAME_CHARACTERS),
+        peer.name and printable(peer.name, _NAME_CHARACTERS),
         peer_state(peer),
         seen and seen.removesuffix(" ago").replace(" ", ""),
         amount_text(peer.work_per_s),
@@ -99,7 +95,7 @@ def peer_row(peer: PeerReport) -> tuple[object, ...]:
         loss_text(peer.loss),
         peer.warnings[0] + more if peer.warnings else None,
         peer.route,
-        devices and _clipped(devices, _DEVICE_CHARACTERS),
+        devices and printable(devices, _DEVICE_CHARACTERS),
         peer.round,
         "yes" if peer.holds_tip else "no",
         peer.last_refusal and peer.last_refusal.reason,
@@ -139,9 +135,8 @@ def own_entry(status: StatusReport, peers: Sequence[PeerReport]) -> PeerReport |
 
 
 def _names_text(peers: Sequence[PeerReport]) -> str:
-    names = [_clipped(peer.name or short(peer.peer_id), _NAME_CHARACTERS) for peer in peers]
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    names = [printable(peer.name or short(peer.peer_id), _NAME_CHARACTERS) for peer in peers]
+    return list_text(names, _NAMES_SHOWN)
 
 
 def trainers_text(status: StatusReport, peers: Sequence[PeerReport]) -> str | None:

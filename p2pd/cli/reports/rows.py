@@ -38,7 +38,7 @@ def progress_text(status: StatusReport) -> str | None:
     return f"{math.floor(100 * status.progress)}% of the way to {status.budget.text}{left}"
 
 
-def window_text(status: StatusReport) -> str | None:
+def _window_text(status: StatusReport) -> str | None:
     if (timing := status.timing) is None:
         return None
     text = f"{duration_text(timing.window_s)}, {_WINDOW_LIMITS.get(timing.window_limit, timing.window_limit)}"
@@ -69,40 +69,45 @@ def hold_up_text(status: StatusReport) -> str | None:
 
 
 def learner_text(learner: LearnerReport) -> str:
-    parts = [
-        learner.state,
-        learner.steps and f"{learner.steps:,} steps",
-        learner.loss is not None and f"loss {learner.loss:.4f}",
-        learner.learning_rate is not None and f"rate {learner.learning_rate:.3g}",
-        learner.work_per_s is not None and f"{learner.work_per_s:,.0f} work/s",
-        learner.busy is not None and f"{learner.busy:.0%} busy",
-        learner.restarts and f"{learner.restarts} restart(s)",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    parts: list[str] = [learner.state]
+    if learner.steps:
+        parts.append(f"{learner.steps:,} steps")
+    if learner.loss is not None:
+        parts.append(f"loss {learner.loss:.4f}")
+    if learner.learning_rate is not None:
+        parts.append(f"rate {learner.learning_rate:.3g}")
+    if learner.work_per_s is not None:
+        parts.append(f"{learner.work_per_s:,.0f} work/s")
+    if learner.busy is not None:
+        parts.append(f"{learner.busy:.0%} busy")
+    if learner.restarts:
+        parts.append(f"{learner.restarts} restart(s)")
+    return ", ".join(parts)
 
 
-def held_out_text(status: StatusReport) -> str | None:
+def _held_out_text(status: StatusReport) -> str | None:
     latest, best = status.eval_loss, status.best_eval_loss
     if latest is None or best in (None, latest):
         return loss_text(latest)
     return f"{loss_text(latest)} (best: {loss_text(best)}, round {status.best_round})"
 
 
-def device_text(use: DeviceUse) -> str:
-    parts = [
-        f"{use.device} ({use.name})",
-        use.peak_bytes
-        and use.memory_bytes
-        and f"{size_text(use.peak_bytes)} of {size_text(use.memory_bytes)}",
-        use.rows_per_pass and f"{use.rows_per_pass} row(s) a pass",
-        use.precision,
-        use.gradient_checkpointing and "checkpointing",
-        use.sharded and "sharded",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+def _device_text(use: DeviceUse) -> str:
+    parts = [f"{use.device} ({use.name})"]
+    if use.peak_bytes and use.memory_bytes:
+        parts.append(f"{size_text(use.peak_bytes)} of {size_text(use.memory_bytes)}")
+    if use.rows_per_pass:
+        parts.append(f"{use.rows_per_pass} row(s) a pass")
+    if use.precision:
+        parts.append(use.precision)
+    if use.gradient_checkpointing:
+        parts.append("checkpointing")
+    if use.sharded:
+        parts.append("sharded")
+    return ", ".join(parts)
 
 
-def data_text(learner: LearnerReport) -> str | None:
+def _data_text(learner: LearnerReport) -> str | None:
     if (data := learner.data) is None:
         return None
     shared = f", shared with {data.shared_with} peer(s)" if data.shared_with else ""
@@ -140,12 +145,12 @@ def status_rows(status: StatusReport, peers: Sequence[PeerReport]) -> list[tuple
         ("peak rate", status.learning_rate and f"{status.learning_rate:g}, as amended"),
         ("round", round_text(status)),
         ("progress", progress_text(status)),
-        ("window", window_text(status)),
+        ("window", _window_text(status)),
         ("now", next_text(status, names)),
         ("held up by", hold_up_text(status)),
         ("head", status.head),
         ("artifact", status.artifact),
-        ("held-out loss", held_out_text(status)),
+        ("held-out loss", _held_out_text(status)),
         (
             "chosen wins",
             None if status.eval_wins is None else f"{status.eval_wins:.0%} of the held-out pairs",
@@ -153,8 +158,8 @@ def status_rows(status: StatusReport, peers: Sequence[PeerReport]) -> list[tuple
         ("peers", status.peers),
         ("trainers", trainers_text(status, peers)),
         ("learner", learner_text(status.learner)),
-        *(("device", device_text(each)) for each in status.learner.devices),
-        ("data", data_text(status.learner)),
+        *(("device", _device_text(each)) for each in status.learner.devices),
+        ("data", _data_text(status.learner)),
         ("last error", status.learner.last_error),
         ("own work", f"{work.merged:,} merged, {work.open:,} open, {work.lost:,} lost" if work.cut else None),
         *(("downloading", transfer_text(each)) for each in status.transfers[:_TRANSFERS_SHOWN]),
@@ -169,6 +174,9 @@ def status_rows(status: StatusReport, peers: Sequence[PeerReport]) -> list[tuple
 
 def head_row(head: HeadReport) -> Row:
     held = "yes" if head.held else "no"
+    held_out = loss_text(head.eval_loss)
+    if head.eval_wins is not None:
+        held_out = f"{held_out}/{head.eval_wins:.0%}"
     authors = ",".join(sorted({short(each.peer_id) for each in head.candidates}))
     joined = "".join(f", joins {short(each.head)} ({each.work:,} work)" for each in head.joined)
     return (
@@ -177,9 +185,7 @@ def head_row(head: HeadReport) -> Row:
         short(head.artifact),
         head.work,
         loss_text(mean_loss(head)),
-        loss_text(head.eval_loss)
-        if head.eval_wins is None
-        else f"{loss_text(head.eval_loss)}/{head.eval_wins:.0%}",
+        held_out,
         "pinned" if head.pinned else held,
         authors + joined or None,
     )

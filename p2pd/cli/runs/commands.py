@@ -12,7 +12,7 @@ from p2pd.cli.runs.overview import RunOverview, freed_bytes, overviews
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.queued_runs import ListedRun
-from p2pd.core.text import duration_text, size_text
+from p2pd.core.text import duration_text, loss_text, printable, size_text
 from p2pd.rounds.amendment_tree import AmendmentTree
 from p2pd.store.runs import absences, find_run
 from p2pd.store.store import Store
@@ -123,21 +123,17 @@ def runs(
 
 
 def _row(run: RunOverview) -> tuple[object, ...]:
-    def loss(value: float | None) -> str | None:
-        return None if value is None else f"{value:.4f}"
-
-    name = run.name if len(run.name) <= _NAME_CHARACTERS else run.name[: _NAME_CHARACTERS - 3] + "..."
     return (
         run.number,
-        name,
+        printable(run.name, _NAME_CHARACTERS),
         run.state,
         run.here,
         run.learning_rate and f"{run.learning_rate:g}",
         run.round,
         None if run.work is None else f"{run.work:,}",
-        loss(run.loss),
-        loss(run.eval_loss),
-        None if run.best_round is None else f"{loss(run.best_eval_loss)}@{run.best_round}",
+        loss_text(run.loss),
+        loss_text(run.eval_loss),
+        None if run.best_round is None else f"{loss_text(run.best_eval_loss)}@{run.best_round}",
         duration_text(run.clock_s) if run.clock_s else None,
         size_text(run.kept_bytes) if run.kept_bytes else None,
         run.budget.text if run.budget else None,

@@ -134,7 +134,7 @@ class _Draft:
             "[model]": shared.model is not None and (shared.model, sources) != (old.model, old_sources),
             "[adapter]": shared.adapter is not None and shared.adapter != old.adapter,
         }
-        for table in filter(differs.get, differs):
+        if table := next((name for name in differs if differs[name]), None):
             raise UsageError(
                 "bad_start",
                 f"{file} starts from {earlier.label}, and has another {table} than that.",

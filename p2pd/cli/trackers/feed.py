@@ -151,9 +151,8 @@ class Feed:
         except ModuleNotFoundError:
             raise
         except Exception as error:  # noqa: BLE001 - each client has errors of its own, and lets others through
-            cause = re.sub(
-                r"//[^/\s]*@", "//", " ".join(str(error).split())
-            )  # an address may hold a password
+            one_line = " ".join(str(error).split())
+            cause = re.sub(r"//[^/\s]*@", "//", one_line)  # an address may hold a password
             raise P2pdError(
                 "tracker_failed",
                 f"`{self._kind}` failed: {printable(cause or type(error).__name__, 300).rstrip('.')}.",

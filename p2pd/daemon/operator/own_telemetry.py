@@ -51,8 +51,9 @@ class OwnTelemetry:
             if view is None or not view.rules.protocol.measures:  # release 0.1.0 would refuse the message
                 continue
             kinds = self._warnings() if self._settings.current.telemetry else ()
-            for link in self._network.neighbours() if kinds or told else ():
-                self._network.send(link.peer_id, Message(warnings=kinds).encode())
+            if kinds or told:
+                for link in self._network.neighbours():
+                    self._network.send(link.peer_id, Message(warnings=kinds).encode())
             told = kinds
 
     def _warnings(self) -> tuple[str, ...]:

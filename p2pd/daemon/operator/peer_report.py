@@ -10,7 +10,8 @@ from p2pd.daemon.operator.fleet import Fleet
 from p2pd.daemon.operator.sightings import Sighting
 from p2pd.daemon.operator.time_left import mean_round_s
 from p2pd.daemon.peers.inbox import Inbox
-from p2pd.net.network import LinkInfo, Network
+from p2pd.net.link_info import LinkInfo
+from p2pd.net.network import Network
 from p2pd.rounds.faults import NO_FAULTS
 from p2pd.rounds.messages import Status
 from p2pd.rounds.view import View

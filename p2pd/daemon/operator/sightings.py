@@ -81,7 +81,9 @@ class Sightings:
             for signed in entry.signed.candidates:
                 if sighting := self._note_candidate(signed.candidate, at):
                     sighting.credential, sighting.round = signed.credential, head.round
-        for each in view.tip.counted.authors if view.tip else ():
+        if view.tip is None:
+            return
+        for each in view.tip.counted.authors:
             if each.work and (sighting := self._of(each.author)):
                 sighting.round = each.round
 

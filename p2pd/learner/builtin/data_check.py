@@ -10,6 +10,7 @@ from p2pd.core.learning import require_reference
 from p2pd.core.manifest import RunSettings
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import Encoder
+from p2pd.data.examples import Example
 from p2pd.data.mixing import every_dataset
 from p2pd.data.tokenizer import load_tokenizer, save_tokenizer, source_stop_ids
 from p2pd.learner.builtin import tiny
@@ -49,8 +50,16 @@ def _check(dataset: Dataset, run: RunSettings, encoder: Encoder) -> list[str]:
     if found.pairs:
         require_reference(run.adapter, dataset.pattern)
     skipped_before = encoder.skipped
-    for chat in (example for example in examples if example.is_chat):
-        all(encoder.written(side) for side in (chat.sides if chat.is_pair else [chat]))
+    for example in examples:
+        if example.is_chat:
+            _try_template(encoder, example)
     if encoder.skipped - skipped_before == len(examples):
         raise encoder.refusal_of_all(dataset.pattern)
     return dataset.notices(encoder.chats.mentions)
+
+
+def _try_template(encoder: Encoder, chat: Example) -> None:
+    """The encoder raises, or counts the example as skipped: once, even if it is a pair."""
+    for side in chat.sides if chat.is_pair else [chat]:
+        if encoder.written(side) is None:
+            return

@@ -104,7 +104,8 @@ class ModelSource:
         # transformers would fill these with random values, and only warn.
         if missing := sorted(report["missing_keys"]):
             raise UsageError("missing_tensor", f"{self.name} has no `{missing[0]}`.", CHANGE_SOURCE)
-        for path, stored, needed in sorted(report["mismatched_keys"]):
+        if report["mismatched_keys"]:
+            path, stored, needed = min(report["mismatched_keys"])
             raise UsageError(
                 "wrong_shape",
                 f"`{path}` of {self.name} has shape {list(stored)}, but the model needs {list(needed)}.",

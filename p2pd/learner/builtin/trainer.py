@@ -276,7 +276,7 @@ class Trainer:
             # What it updates is float32 in every precision, so those tensors are the master weights.
             muon = ShardedMuon(self.model, lr=rate, weight_decay=decay, betas=betas)
             if self.device.type in updates.STACKING_DEVICES:
-                muon.stacks = self._ranks.all(can_stack(self.check))
+                muon._stacks = self._ranks.all(can_stack(self.check))  # noqa: SLF001 - no public setting
             return muon
         # Unfused, it would make a copy of all its second moments at each step.
         return torch.optim.AdamW(self._trainable, lr=rate, weight_decay=decay, betas=betas, fused=True)

@@ -45,7 +45,7 @@ class ShardedMuon(torch.optim.Optimizer):
         self._model = unwrap(model)
         self._ranks = ranks_of(model)
         self._master_weights = bool(master_weights)
-        self.stacks = True  # on a GPU, matrices of one shape share their kernels
+        self._stacks = True  # on a GPU, matrices of one shape share their kernels
         with self._ranks.together() as facts:
             checks.read_settings(defaults)
             self._weights = find_weights(self._model)
@@ -105,7 +105,7 @@ class ShardedMuon(torch.optim.Optimizer):
 
     def _step_muon(self, weights: list[Weight], settings: updates.Settings) -> None:
         sizes = [weight.parameter.numel() for weight in weights]
-        muon_updates = partial(updates.muon_updates, stacks=self.stacks)
+        muon_updates = partial(updates.muon_updates, stacks=self._stacks)
         for owners in shards.batches([weight.split for weight in weights], sizes):
             batch = [weights[index] for index in owners]
             states, gradients = zip(*map(self._advance, batch), strict=True)

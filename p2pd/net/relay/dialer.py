@@ -95,9 +95,11 @@ class RelayDialer:
         wanted = [peer for peer in unlinked if self._shared_relays(peer)]
         linked = {peer: due for peer, due in self._due.items() if peer in self._links}  # for `detach`
         self._due = linked | {peer: self._due.get(peer) or self._first_try(peer, now) for peer in wanted}
+        if room <= 0:
+            return []
         random.shuffle(wanted)
         chosen: list[str] = []
-        for peer in wanted if room > 0 else ():
+        for peer in wanted:
             due_at, wait_s = self._due[peer]
             if due_at > now or peer in self._dialling:
                 continue

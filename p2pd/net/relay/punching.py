@@ -151,9 +151,11 @@ class HolePuncher:
                 async with trio.open_nursery() as nursery:
                     for index in range(_CONNECTIONS):
                         nursery.start_soon(meet, index)
+            if len(pipes) < _CONNECTIONS:
+                return []
+            secure = self._connections.transport.secure
             with suppress(LinkError):
-                for index in range(_CONNECTIONS) if len(pipes) == _CONNECTIONS else ():
-                    secure = self._connections.transport.secure
+                for index in range(_CONNECTIONS):
                     made.append(await secure(pipes[index], link.peer_id, dialer=link.control.outbound))
         finally:
             if len(made) < _CONNECTIONS:
