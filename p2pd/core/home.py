@@ -8,13 +8,14 @@ from typing import Literal, Self
 from pydantic import ValidationError
 
 from p2pd.core.canonical import Record
-from p2pd.core.config import NodeSettings, load_settings, refuse_if_newer
+from p2pd.core.config import NodeSettings, check_settings, load_settings, refuse_if_newer
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.keys import Key, PeerId
 from p2pd.core.membership import Credential
 
 SERVICE_HOME = Path("/var/lib/p2pd")
+_PATH_SETTINGS = ("data", "eval_data", "checkpoint", "tls_certificate", "tls_key")
 
 
 class Identity(Record):
@@ -90,21 +91,21 @@ class Home:
             ) from None
 
     def settings(self) -> NodeSettings:
+        """With absolute paths."""
         settings = load_settings(self.settings_file, NodeSettings)
+        table = settings.model_dump()
+        for name in _PATH_SETTINGS:
+            if isinstance(table.get(name), str):
+                table[name] = self._absolute(table[name])
         if isinstance(settings.data, tuple):
-            tables = (each.replace(path=str(self.path / expanded(each.path))) for each in settings.data)
-            settings = settings.replace(data=tuple(tables))
-        paths = {name: getattr(settings, name) for name in ("data", "eval_data", "checkpoint")}
-        paths |= {"tls_certificate": settings.tls_certificate, "tls_key": settings.tls_key}
-        if settings.chat_template and (self.path / expanded(settings.chat_template)).exists():
-            paths["chat_template"] = settings.chat_template  # else it is a hub id, or a template's name
-        return settings.replace(
-            **{
-                name: str(self.path / expanded(value))
-                for name, value in paths.items()
-                if isinstance(value, str)
-            }
-        )
+            table["data"] = [each | {"path": self._absolute(each["path"])} for each in table["data"]]
+        if settings.chat_template and Path(template := self._absolute(settings.chat_template)).exists():
+            table["chat_template"] = template  # else it is a hub id, or a template's name
+        # Only now does it show if two paths are one.
+        return check_settings(table, NodeSettings, str(self.settings_file))
+
+    def _absolute(self, path: str) -> str:
+        return str(self.path / expanded(path))
 
     def follows(self) -> bool:
         """Whether the node goes on to queued runs by itself."""

@@ -15,7 +15,7 @@ _WORK = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 def scaled(text: str, units: dict[str, Any], example: str) -> float:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z/]*)\s*", text.lower())
+    match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d+)?)\s*([a-z/]*)\s*", text.lower())
     if not match or match[2] not in units:
         raise ValueError(f"write a number and a unit, such as {example}")
     return float(float(match[1]) * units[match[2]])

@@ -7,6 +7,8 @@ import pytest
 
 from p2pd.core.config import NodeSettings, RunFile, load_settings, setting_names
 from p2pd.core.errors import UsageError
+from p2pd.core.home import Home
+from p2pd.daemon.settings import LiveSettings
 from tests.harness import ROOT
 
 CLEAN = 'name = "caf\u00e9"\n[rounds]\nwindow = "90s"\n[merge]\nroot_ema = 1\n'
@@ -122,6 +124,26 @@ def test_peers_never_learn_the_owners_paths(tmp_path):
 
 def test_sizes(tmp_path):
     assert load(tmp_path, 'disk_budget = "1.5 GiB"', NodeSettings).disk_budget == 3 << 29
+    with pytest.raises(UsageError, match="disk_budget: write a number and a unit"):
+        load(tmp_path, f'disk_budget = "{"9" * 400} GB"', NodeSettings)
+
+
+def test_one_dataset_under_two_spellings_is_refused(tmp_path):
+    (tmp_path / "node.toml").write_text('data = ["a.txt", "./a.txt"]')
+    with pytest.raises(UsageError, match="names one dataset twice"):
+        Home(tmp_path).settings()
+
+
+def test_a_reload_that_fits_only_after_a_restart_changes_nothing_until_then(tmp_path):
+    file = tmp_path / "node.toml"
+    file.write_text('listen = ["/ip4/127.0.0.1/tcp/4710/wss"]\ntls_certificate = "node.pem"')
+    live = LiveSettings(Home(tmp_path))
+    file.write_text('listen = ["/ip4/127.0.0.1/tcp/4710"]')
+
+    assert not live.reload()
+    assert live.current.tls_certificate and "Restart the daemon" in live.warning
+    live.restart()
+    assert (live.current.tls_certificate, live.warning) == (None, None)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
