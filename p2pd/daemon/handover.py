@@ -134,9 +134,16 @@ class Handover:
             return
         draft = path.with_name(f"daemon-{secrets.token_hex(8)}")
         try:
-            os.link(source, draft)
-        except OSError as error:
-            if error.errno not in _NO_HARD_LINK:
-                raise
-            shutil.copyfile(source, draft)
-        draft.replace(path)
+            _link_or_copy(source, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)  # half a copy would keep a full disk full
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINK:
+            raise
+        shutil.copyfile(source, target)
