@@ -139,12 +139,15 @@ def test_a_base_of_the_other_16_bit_type_leaves_no_pass_in_float32(device):
     assert seen == {torch.bfloat16}
 
 
-def test_an_optimizer_that_was_saved_unfused_goes_on_fused(tmp_path):
+@pytest.mark.parametrize("was_reset", [False, True])
+def test_an_optimizer_that_was_saved_unfused_goes_on_fused(tmp_path, was_reset):
     """As release 0.1.0 saved it."""
     data, trainers = write_text(tmp_path / "a.txt"), [new_trainer(tiny_model(), CPU) for _ in range(2)]
     old, new = trainers
     old.optimizer = torch.optim.AdamW(old.model.parameters(), betas=old.optimizer.defaults["betas"])
     old.step([tokens()])
+    if was_reset:
+        old.optimizer.state.clear()
     with closing(Ranks()) as ranks:
         Bookmark(tmp_path, "0" * 64, ranks, old, batches_of(data)).save(epoch=0, round_=1)
         Bookmark(tmp_path, "0" * 64, ranks, new, batches_of(data)).restore(epoch=0, round_=1)

@@ -105,8 +105,8 @@ class Bookmark:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if record["sharded"] and not self._trainer.fit.plan.sharded:
             raise ValueError("it was saved by sharded ranks")
-        if saved["state"] and isinstance(optimizer, torch.optim.AdamW):
-            if self._trainer.fit.plan.sharded and not record["sharded"]:
+        if isinstance(optimizer, torch.optim.AdamW):
+            if saved["state"] and self._trainer.fit.plan.sharded and not record["sharded"]:
                 raise ValueError("it was saved by ranks that were not sharded")
             for group in saved["param_groups"]:  # release 0.1.0 saved that its optimizer was not
                 group["fused"] = True
