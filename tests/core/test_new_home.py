@@ -27,9 +27,10 @@ def test_init_and_join_write_private_keys_and_absolute_paths_and_never_overwrite
 
     token = p2pd("invite", "--home", tmp_path / "a").stdout
     assert len(token.split()) == 1
-    p2pd("join", "-", "--home", tmp_path / "b", input=token)
-    assert Home(tmp_path / "b").identity().run == Home(tmp_path / "a").identity().run
-    assert not (tmp_path / "b/owner.key").exists()
+    joined = p2pd("join", "-", "--home", tmp_path / "b 2", input=token)
+    assert f"Next: `p2pd run --home '{tmp_path}/b 2'`" in joined.stdout
+    assert Home(tmp_path / "b 2").identity().run == Home(tmp_path / "a").identity().run
+    assert not (tmp_path / "b 2/owner.key").exists()
 
     before = contents(tmp_path / "a")
     for command in (("init", TINY), ("join", token.strip())):

@@ -130,7 +130,7 @@ def restore(model: nn.Module, record: AdapterRecord, base_id: str | None) -> Non
     if own.world_size > 1:
         with closing(Ranks()) as ranks:
             problems += ranks.gather(problem)
-    for found in filter(None, problems):
+    if found := next(filter(None, problems), None):
         raise found
     for path, leaf in leaves.items():
         local(leaf).copy_(values[path])
