@@ -17,7 +17,8 @@ from p2pd.cli.data_options import (
     template_path,
 )
 from p2pd.cli.data_report import print_survey
-from p2pd.core.config import DataSettings, check_settings
+from p2pd.core.config import DataSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.files import expanded
 from p2pd.core.learning import TrainSettings

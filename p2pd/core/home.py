@@ -8,7 +8,8 @@ from typing import Literal, Self
 from pydantic import ValidationError
 
 from p2pd.core.canonical import Record
-from p2pd.core.config import NodeSettings, check_settings, load_settings, refuse_if_newer
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings, load_settings, refuse_if_newer
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.keys import Key, PeerId

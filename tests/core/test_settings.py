@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from p2pd.core.config import NodeSettings, RunFile, load_settings, setting_names
+from p2pd.core.config import NodeSettings, RunFile
+from p2pd.core.config_reader import load_settings, setting_names
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.daemon.settings import LiveSettings

@@ -5,7 +5,8 @@ import io
 import pytest
 
 from p2pd.cli.common import read_token
-from p2pd.core.config import RunFile, load_settings
+from p2pd.core.config import RunFile
+from p2pd.core.config_reader import load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key

@@ -3,7 +3,8 @@
 import json
 from itertools import groupby
 
-from p2pd.core.config import DataSettings, check_settings
+from p2pd.core.config import DataSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import Encoder
 from p2pd.data.survey import survey

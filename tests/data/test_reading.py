@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from p2pd.core.config import DataSettings, RunFile, check_settings, load_settings
+from p2pd.core.config import DataSettings, RunFile
+from p2pd.core.config_reader import check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.data import formats
 from p2pd.data.dataset import Dataset

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from p2pd.control import wire
 from p2pd.control.learner_messages import Description, Found, Orders
 from p2pd.core.canonical import digest
-from p2pd.core.config import check_settings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.genesis import Base, Genesis
 from p2pd.core.home import Home, Identity

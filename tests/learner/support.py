@@ -10,7 +10,8 @@ from bitsandbytes.functional import quantize_4bit
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from p2pd.core.config import DataSettings, check_settings
+from p2pd.core.config import DataSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.manifest import RunSettings
 from p2pd.data.dataset import Dataset
 from p2pd.data.encoding import IGNORED, Encoder

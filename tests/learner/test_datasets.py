@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from p2pd.core.config import NodeSettings, RunFile, check_settings
+from p2pd.core.config import NodeSettings, RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.data.encoding import IGNORED, Encoder

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from benchmarks.gpu.models import LLAMA_1B, LLAMA_8B
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError
 from p2pd.core.manifest import RunSettings
 from p2pd.learner.builtin.fitting import Fit

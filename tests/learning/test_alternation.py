@@ -7,7 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import p2pd
-from p2pd.core.config import RunFile, check_settings
+from p2pd.core.config import RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.learning import TrainSettings
 from p2pd.learner.builtin.tiny import tiny_model

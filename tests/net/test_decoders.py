@@ -11,7 +11,7 @@ from multiaddr import Multiaddr
 
 from p2pd.core import invite_tokens
 from p2pd.core.canonical import pack, unpack
-from p2pd.core.config import check_settings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key

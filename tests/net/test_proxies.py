@@ -10,7 +10,8 @@ import trio
 from structlog.testing import capture_logs
 
 from p2pd.cli.doctor.route_checks import ways_out
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.membership import Revocations
 from p2pd.core.network import Address, NetworkSettings

@@ -5,7 +5,8 @@ from contextlib import suppress
 import pytest
 import trio
 
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import Refusal, UsageError
 from p2pd.core.invite_tokens import Token
 from p2pd.core.network import Address, parse_address

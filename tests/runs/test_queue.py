@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from p2pd.core.config import RunFile, load_settings
+from p2pd.core.config import RunFile
+from p2pd.core.config_reader import load_settings
 from p2pd.core.errors import P2pdError, Refusal, UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key

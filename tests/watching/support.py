@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from p2pd.cli.home.create import create
-from p2pd.core.config import RunFile, check_settings
+from p2pd.core.config import RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.descriptor import ArtifactRef
 from p2pd.core.extras import Extras, Timing
 from p2pd.core.genesis import Base, Genesis, TensorSpec

@@ -8,7 +8,8 @@ import pytest
 
 from p2pd.cli.trackers.command import track
 from p2pd.cli.trackers.feed import MAX_PEER_CURVES, Feed
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.store.store import Store
 from tests.harness import p2pd

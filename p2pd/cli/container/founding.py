@@ -5,7 +5,8 @@ from typing import Any
 
 from p2pd.cli.common import warn
 from p2pd.cli.container.variables import INIT_ARGS, arguments
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 
 
 def init_arguments(given: dict[str, Any]) -> list[str]:

@@ -15,7 +15,8 @@ from p2pd.cli.container.settings_file import apply_settings
 from p2pd.cli.container.variables import INIT_ARGS, JOIN_ARGS, TOKEN, TOKEN_FILE
 from p2pd.cli.home.ownership import make_folder, refuse_to_run_as_root
 from p2pd.control.client import Client
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.file_system import file_system_of
 from p2pd.core.files import write_atomically

@@ -8,7 +8,8 @@ import tomlkit
 
 from p2pd.cli.common import say, warn
 from p2pd.cli.container.providers import outside_addresses
-from p2pd.core.config import NodeSettings, check_settings, settings_text
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings, settings_text
 from p2pd.core.errors import UsageError
 from p2pd.core.files import write_atomically
 from p2pd.core.home import Home

@@ -12,7 +12,8 @@ from typing import Any, get_args, get_origin
 
 from p2pd.cli.common import warn
 from p2pd.cli.home.create import script_words
-from p2pd.core.config import NodeSettings, check_settings
+from p2pd.core.config import NodeSettings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.files import expanded
 from p2pd.core.invite_tokens import MAX_TOKEN_CHARS, Token

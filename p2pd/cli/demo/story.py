@@ -17,7 +17,8 @@ from p2pd.cli.demo.run import DemoRun
 from p2pd.cli.demo.texts import share_out
 from p2pd.cli.home.create import data_path, source_path
 from p2pd.control.messages import HeadReport
-from p2pd.core.config import DataSettings, RunFile, check_settings
+from p2pd.core.config import DataSettings, RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.text import size_text
 

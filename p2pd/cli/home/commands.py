@@ -23,7 +23,8 @@ from p2pd.cli.home.create import (
 from p2pd.cli.home.ownership import instance_of, refuse_to_run_as_root
 from p2pd.cli.home.planning import RunOptions, plan_run
 from p2pd.cli.home.run_file import run_file_text
-from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings, load_settings
+from p2pd.core.config import DataSettings, NodeSettings, RunFile
+from p2pd.core.config_reader import check_settings, load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token

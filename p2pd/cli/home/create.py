@@ -9,7 +9,8 @@ import tomli_w
 from p2pd.cli.common import warn
 from p2pd.cli.data_options import HUB_ID, template_path
 from p2pd.cli.home.ownership import hand_to_owner, make_folder, unreadable_warnings
-from p2pd.core.config import DataSettings, NodeSettings, RunFile, check_settings
+from p2pd.core.config import DataSettings, NodeSettings, RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.file_system import check_file_system
 from p2pd.core.files import expanded, write_atomically

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from p2pd.cli.home.create import source_path
-from p2pd.core.config import NodeSettings, RunFile, check_settings
+from p2pd.core.config import NodeSettings, RunFile
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.learning import TrainSettings
 from p2pd.core.manifest import RunSettings

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from p2pd.cli.home.create import model_paths, require_held_out
-from p2pd.core.config import NodeSettings, RunFile, load_settings
+from p2pd.core.config import NodeSettings, RunFile
+from p2pd.core.config_reader import load_settings
 from p2pd.core.errors import UsageError
 from p2pd.core.home import Home
 from p2pd.core.keys import Key

@@ -10,7 +10,7 @@ from p2pd.cli.home.create import require_held_out
 from p2pd.control.client import Client
 from p2pd.control.messages import Done, SubmitAmendment
 from p2pd.core.budget import Budget
-from p2pd.core.config import check_settings
+from p2pd.core.config_reader import check_settings
 from p2pd.core.errors import DaemonDownError, UsageError
 from p2pd.core.home import Home
 from p2pd.core.lock import locked

@@ -18,7 +18,7 @@ from p2pd.control.client import Client
 from p2pd.control.history import heads_report
 from p2pd.control.messages import HeadReport, read_heads
 from p2pd.core.canonical import Record, digest
-from p2pd.core.config import refuse_if_newer
+from p2pd.core.config_reader import refuse_if_newer
 from p2pd.core.errors import P2pdError, UsageError
 from p2pd.core.files import expanded, write_atomically
 from p2pd.core.home import Home
