@@ -2,6 +2,7 @@
 
 Every neighbour is in the mesh: the links are bounded already, and a hub that pruned a peer behind NAT would
 cut off that peer's only source. That leaves a router nothing to choose, so a message goes to all who lack it.
+A large one is only offered, since most neighbours get it from someone else.
 libp2p's `Pubsub` also wants a host, greets peers before they are admitted, and ends at the first exception.
 """
 
@@ -10,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import structlog
 import trio
@@ -33,17 +35,26 @@ PUBLISHED_PER_S = 100
 MAX_UNPUBLISHED = 256
 MAX_QUEUED_RPCS = 1024
 MAX_SEEN = 1 << 13
+MAX_PUSHED_BYTES = 16 << 10  # of a payload that is passed on unasked
+MAX_OFFERS = 16
 # For passing on others' gossip, to all neighbours together. Statuses bring whatever that leaves out.
 RELAYED_BYTES_PER_S = 64 << 10
 RELAYED_BURST_BYTES = 2 << 20
 
 _ID_BYTES = 38 + 8  # a peer id and a sequence number
 
+T = TypeVar("T")
+
 log = structlog.get_logger()
 
 
+class _Offer(NamedTuple):
+    message: Message
+    peer_ids: set[str]  # of those who may still ask for it
+
+
 class Gossip:
-    """Owns this node's sequence numbers, the ids that it has seen, and a queue for each neighbour."""
+    """Owns this node's sequence numbers, what it has seen and offered, and a queue for each neighbour."""
 
     def __init__(self, key: Key, run: str, validate: Callable[[str, str, bytes], bool]) -> None:
         """`validate(neighbour, author, payload)` says whether to pass a message on."""
@@ -53,6 +64,8 @@ class Gossip:
         # Peers remember numbers across our restart, so do not start from the same one, or from a clock.
         self._sequence = secrets.randbits(62)
         self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._asked: OrderedDict[bytes, None] = OrderedDict()
+        self._offers: OrderedDict[bytes, _Offer] = OrderedDict()
         self._budget = TokenBucket(RELAYED_BYTES_PER_S, RELAYED_BURST_BYTES)
         self._publish, self._unpublished = trio.open_memory_channel[bytes](MAX_UNPUBLISHED)
         self._outboxes: dict[Link, Outbox] = {}
@@ -95,9 +108,7 @@ class Gossip:
             await pacer.spend(1)
 
     def _remember(self, message: Message) -> None:
-        self._seen[_id_of(message)] = None
-        if len(self._seen) > MAX_SEEN:
-            self._seen.popitem(last=False)
+        _keep(self._seen, _id_of(message), None, MAX_SEEN)
 
     def _send(self, message: Message, links: Iterable[Link]) -> None:
         frame = RPC(publish=[message]).SerializeToString()
@@ -115,7 +126,26 @@ class Gossip:
                 if _id_of(message) not in self._seen and link.may_deliver():
                     self._receive(link, message)
                     await trio.lowlevel.checkpoint()  # a frame may hold thousands of signatures to check
+            for offer in rpc.control.ihave[:1]:
+                self._ask(link, offer.messageIDs[:MAX_OFFERS])
+            for want in rpc.control.iwant[:1]:
+                self._answer(link, want.messageIDs[:MAX_OFFERS])
             await trio.lowlevel.checkpoint()
+
+    def _ask(self, link: Link, message_ids: list[bytes]) -> None:
+        for id_ in message_ids:
+            is_new = len(id_) == _ID_BYTES and id_ not in self._seen and id_ not in self._asked
+            if is_new and link.may_deliver():
+                _keep(self._asked, id_, None, MAX_SEEN)
+                rpc = RPC()
+                rpc.control.iwant.add(messageIDs=[id_])
+                self._outboxes[link].put(rpc.SerializeToString())
+
+    def _answer(self, link: Link, message_ids: list[bytes]) -> None:
+        for offer in filter(None, map(self._offers.get, message_ids)):
+            if link.is_open and link.peer_id in offer.peer_ids:
+                offer.peer_ids.remove(link.peer_id)
+                self._pass_on(offer.message, [link])
 
     def _receive(self, link: Link, message: Message) -> None:
         if not self._is_sound(message):
@@ -129,8 +159,21 @@ class Gossip:
         # A relay is a neighbour of both ends, and passes gossip on itself.
         direct = (other for other in self._outboxes if not (other.relay or other.aside))
         others = [other for other in direct if other.peer_id not in (link.peer_id, author)]
-        if self._budget.take(message.ByteSize() * len(others)):
-            self._send(message, others)
+        if len(message.data) > MAX_PUSHED_BYTES:
+            self._offer(message, others)
+        else:
+            self._pass_on(message, others)
+
+    def _offer(self, message: Message, links: list[Link]) -> None:
+        _keep(self._offers, _id_of(message), _Offer(message, {link.peer_id for link in links}), MAX_OFFERS)
+        rpc = RPC()
+        rpc.control.ihave.add(topicID=self._topic, messageIDs=[_id_of(message)])
+        for link in links:
+            self._outboxes[link].put(rpc.SerializeToString())
+
+    def _pass_on(self, message: Message, links: list[Link]) -> None:
+        if self._budget.take(message.ByteSize() * len(links)):
+            self._send(message, links)
         else:
             log.debug("gossip past the budget", number=message.seqno.hex())
 
@@ -143,6 +186,12 @@ class Gossip:
         message.ClearField("key")
         message.DiscardUnknownFields()
         return signature_validator(message)
+
+
+def _keep(recent: OrderedDict[bytes, T], id_: bytes, value: T, most: int) -> None:
+    recent[id_] = value
+    if len(recent) > most:
+        recent.popitem(last=False)
 
 
 def _id_of(message: Message) -> bytes:

@@ -82,9 +82,26 @@ async def test_gossip_crosses_a_hub_unless_the_hub_refuses_it(run):
     largest = noise(MAX_GOSSIP_BYTES)
     for payload in (b"refuse me", largest + b"!", largest, b"last"):
         a.network.publish(payload)
-    await until(lambda: b"last" in b.gossip)
-    assert b.gossip == hub.gossip == [largest, b"last"]
+    await until(lambda: len(b.gossip) == 2)
+    assert (hub.gossip, set(b.gossip)) == ([largest, b"last"], {largest, b"last"})
     assert (hub.refusals, b.refusals, a.gossip) == ([(a.id, "unwelcome")], [], [])
+
+
+async def test_large_gossip_reaches_a_node_once_though_two_neighbours_have_it(run):
+    one = await run.member().start(relay=False)
+    other = await run.node().start(one, relay=False)
+    author, far = [await run.node().start(one, other, listen=()) for _ in range(2)]
+    for hub in (one, other):
+        await hub.linked(author, far)
+    before = far.received_from(one) + far.received_from(other)
+    author.network.publish(large := noise(200_000))
+    await until(lambda: one.gossip and other.gossip and far.gossip)
+    for node in (one, other):  # it follows whatever that node has sent
+        node.network.publish(node.id.encode())
+    await until(lambda: len(far.gossip) == 3)
+
+    assert far.gossip[0] == large
+    assert far.received_from(one) + far.received_from(other) - before < 1.5 * len(large)
 
 
 async def test_a_hub_past_its_budget_relays_nothing_but_still_hears_and_speaks(run, monkeypatch):

@@ -6,7 +6,7 @@ Messages have the lengths of their real encodings, and slices and stripes those 
 
 from collections import Counter
 
-from p2pd.net.gossip import MAX_GOSSIP_BYTES, RELAYED_BURST_BYTES, RELAYED_BYTES_PER_S
+from p2pd.net.gossip import MAX_GOSSIP_BYTES, MAX_PUSHED_BYTES, RELAYED_BURST_BYTES, RELAYED_BYTES_PER_S
 from p2pd.rounds.messages import Records, Status, Want
 from p2pd.tensors.exchange import max_bytes
 from tests.simulation import records
@@ -65,9 +65,12 @@ class MeteredNetwork(Network):
     def _passes_on(self, host, via, gossip):
         size_bytes = FRAME_BYTES + GOSSIP_BYTES + self.size_of(gossip)
         others = [other for other in self.neighbours(host) if other is not via]
-        if size_bytes > MAX_GOSSIP_BYTES or not (
-            host is via or self._affords(host, size_bytes * len(others))
-        ):
+        if size_bytes > MAX_GOSSIP_BYTES:
+            return False
+        if size_bytes > MAX_PUSHED_BYTES:  # each gets one copy, and offers it on
+            self.count(via, host, 0 if host is via else size_bytes)
+            size_bytes = 2 * FRAME_BYTES
+        if host is not via and not self._affords(host, size_bytes * len(others)):
             return False
         for other in others:
             self.count(host, other, size_bytes)
