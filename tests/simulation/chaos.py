@@ -47,7 +47,7 @@ def play_striped(seed, size=None):
     chance = random.Random(f"stripes {seed}")
     size = size or chance.randint(*chance.choices([(4, 8), (9, 12), (13, 32)], [85, 13, 2])[0])
     trainers = size - chance.choice([0, 0, 0, size // 4])
-    above = 8 if trainers > 8 else chance.randint(1, trainers - 1)
+    above = 8 if trainers > 8 else chance.randint(1, trainers // 2)
     world = World(
         size,
         seed=seed,

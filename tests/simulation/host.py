@@ -64,7 +64,7 @@ class Host:
         self.pass_work = None
         self.batch = 1  # work comes in multiples of it
         self.step_s = self.transfer_s = world.window_s / 50
-        self.up_s = self.down_s = 0.0  # a thin link takes this long for each artifact, one after another
+        self.up_s = self.down_s = 0.0  # a thin link takes this long for each delta, one after another
         self.up_free_at = self.down_free_at = 0.0
         self.bandwidth = UNCAPPED_BANDWIDTH
         self.merge_s = world.window_s / 100

@@ -3,6 +3,7 @@
 import heapq
 
 from p2pd.core.errors import P2pdError
+from tests.simulation import slices
 
 DIAL_TIMEOUT_S = 8.0
 
@@ -171,9 +172,10 @@ class Port:
                 pause_s = min(1.0, 2 * pause_s)
         return True
 
-    def _transfer_s(self, donor, _ref):
+    def _transfer_s(self, donor, ref):
         host, now = self._host, self._host.world.now
-        donor.up_free_at = max(now, donor.up_free_at) + donor.up_s
-        host.down_free_at = max(now, host.down_free_at) + host.down_s
+        share = slices.share_of_a_delta(host.world, ref)
+        donor.up_free_at = max(now, donor.up_free_at) + share * donor.up_s
+        host.down_free_at = max(now, host.down_free_at) + share * host.down_s
         queued_s = max(donor.up_free_at, host.down_free_at) - now
         return self._network.latency_s() + queued_s + max(host.transfer_s, donor.transfer_s)

@@ -20,6 +20,11 @@ def lengths(world, count):
     return _lengths(world.genesis.exchanged, world.manifest.settings.merge.codec, count)
 
 
+def share_of_a_delta(world, ref):
+    """Only slices and stripes have true lengths. Any other artifact counts as a whole delta."""
+    return 1 if ref.length == records.SYMBOLIC_BYTES else ref.length / lengths(world, 1)[0][0]
+
+
 def _reduced(world, terms, count, stripes, flaw=None):
     merged = records.artifact([(term.candidates, term.weight, term.scale) for term in terms], flaw).id
     sizes = lengths(world, count)
