@@ -170,8 +170,10 @@ class Branches:
         return join_of(head, tip.counted, tip.work) is not None
 
     def _needs_join(self, branch: _Branch) -> bool:
-        """A short fork only reopens its candidates."""
+        """A short fork only reopens its candidates, unless those would have to join a striped last head."""
         assert self._tip
+        if self._tip.stripes and self._validator.rules.reached(self._tip):
+            return True
         lacking = sum(branch.head.counted.work_beyond(self._tip.counted).values())
         candidates = (entry.candidate for entry in self._pool.usable())
         return lacking > sum(each.work for each in candidates if branch.head.has_counted(each))

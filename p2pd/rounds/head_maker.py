@@ -127,8 +127,14 @@ class HeadMaker:
         branches = self._branches(now)
         if not (candidates or branches) or self._follower.expects_head(now):
             return
-        context, rules = tree.context(this.tip.parent), self._validator.rules_of(this.tip)
-        if proposal := remade(tree.known[this.tip.id].signed, context, rules, candidates, branches):
+        made = (
+            tree.known[this.tip.id].signed,
+            tree.context(this.tip.parent),
+            self._validator.rules_of(this.tip),
+        )
+        # A join keeps the tip's stripes. A candidate takes new ones, for which each author must be there.
+        only_joined = remade(*made, [], branches) if this.tip.stripes and branches else None
+        if proposal := only_joined or remade(*made, candidates, branches):
             self._merge(now, proposal)
         else:
             this.remake_at, this.nothing_fits = now + self._timeouts.status_s, True

@@ -239,6 +239,19 @@ def test_a_last_head_takes_late_work_however_often_it_was_made_anew():
         assert world.by_id[candidate.author].artifacts.has(candidate.delta.id), "it could not be sliced again"
 
 
+def test_a_striped_last_head_joins_a_branch_though_one_of_its_own_authors_has_gone():
+    world = crowd(8, above=2, count=5)
+    world.start().until_round(3)
+    world.network.cut(world.hosts[:5], world.hosts[5:])
+    world.until_round(5)
+    world.hosts[4].crash()
+    world.network.heal()
+    cuts = [cut for host in world.hosts[5:] for cut in host.cuts if host.tip.has_counted(cut)]
+
+    world.until(lambda: all(map(world.hosts[0].tip.has_counted, cuts)), "join")
+    assert world.hosts[0].tip.stripes and world.hosts[0].tip.joins
+
+
 def test_a_run_stays_finished_while_late_work_cannot_join_for_want_of_an_author():
     world = crowd(count=4)
     owner, gone, late = world.hosts[0], world.hosts[4], world.hosts[5]
