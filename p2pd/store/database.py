@@ -11,9 +11,10 @@ from typing import Any
 
 from p2pd.core.errors import P2pdError, UsageError, newer_format
 
-VERSION = 1
+# A ledger's version is its runs' protocol, so a release that cannot read its records refuses it untouched.
+VERSION = 2
 
-_SCHEMA = f"""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE amendments (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
@@ -33,7 +34,7 @@ CREATE TABLE chunks (hash TEXT NOT NULL, artifact TEXT NOT NULL REFERENCES artif
 CREATE INDEX chunks_by_artifact ON chunks (artifact);
 CREATE TABLE events (number INTEGER PRIMARY KEY, fault INTEGER NOT NULL, record TEXT NOT NULL);
 CREATE INDEX events_by_kind ON events (fault, number);
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = {version};
 COMMIT;
 """
 
@@ -46,7 +47,7 @@ def damaged(path: Path, how: str) -> P2pdError:
 class Database:
     """One connection writes and another reads, so a read never waits for a commit's fsync."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, version_if_new: int = VERSION) -> None:
         self._path = path
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock()
@@ -58,7 +59,7 @@ class Database:
                 raise newer_format(str(path), version, VERSION)
             if version == 0:
                 self._writer.execute("PRAGMA journal_mode = WAL")
-                self._writer.executescript(_SCHEMA)
+                self._writer.executescript(_SCHEMA.format(version=version_if_new))
             self._writer.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
             self._reader = self._connect()
 

@@ -15,7 +15,7 @@ from p2pd.core.recipe import Recipe
 from p2pd.core.records import SignedHead
 from p2pd.core.text import short
 from p2pd.store.artifacts import Artifacts
-from p2pd.store.database import Database, damaged
+from p2pd.store.database import VERSION, Database, damaged
 from p2pd.store.events import Events
 from p2pd.store.ledger import Ledger
 from p2pd.store.replay import HeldHeads, replay_line
@@ -48,13 +48,13 @@ def _path_of(file: BinaryIO) -> Path:
 class Store:
     """Owns the ledger's connections."""
 
-    def __init__(self, home: Home, peer_id: str | None = None) -> None:
-        """Only a home that is being made gives `peer_id`, and gets a new ledger."""
+    def __init__(self, home: Home, peer_id: str | None = None, protocol: int = VERSION) -> None:
+        """Only a home that is being made gives `peer_id` and `protocol`, and gets a new ledger."""
         if peer_id is None:
             peer_id = home.identity().peer_id
             require_ledger(home)
         refuse_if_elsewhere(home)
-        self._database = Database(home.ledger_file)
+        self._database = Database(home.ledger_file, protocol)
         self.ledger = Ledger(self._database, peer_id)
         self.events = Events(self._database)
         self.artifacts = Artifacts(home.store_folder, self._database)

@@ -191,7 +191,8 @@ def _found(place: Home, settings: RunFile, run_file: Path, table: dict[str, Any]
         )
     owner = Key.generate()
     manifest = settings.manifest(owner.public)
-    peer_id = create(place, Token.issue(owner, manifest.id, name="owner"), table, (owner, manifest))
+    token = Token.issue(owner, manifest.id, name="owner", protocol=manifest.version)
+    peer_id = create(place, token, table, (owner, manifest))
     say(f"Founded run {settings.name} ({short(manifest.id)}) in {place.path}, as peer {peer_id}.")
     if (needed := settings.rounds.min_peers) > 1:
         say(f"A round needs {needed} training nodes. `p2pd amend --min-peers N` changes that.")

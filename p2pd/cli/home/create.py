@@ -147,7 +147,7 @@ def create(
         key.save(home.node_key_file)
         mode = 0o640 if settings.proxy else 0o666  # it may hold a password
         write_atomically(home.settings_file, (_HEADER + tomli_w.dumps(shown)).encode(), mode)
-        with Store(home, key.public) as store:
+        with Store(home, key.public, token.protocol) as store:
             if founding:
                 owner_key, manifest = founding
                 owner_key.save(home.owner_key_file)
