@@ -311,10 +311,7 @@ class Machine:
     def _adopt(self, now: float, best: HeadEntry) -> None:
         head, old, tree = best.head, self._tip, self._follower.tree
         if old and head.parent == old.id:
-            merged = {each.candidate.id for each in best.signed.candidates}
-            for candidate_id, refusal in self._maker.proposer.weighing(self._rules).left_out.items():
-                if candidate_id not in merged:
-                    self._decisions.refuse(now, self._pool.entries[candidate_id].signed, refusal)
+            self._refuse_outliers(now, best.signed)
         old_id = old.id if old else None
         ancestors = tuple(takewhile(lambda known: known.head.id != old_id, tree.line(head.parent)))
         left = [tree.known[old.id].signed] if old and head.parent != old.id else []
@@ -326,6 +323,15 @@ class Machine:
         if old:
             self._decisions.own_work.note_move(old, [known.signed for known in (*reversed(ancestors), best)])
         self._move_to(now, head, cut_first=old is not None and self._cuts_first(now, old, head))
+
+    def _refuse_outliers(self, now: float, child: SignedHead) -> None:
+        """Those that the tip's child has left out, as this node would have."""
+        merged = {each.candidate.id for each in child.candidates}
+        if all(entry.candidate.id in merged for entry in self._pool.usable()):
+            return
+        for candidate_id, refusal in self._maker.proposer.weighing(self._rules).left_out.items():
+            if candidate_id not in merged:
+                self._decisions.refuse(now, self._pool.entries[candidate_id].signed, refusal)
 
     def _cuts_first(self, now: float, old: Head, head: Head) -> bool:
         """So that the steps in hand go out with the head that they started from."""

@@ -27,9 +27,6 @@ class TipSummary(Record):
     work: Count
 
 
-Standing = TipSummary  # the name under which `tests/releases` imports it
-
-
 class RefusalNotice(Record):
     """Why the sender last refused something from the receiver."""
 
