@@ -127,6 +127,7 @@ class StatusReport(Record):
     learning_rate: float | None = None  # if the owner has changed it
     finishing: bool = False  # the owner has ended the run, whatever its budget
     eval_loss: float | None
+    eval_round: int | None = None  # of the head that `eval_loss` is of
     eval_wins: float | None = added()
     best_round: int | None = None
     best_eval_loss: float | None = None

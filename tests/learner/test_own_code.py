@@ -147,3 +147,4 @@ def test_two_nodes_share_one_table_of_answers(cluster, tmp_path):
     shown = nodes[0].cli("status").stdout
     assert all(words in shown for words in ("shared with 1 peer", "were skipped", "truncated", "left out"))
     nodes[0].wait(lambda status: status["best_round"], "a lower held-out loss than round 0's")
+    nodes[0].wait(lambda status: (status["eval_round"] or 0) >= status["best_round"], "the latest's round")

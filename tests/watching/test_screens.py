@@ -112,3 +112,17 @@ def test_a_report_lays_runs_over_each_other_and_names_what_differs(tmp_path):
     assert not ({"script"} & set(page.tags) or page.attributes & {"src", "href"})
     with pytest.raises(UsageError, match="8 runs apart"):
         report(tmp_path / "many.html", [second.home.path] * 8, home=first.home.path)
+
+
+@pytest.mark.parametrize(
+    ("loss", "round_", "shown"),
+    [
+        (2.0, 9, "2.0000"),
+        (2.0, 5, "2.0000 in round 5"),
+        (3.0, 7, "3.0000 in round 7 (best: 2.0000, round 5)"),
+        (None, None, "best: 2.0000, round 5"),
+    ],
+)
+def test_a_held_out_loss_of_an_earlier_head_has_its_round(status, loss, round_, shown):
+    status = status.replace(round=9, eval_loss=loss, eval_round=round_, best_eval_loss=2.0, best_round=5)
+    assert dict(rows.status_rows(status, []))["held-out loss"] == shown

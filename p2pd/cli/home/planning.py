@@ -168,11 +168,13 @@ def _described(
     base = " in NF4" if table["model"].get("quantization") else ""
     step_tokens = train.batch_size * train.sequence_length
     steps = math.ceil(total / step_tokens) if total else None
-    ends = (
-        f"ends at {settings.rounds.budget.text}"
-        if settings.rounds.unit
-        else "none; `p2pd finish` ends the run"
-    )
+    # An epoch is of every node's data, and only this node's is known.
+    scope = "for this node's data" if settings.rounds.epochs else "in all"
+    budget = "none; `p2pd finish` ends the run"
+    if settings.rounds.unit:
+        budget = f"ends at {settings.rounds.budget.text}"
+    if steps and data.is_whole:
+        budget += f", about {steps:,} steps {scope}"
     rows: list[tuple[str, object]] = [
         ("model", f"{table['model']['source']}, {outline.values:,} values{base}"),
         ("trained", f"{values:,} values: {what}"),
@@ -185,11 +187,13 @@ def _described(
             "step",
             f"{train.batch_size} row(s) of {train.sequence_length} tokens, rate {train.learning_rate:g}",
         ),
-        ("budget", ends + (f", about {steps:,} steps" if steps and data.is_whole else "")),
+        ("budget", budget),
     ]
     warnings = []
     if steps and steps < _FEW_STEPS:
-        warnings.append(f"This budget is only about {steps} step(s), and a round takes about ten. Give more.")
+        warnings.append(
+            f"This budget is only about {steps} step(s) {scope}, and a round takes about ten. Give more."
+        )
     if data.longest > train.sequence_length:
         warnings.append(
             f"Examples of up to {data.longest:,} tokens will be cut to {train.sequence_length:,}."

@@ -86,10 +86,13 @@ def learner_text(learner: LearnerReport) -> str:
 
 
 def _held_out_text(status: StatusReport) -> str | None:
-    latest, best = status.eval_loss, status.best_eval_loss
-    if latest is None or best in (None, latest):
-        return loss_text(latest)
-    return f"{loss_text(latest)} (best: {loss_text(best)}, round {status.best_round})"
+    best = f"best: {loss_text(status.best_eval_loss)}, round {status.best_round}"
+    if status.eval_loss is None:
+        return None if status.best_eval_loss is None else best
+    text = loss_text(status.eval_loss)
+    if status.eval_round not in (None, status.round):
+        text = f"{text} in round {status.eval_round}"
+    return text if status.best_eval_loss in (None, status.eval_loss) else f"{text} ({best})"
 
 
 def _device_text(use: DeviceUse) -> str:
@@ -111,7 +114,7 @@ def _data_text(learner: LearnerReport) -> str | None:
     if (data := learner.data) is None:
         return None
     shared = f", shared with {data.shared_with} peer(s)" if data.shared_with else ""
-    return f"pass {data.passes + 1}{shared}"
+    return f"reading pass {data.passes + 1}{shared}"
 
 
 def transfer_text(transfer: TransferReport) -> str:

@@ -24,9 +24,10 @@ from p2pd.daemon.operator.work_report import work_report
 from p2pd.daemon.settings import LiveSettings
 from p2pd.net.network import Network
 from p2pd.rounds.view import View
-from p2pd.store.ledger import Ledger
+from p2pd.store.ledger import ChainEntry, Ledger
 
 _MAX_TRANSFERS = 64
+_RECENT_HEADS = 8
 
 
 @dataclass
@@ -59,7 +60,9 @@ class StatusReporter:
         view, ledger = self._driver.view(), self._ledger
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
-        best, session = ledger.best(), self._seat.session
+        best = ledger.best()
+        measured = _last_measured(ledger) if best else None
+        session = self._seat.session
         work = work_report(ledger, view, self._identity.peer_id)
         absent = work_warnings.absent_authors(view, self._identity.peer_id) if view else []
         tip_age_s = max(0.0, time.time() - tip.adopted_at) if tip and tip.adopted_at else None
@@ -87,7 +90,8 @@ class StatusReporter:
             min_peers=view.rules.min_peers if view else None,
             learning_rate=view.rules.learning_rate if view else None,
             finishing=view is not None and view.rules.ends_after is not None,
-            eval_loss=ledger.latest_eval_loss(),
+            eval_loss=measured.eval_loss if measured else None,
+            eval_round=measured.signed.head.round if measured else None,
             eval_wins=ledger.latest_eval_wins(),
             best_round=best.signed.head.round if best else None,
             best_eval_loss=best.eval_loss if best else None,
@@ -182,6 +186,12 @@ class StatusReporter:
             if signed.candidate.author == peer_id and name:
                 return f"{printable(name)} {short(peer_id)}"
         return short(peer_id)
+
+
+def _last_measured(ledger: Ledger) -> ChainEntry | None:
+    """With short rounds a learner measures only some heads."""
+    measured = [entry for entry in ledger.chain(_RECENT_HEADS) if entry.eval_loss is not None]
+    return measured[-1] if measured else None
 
 
 def _timing(view: View) -> messages.TimingReport:
