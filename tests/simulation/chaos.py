@@ -165,7 +165,7 @@ def _wait_for_work(world, cuts):
     give_up_at = world.now + (world.patience_s() if world.protocol > 1 else 0)
     while world.now < give_up_at:
         kept, total = world.referee.kept(world.hosts[0].tip, cuts)
-        if kept >= 0.9999 * total:
+        if kept >= 0.9999 * total or not world.referee.could_gain(world.hosts[0].tip, cuts):
             return
         world.run(2 * world.window_s)
 

@@ -58,6 +58,24 @@ class Referee:
 
         Capped work is kept only as far as it counted.
         """
+        shares, cuts = self._shares(head), [cut for cut in cuts if cut.start.epoch == head.epoch]
+        return sum(cut.work * shares.get(cut.id, 0) for cut in cuts), sum(cut.work for cut in cuts)
+
+    def could_gain(self, head, cuts):
+        """Whether the head lacks any of `cuts` that a disk has not destroyed."""
+        shares = self._shares(head)
+        lacking = (cut for cut in cuts if cut.start.epoch == head.epoch and cut.id not in shares)
+        return not all(map(self._is_destroyed, lacking))
+
+    def _is_destroyed(self, cut):
+        hosts, bit = self._world.hosts, self._bits[_slot(cut)]
+        if not any(cut.delta.id in host.corrupted for host in hosts):
+            return False
+        is_merged = any(contents & bit for contents in self._contents.values())
+        return not (is_merged or any(host.artifacts.has(cut.delta.id) for host in hosts))
+
+    def _shares(self, head):
+        """By candidate, how much of its work counted on the way to this head."""
         shares, seen, ahead = {}, set(), [head.id]
         while ahead:
             signed = self.heads.get(head_id := ahead.pop())
@@ -69,8 +87,7 @@ class Referee:
             for part in signed.head.contributions:
                 share = part.scale * part.work / sum(claimed[id_] for id_ in part.candidates)
                 shares |= {id_: max(share, shares.get(id_, 0)) for id_ in part.candidates}
-        cuts = [cut for cut in cuts if cut.start.epoch == head.epoch]
-        return sum(cut.work * shares.get(cut.id, 0) for cut in cuts), sum(cut.work for cut in cuts)
+        return shares
 
     def _judge(self, signed):
         head, branches = signed.head, signed.branches or ()
