@@ -95,6 +95,9 @@ class HeadMaker:
         """If it is this node's turn. Returns False while too few authors are in."""
         proposer, rules = self.proposer, self._validator.rules
         proposer.turns_from = self._striping.others_until
+        if self._striping.is_on and not self._round.tip.contributions:
+            # Nobody is ranked yet. Until the candidates have spread, many would take themselves for first.
+            proposer.not_before = max(proposer.not_before, cut_at + self._timeouts.grace_s)
         due_at = proposer.due_at(now, cut_at, rules, self._timeouts, excused)
         if due_at is None:
             return False

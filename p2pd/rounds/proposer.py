@@ -127,7 +127,8 @@ class Proposer:
             return max(cut_at, self.not_before)
         # Counting from a late quorum keeps everyone from proposing at once when it arrives.
         first_turn_at = max(cut_at + timeouts.grace_s, self._quorum_at, self.turns_from)
-        if now >= first_turn_at and self.weighing(rules).needs_outlier and any(self.awaited(now, excused)):
+        is_waiting = now >= first_turn_at and rules.min_peers > 1 and any(self.awaited(now, excused))
+        if is_waiting and self.weighing(rules).needs_outlier:
             first_turn_at += timeouts.patience_s  # a sound author may yet take the outlier's place
         return max(first_turn_at + rank * timeouts.takeover_s, self.not_before)
 

@@ -9,6 +9,7 @@ from p2pd.rounds.agreement import Agreement
 from p2pd.rounds.messages import Records
 from p2pd.rounds.pool import KEPT_COUNTED
 from p2pd.rounds.reductions import outvoted
+from p2pd.rounds.striping import Striping
 from tests.simulation import reducers, scale
 from tests.simulation.chaos import check_agreement, play_striped
 from tests.simulation.stories import authors, chain, next_proposer, round_times_s
@@ -59,6 +60,24 @@ def test_a_run_changes_to_stripes_and_back_as_trainers_come_and_go():
     assert (kinds[1:4], kinds[7], kinds[-1]) == ([(8, False)] * 3, (10, True), (8, False))
     kept, cut = world.referee.kept(owner.tip, [each for host in late for each in host.cuts])
     assert kept == cut
+
+
+def test_a_crowd_that_starts_at_once_has_one_proposer(monkeypatch):
+    tries, job_for = Counter(), Striping.job_for
+    monkeypatch.setattr(
+        Striping, "job_for", lambda own, *rest: tries.update([id(own)]) or job_for(own, *rest)
+    )
+    world = crowd(16, above=1, shape="line")
+    for host in world.hosts:
+        host.transfer_s = host.step_s = 0.01
+    world.network.delay_s = 0.05
+    first = world.hosts[0].ledger.signed_tip
+    for host in world.hosts:
+        host.artifacts.add(*first.head.artifacts)
+        host.ledger.adopt(first)
+    world.start().until_round(1)
+
+    assert (len(tries), len(authors(world.hosts[0].ledger.signed_tip))) == (1, 16)
 
 
 def test_no_node_pulls_another_nodes_candidate():
