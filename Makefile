@@ -37,8 +37,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# These never wait, so a worker more than there are cores would only repeat the imports.
 check: lint
-	$(BIN)/pytest -q -n $(WORKERS) -m 'not slow and not long'
+	$(BIN)/pytest -q -n logical --maxprocesses 4 --dist worksteal -m 'not slow and not long'
 
 # Tests that need a missing tool skip, and say which.
 test-tools:

@@ -145,6 +145,7 @@ def test_no_body_under_a_right_checksum_gives_another_grant(data):
         assert (token.grant, token.owner) == (TOKEN.grant, TOKEN.owner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decode", "record"), FRAMES)
 @given(data=st.data())
 def test_a_frame_is_decoded_faithfully_or_refused(decode, record, data):

@@ -13,6 +13,7 @@ from tests.net.support import PATIENCE_S, noise
 DATA = noise(1 << 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialer", ["fast", "stock"])
 async def test_more_than_a_window_crosses_each_way_between_the_two(run, dialer):
     listener = await run.member().start(transport="stock" if dialer == "fast" else "fast")

@@ -1,7 +1,6 @@
 """Budgets and the automatic window, with real daemons and real learners."""
 
 import json
-import subprocess
 from itertools import pairwise
 
 import pytest
@@ -60,8 +59,10 @@ def test_with_only_work_set_scripts_follow_the_run_to_its_end(cluster):
 def test_epochs_count_each_distinct_dataset_once_and_need_one(cluster):
     owner = cluster.found(rounds={"epochs": 2, "min_peers": 3}).start()
     nodes = [owner, *cluster.grow(2)]
-    _, said = owner.spawn("-c", SCRIPT, owner.home, stderr=subprocess.PIPE).communicate(timeout=PATIENCE_S)
-    assert b"budget is in `epochs`, and this script reports no dataset" in said
+    with (cluster.folder / "errors").open("w+") as errors:
+        assert owner.spawn("-c", SCRIPT, owner.home, stderr=errors).wait(PATIENCE_S) == 1
+        errors.seek(0)
+        assert "budget is in `epochs`, and this script reports no dataset" in errors.read()
     for node, dataset in zip(nodes, [("plays", 1000), ("plays", 1000), ("manual", 3000)], strict=True):
         node.spawn("-c", SCRIPT, node.home, *dataset)
     finish(nodes)

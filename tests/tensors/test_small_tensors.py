@@ -38,6 +38,7 @@ def two_rounds(folder, cuts, codec, specs=SPECS):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", CODECS)
 def test_batches_give_the_same_norms_and_bytes(tmp_path, codec):
     assert isinstance(agreed(lambda: two_rounds(tmp_path, {"a": values(1), "b": values(2)}, codec)), list)
