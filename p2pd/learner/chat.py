@@ -20,7 +20,7 @@ from p2pd.learner.builtin.hardware import has_bf16
 from p2pd.learner.builtin.placement import DTYPES
 from p2pd.learner.builtin.process import is_out_of_memory
 from p2pd.learner.gpus.choice import working_devices
-from p2pd.learner.sample import head_model
+from p2pd.learner.head_model import head_model
 from p2pd.learner.stop_tokens import StopTokens
 from p2pd.learner.torch_state import assign
 from p2pd.store.store import HeadFiles

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from p2pd.learner.export import Export
+from p2pd.learner.head_model import head_model
 from p2pd.learner.model_state import is_conv1d
 from p2pd.learner.quantized.linear import QuantizedLinear
-from p2pd.learner.sample import head_model
 from p2pd.learner.torch_state import to_tensors
 
 

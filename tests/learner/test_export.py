@@ -15,9 +15,9 @@ from p2pd.learner.builtin.genesis import make_genesis
 from p2pd.learner.builtin.models import files_in, run_model
 from p2pd.learner.builtin.tiny import tiny_model
 from p2pd.learner.export import Export, require_free
+from p2pd.learner.head_model import head_model
 from p2pd.learner.link import DaemonLink
 from p2pd.learner.merged import export_merged
-from p2pd.learner.sample import head_model
 from p2pd.tensors.recognise import EXTENSIONS
 from tests.learner import architectures
 from tests.learner.support import (
