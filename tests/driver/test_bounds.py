@@ -3,6 +3,8 @@
 import errno
 import sys
 
+import pytest
+
 from p2pd.core.holds import Holds
 from p2pd.core.records import Head
 from p2pd.daemon.driver.event_queue import MAX_WAITING
@@ -47,6 +49,7 @@ def test_a_round_is_linear_in_peers():
     assert lines_run_in_a_round(200) < 4.4 * lines_run_in_a_round(50)
 
 
+@pytest.mark.slow
 def test_peers_cannot_pile_up_events_behind_a_commit_that_keeps_failing():
     world = World(4, window=1.0).start()
     world.until_round(3)

@@ -12,6 +12,8 @@ from tests.simulation.chaos import check_agreement
 from tests.simulation.stories import authors, chain, merged, round_times_s, steady
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.slow
+
 
 def kept_share(world, hosts):
     kept, total = world.referee.kept(world.hosts[0].tip, [cut for host in hosts for cut in host.cuts])

@@ -6,6 +6,8 @@ from p2pd.core.extras import Timing
 from p2pd.rounds.pace import ROUND_STEPS, SLOW_LINK_ROUNDS
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.slow
+
 
 def swarm(size, *, step_s=1.0, transfer_s=0.2, **rounds):
     world = World(size, auto=True, **rounds)

@@ -15,6 +15,8 @@ from tests.simulation.chaos import check_agreement, play_striped
 from tests.simulation.stories import authors, chain, next_proposer, round_times_s
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.slow
+
 WINDOW_S = 10.0
 
 
@@ -301,7 +303,6 @@ def test_a_nodes_bytes_stay_flat_as_the_swarm_grows():
     assert large.most_bytes < 3 * large.mean_bytes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [3, pytest.param(30, marks=pytest.mark.long)])
 def test_seeds_with_faulty_reducers_keep_every_promise(seeds):
     worlds = [play_striped(seed) for seed in range(seeds)]
