@@ -35,6 +35,7 @@ from p2pd.rounds.weighing import weigh
 FIRST_RANKS = 4  # get each candidate from its author. Statuses bring it to the rest.
 MAX_FAILURES = 2  # of proposers on one tip, before whole candidates are pulled
 MAX_WHOLE_AUTHORS = 64  # with more, that would take longer than any further try
+FEW_STRIPES = 4  # then most reducers may be stuck at once, and whole candidates cost little more
 MAX_PREFETCHES = 3  # on one tip
 PASSED_BY_HEADS = 2
 
@@ -154,7 +155,8 @@ class Striping:
         if self._intent is None:
             self._intend(proposal)
         seating = self._round.seating or self._seat(now, proposal)
-        waits = Waits(timeouts.patience_s, timeouts.least_grace_s, self._longest_s)
+        longest_s = self._longest_s / 3 if len(seating.seats) <= FEW_STRIPES else self._longest_s
+        waits = Waits(timeouts.patience_s, timeouts.least_grace_s, longest_s)
         return actions.ReduceJob(recipe, seating, waits, proposal.rules.revoked)
 
     def reduced(self, proposal: Proposal, verdict: AgreementResult) -> Proposal | None:

@@ -40,7 +40,7 @@ class WatchedDriver(Driver):
     async def _carry_out(self, action):
         self.host.witness(action)
         await super()._carry_out(action)
-        if isinstance(action, actions.Adopt | actions.Amend):
+        if type(action) in (actions.Adopt, actions.Amend):
             self._runtime.after(0, self.host.attach)
 
 

@@ -117,6 +117,15 @@ def test_a_faulty_node_delays_one_round_by_a_bounded_time(fault):
     assert faulty not in seats(owner)
 
 
+def test_if_all_reducers_work_for_ever_a_small_swarm_soon_pulls_whole_candidates():
+    world = steady(4)
+    for host in world.hosts:
+        host.on_stripe_message = reducers.works_for_ever
+
+    world.until(lambda: all(host.tip.round > 3 for host in world.hosts), "head", within_s=14 * WINDOW_S)
+    assert not world.hosts[0].tip.stripes
+
+
 def test_a_wrong_reducer_is_named_by_every_node_from_the_heads_own_records():
     world = steady()
     wrong = a_reducer(world)

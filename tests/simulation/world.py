@@ -90,6 +90,8 @@ class World:
         steps = 30 if self.manifest.settings.rounds.window == "auto" else 4  # such a round is ten steps
         slowest_s = max(steps * host.step_s + MAX_REPLAY * (host.up_s + host.down_s) for host in self.hosts)
         turns_s = len(self.hosts) * max(1.0, self.window_s / 4)
+        if self.manifest.settings.merge.stripe_above:  # two proposers in a row may fail twice each
+            turns_s += 4 * (10 + 5 * self.window_s)
         return 60 + 15 * self.window_s + turns_s + len(self.hosts) * slowest_s
 
     def _wire(self, shape):
