@@ -1,5 +1,6 @@
 """One of the demo's two runs: starting its nodes, and following its heads."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from p2pd.core.config import RunFile
 from p2pd.core.home import Home
 from p2pd.core.invite_tokens import Token
 from p2pd.core.keys import Key
+from p2pd.store import shared_memory
 
 
 class DemoRun:
@@ -52,7 +54,10 @@ class DemoRun:
         return node
 
     def kill_founder(self) -> None:
-        self.nodes.pop(0).kill()
+        """After the run, whose last head is on the disk. No later daemon would clear its shared memory."""
+        founder = self.nodes.pop(0)
+        founder.kill()
+        shutil.rmtree(shared_memory.folder_of(founder.home), ignore_errors=True)
 
     def train(self) -> Iterator[HeadReport]:
         """Heads whose held-out loss a node has measured, as they come. The last one is the run's result."""
