@@ -206,10 +206,18 @@ class Follower:
         donors = [id_ for id_, s in self._neighbours.fresh(now) if s.tip and s.tip.id == target.head.id]
         if self.heads_only:  # it checks no merge itself, so somebody besides the proposer must have
             donors = [id_ for id_ in donors if id_ != target.signed.proposer]
+        if donors and self._has_trusted_lead(now):  # or heavier heads that never come would crowd that out
+            donors = [id_ for id_ in donors if not self._neighbours[id_].doubted]
         if not donors or now < target.retry_at or target.head.id in self.jobs:
             return None
         donor = min(donors, key=lambda peer_id: self._neighbours[peer_id].failed_at)
         return DownloadJob(target.signed, donor, self._timeouts.patience_s)
+
+    def _has_trusted_lead(self, now: float) -> bool:
+        """Whether a neighbour that has not failed to deliver holds a sound head that beats the tip."""
+        trusted = (status for id_, status in self._neighbours.fresh(now) if not self._neighbours[id_].doubted)
+        tips = {status.tip.id for status in trusted if status.tip}
+        return any(known.valid and not known.refusal and known.head.id in tips for known in self.better)
 
     def _promising(self, now: float, job: RecomputeJob | DownloadJob) -> bool:
         signed = job.signed

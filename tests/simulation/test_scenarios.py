@@ -169,6 +169,22 @@ def test_a_head_whose_bytes_cannot_be_had_stops_nobody():
 
 
 @pytest.mark.slow
+def test_a_node_follows_a_lighter_side_while_a_heavier_one_cannot_hear_it():
+    world = World(3, window=1.0)
+    heavy, light, late = world.hosts
+    heavy.speed, late.trains = 100 * heavy.speed, False
+    world.start([heavy, light]).until_round(2)
+    world.network.cut([heavy], [light])
+    world.network.cut([late], [heavy], both_ways=False)
+    world.until_round(20)
+    world.network.cut([light], [late], both_ways=False)
+    late.start()
+    world.run(5)
+    world.network.blocked.remove((light, late))
+
+    world.until(lambda: late.tip and late.tip.id == light.tip.id, "lighter head", within_s=60)
+
+
 def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
     world = steady(8)
     mute, others = world.hosts[0], world.hosts[1:]
