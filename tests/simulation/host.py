@@ -78,6 +78,7 @@ class Host:
         self.reduces_wrongly = False
         self.on_stripe_message = None  # may do harm, and returns whether the message is to be dropped
         self.has_said_done = False
+        self._is_settling = False
         self._attaches = 0
 
     def __repr__(self):
@@ -136,6 +137,8 @@ class Host:
             self.post(events.PeerConnected(other.peer_id))
             other.post(events.PeerConnected(self.peer_id), network.latency_s())
         runtime.after(0, self.attach)
+        if self._is_settling:  # the script has waited for its daemon
+            runtime.spawn(self._settle, None)
 
     def crash(self):
         if self.driver:
@@ -169,7 +172,7 @@ class Host:
     def run_out_of_steps(self):
         """As a script that calls `settle`, and then exits."""
         if self.learner and self.awake and not self.learner.hung and not self.disk.full:
-            self.trains = False
+            self.trains, self._is_settling = False, True
             self.runtime.spawn(self._settle, self.learner.last_cut())
 
     async def _settle(self, signed):
@@ -177,6 +180,7 @@ class Host:
             await self.publish(signed, 0)
         self.has_said_done = True
         await self.driver.events.send(events.LearnerDone(self._offset()))
+        self._is_settling = False
         self.detach()
 
     def pause(self):

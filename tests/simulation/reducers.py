@@ -33,10 +33,17 @@ def says_that_it_lacks_all(host, sender, message):
 
 
 def dies_with_some_slices_sent(host, _sender, message):
+    def about_to_die(*_):
+        return False
+
+    def die():
+        if host.on_stripe_message is about_to_die:  # else it has been mended meanwhile
+            host.on_stripe_message = None
+            host.crash()
+
     if message.want:
-        host.on_stripe_message = None
-        world = host.world
-        world.after(host.transfer_s + world.random.uniform(2, 5) * world.network.delay_s, host.crash)
+        host.on_stripe_message, world = about_to_die, host.world
+        world.after(host.transfer_s + world.random.uniform(2, 5) * world.network.delay_s, die)
     return False
 
 
