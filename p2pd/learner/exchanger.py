@@ -168,6 +168,8 @@ class Exchanger:
             self._has_new_orders = True
         if self.channel.reconnections > reconnections:  # another daemon counts its cuts anew
             self._cuts_served = self.orders.cuts
+            if self._said_farewell:  # the last one may have died before it had committed that
+                self.channel.report(Farewell())
 
     def _obey(self) -> None:
         is_due = self._job.is_open or self._has_new_orders or self.orders.cuts > self._cuts_served

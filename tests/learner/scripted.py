@@ -59,6 +59,10 @@ class ScriptedDaemon:
                 each.shutdown(socket.SHUT_RDWR)
                 each.close()
 
+    def restart(self) -> None:
+        """As the learner sees it."""
+        self._session.shutdown(socket.SHUT_RDWR)
+
     def order(self, **changes) -> None:
         self.orders = self.orders.replace(**changes)
         self._session.sendall(wire.result_line(self.orders))

@@ -14,6 +14,7 @@ import p2pd
 from p2pd.core.errors import DaemonDownError, P2pdError, UsageError
 from p2pd.core.records import Claim, Coverage
 from p2pd.learner import link
+from p2pd.learner.idle_detector import IdleDetector
 from tests.harness import ROOT, environment
 from tests.learner.scripted import make_home
 
@@ -323,6 +324,19 @@ def test_a_bad_data_report_is_refused_and_the_last_good_one_stands(daemon):
     for call in (swarm.record_data, lambda: swarm.claim_data(**good)):
         with pytest.raises(UsageError, match="left the run"):
             call()
+
+
+def test_a_script_that_settles_tells_a_restarted_daemon_again_that_it_is_done(daemon, monkeypatch):
+    monkeypatch.setattr(IdleDetector, "is_idle", lambda _: False)
+    monkeypatch.setattr(link.DaemonLink, "protocol", 2)
+    with p2pd.attach(filled(1), daemon.home.path) as swarm:
+        (settling := threading.Thread(target=swarm.settle, daemon=True)).start()
+        daemon.next_report("done")
+        daemon.restart()
+        told = [daemon.next_report("attach", "done")["op"] for _ in range(2)]
+        daemon.order(finished=True)
+        settling.join()
+    assert told == ["attach", "done"]
 
 
 def test_a_daemon_that_is_down_or_stops(daemon, tmp_path, monkeypatch):
