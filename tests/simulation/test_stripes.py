@@ -64,6 +64,16 @@ def test_a_run_changes_to_stripes_and_back_as_trainers_come_and_go():
     assert kept == cut
 
 
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_small_swarm_takes_as_long_as_one_that_may_not_stripe(size):
+    def times(above):
+        world = crowd(size, above=above).start()
+        world.until_round(4)
+        return [at for at, _ in world.hosts[0].adoptions]
+
+    assert times(8) == pytest.approx(times(None), rel=0.01)
+
+
 def test_a_crowd_that_starts_at_once_has_one_proposer(monkeypatch):
     tries, job_for = Counter(), Striping.job_for
     monkeypatch.setattr(
