@@ -62,11 +62,11 @@ def _spent(node: Node) -> tuple[float, int]:
 
 
 def growth(rig: Rig) -> Iterator[Row]:
-    """The learners are numpy's, since 16 copies of PyTorch would take minutes to start."""
+    """The learners are numpy's, since 8 copies of PyTorch would take a minute to start."""
     owner = rig.found(window=f"{GROWTH_WINDOW_S}s").start()
     nodes, learner = [owner], ("--size", MB // 4, "--step-s", 1)
     owner.learn(*learner)
-    for count in (2, 4, 8, 16):
+    for count in (2, 4, 8):  # larger swarms are striped, and `traffic.py` has those
         while len(nodes) < count:
             nodes.append(rig.join().start(wait=False))
             nodes[-1].learn(*learner)
