@@ -120,6 +120,7 @@ async def test_peers_are_remembered_and_one_that_moved_is_found(run):
     await stays.start(gone, listen=listen)
     await moves.start(gone, listen=("127.0.0.2:0",))
     await stays.linked(moves)
+    await until(lambda: moves.id in stays.network._book._known)  # it may not have had the earlier record
     await until(lambda: [Address.parse(moves.address)] == stays.network._book._known[moves.id].addresses[-1:])
     late = await run.node().start(stays)
     await late.linked(moves)
