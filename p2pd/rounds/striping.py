@@ -132,6 +132,8 @@ class Striping:
         this, timeouts = self._round, self._timeouts
         if not self.is_on or self._intent:
             return
+        if self._follower.expects_head(now):
+            return  # whole candidates would only slow that head's download
         due_at = max(this.since + 2 * timeouts.round_s, this.others_until) + timeouts.patience_s
         if this.failures < MAX_FAILURES and now < due_at:
             return

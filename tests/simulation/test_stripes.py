@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 
+from p2pd.rounds.actions import DownloadJob, FetchJob
 from p2pd.rounds.agreement import Agreement
 from p2pd.rounds.messages import Records
 from p2pd.rounds.pool import KEPT_COUNTED
@@ -232,6 +233,43 @@ def test_a_thin_uplinks_work_counts_late_and_holds_nobody_up_for_long():
     assert_all_work_is_kept(world)
 
 
+def most_queued_s(world, host, windows):
+    queued = []
+    for _ in range(windows):
+        world.run(WINDOW_S)
+        queued.append(max(host.up_free_at, host.down_free_at) - world.now)
+    return max(queued)
+
+
+def test_reducers_ask_a_slow_author_for_no_more_while_its_last_slices_are_on_their_way():
+    world = steady()
+    thin = world.hosts[5]
+    thin.up_s, thin.bandwidth = 6 * WINDOW_S, 0
+
+    assert most_queued_s(world, thin, 60) < 3 * thin.up_s
+
+
+def test_a_reducer_whose_line_cannot_keep_up_takes_no_tasks_for_further_heads():
+    world = steady(8, above=1, shape="star")
+    hub = world.hosts[0]
+    hub.down_s, hub.trains = 6 * WINDOW_S, False
+    hub.detach()
+    for first in (1, 3, 5):  # each pair goes its own way, and has only the hub for a spare
+        world.network.cut(world.hosts[first : first + 2], world.hosts[first + 2 :])
+
+    assert most_queued_s(world, hub, 40) < 18 * hub.down_s
+
+
+def test_a_node_that_is_getting_a_head_pulls_no_whole_candidates():
+    world = steady()
+    thin, done = world.hosts[5], []
+    thin.down_s, thin.bandwidth = 6 * WINDOW_S, 0
+    thin.witness = lambda action, witness=thin.witness: done.append(type(action)) or witness(action)
+    world.run(20 * WINDOW_S)
+
+    assert DownloadJob in done and FetchJob not in done
+
+
 def test_striped_branches_are_joined_and_a_rollback_holds():
     world = steady(8)
     owner = world.hosts[0]
@@ -329,3 +367,9 @@ def test_seeds_with_faulty_reducers_keep_every_promise(seeds):
     heads = [signed.head for world in worlds for signed in world.referee.heads.values()]
     assert any(head.stripes for head in heads)
     assert mean(world.kept_share for world in worlds) > 0.98
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [4587, 7787, 8523])
+def test_sides_meet_over_a_line_that_takes_longer_than_a_window_for_one_candidate(seed):
+    assert play_striped(seed).kept_share > 0.99

@@ -1,5 +1,6 @@
 """Getting slices from their authors, and screening them."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -55,6 +56,7 @@ class Pulls:
     def __post_init__(self) -> None:
         self._pulls: dict[tuple[str, int, int, str, float], Pull] = {}
         self._asking: dict[tuple[str, int], list[Pull]] = {}
+        self._late: dict[str, set[Pull]] = defaultdict(set)  # by author: on their way since before the tip
         self._fetches = self._runtime.semaphore(MAX_FETCHES)
         self._screening = self._runtime.semaphore(2)
 
@@ -92,6 +94,8 @@ class Pulls:
             pull.heads += 1
             if pull.took_s is not None and pull.heads > KEPT_HEADS:
                 self._pulls.pop(key).hold.release()
+            elif pull.took_s is None and pull.signed:
+                self._late[pull.author].add(pull)
 
     async def screen(
         self, slicing: Slicing, stripe: int, norm: float, hold: Hold, patience_s: float, *, ask_all: bool
@@ -119,7 +123,8 @@ class Pulls:
 
     async def _run(self, pull: Pull, patience_s: float) -> None:
         began = self._runtime.now()
-        await self._ask(pull, patience_s)
+        if not self._late[pull.author]:  # or pulls would pile up on its line, until none gets through
+            await self._ask(pull, patience_s)
         try:
             if signed := pull.signed:
                 pull.is_sound = await self.screen(
@@ -128,6 +133,7 @@ class Pulls:
         except Refusal:
             pull.is_bad = True
         pull.took_s = self._runtime.now() - began
+        self._late[pull.author].discard(pull)
         while pull.on_end:
             pull.on_end.pop()(pull)
 

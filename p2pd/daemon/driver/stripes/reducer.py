@@ -25,6 +25,8 @@ _PARENT_POLL_S = 0.1
 @dataclass
 class _Work:
     hold: Hold
+    parent: str
+    overdue_at: float
     report: Report | None = None
     slicings: tuple[SignedSlicing, ...] = ()
     heads: int = 0
@@ -52,10 +54,11 @@ class Reducer:
             self._tell(peer_id, report.replace(slicings=work.slicings) if task.show else report)
         elif plan is None:
             self._tell(peer_id, Report.on(task, "needs_plan"))
-        elif plan.id != task.plan_id or task.stripe >= plan.count or not self._can_work():
+        elif plan.id != task.plan_id or task.stripe >= plan.count or not self._can_work(plan):
             self._tell(peer_id, Report.on(task, "declined"))
         else:
-            work = self._work[key] = _Work(Hold(self._store.artifacts.holds))
+            hold, overdue_at = Hold(self._store.artifacts.holds), self._runtime.now() + task.patience_s
+            work = self._work[key] = _Work(hold, plan.parent, overdue_at)
             self._runtime.spawn(self._run, peer_id, task, plan, work)
 
     def move_on(self) -> None:
@@ -64,7 +67,11 @@ class Reducer:
             if work.report and work.heads > KEPT_HEADS:
                 self._work.pop(key).hold.release()
 
-    def _can_work(self) -> bool:
+    def _can_work(self, plan: StripePlan) -> bool:
+        now = self._runtime.now()
+        overdue = (work for work in self._work.values() if not work.report and now > work.overdue_at)
+        if any(work.parent != plan.parent for work in overdue):
+            return False  # its line cannot keep up with the rounds
         oldest = next((key for key, work in self._work.items() if work.report), None)
         if oldest and len(self._work) >= MAX_TASKS:
             self._work.pop(oldest).hold.release()
