@@ -399,7 +399,8 @@ class Machine:
         else:
             backlog = [each for each in self._pool.held_open_by(self._me) if each.start.round == tip.round]
             paused = len(backlog) >= MAX_BACKLOG
-            if self._rules.ends_after is not None and now < timer.first_at:
+            # A learner takes no order to cut that comes with its first orders, so wait until it is timed.
+            if self._rules.ends_after is not None and now < timer.first_at and self._stopwatch.learner:
                 timer.hurry(now)
             # A second cut could not join the striped head that is being made, and would slow it down.
             is_in_vain = bool(backlog) and self._striping.is_under_way(now)

@@ -55,6 +55,18 @@ def test_finishing_keeps_the_work_in_hand_and_does_not_wait_for_the_window(into_
     )
 
 
+def test_a_learner_that_attaches_after_the_word_to_finish_cuts_at_once():
+    world = World(1)
+    owner = world.hosts[0]
+    owner.trains = False
+    world.start().run(1)
+    owner.amend(finish="next_head")
+    owner.trains = True
+    owner.runtime.after(0, owner.attach)
+
+    assert world.until(lambda: owner.tip.round == 1, "the last head") < 4
+
+
 def test_a_run_that_waits_for_peers_can_be_finished_and_a_new_budget_brings_its_rules_back():
     world = World(3, min_peers=3)
     present = world.hosts[:2]
