@@ -16,8 +16,10 @@ _QUIET = {
 
 
 def tame_libraries() -> None:
-    """Keep them quiet, and from fetching code. Call it before transformers or bitsandbytes is imported."""
+    """Keep them quiet, and from fetching code. Call it before torch or transformers is imported."""
     os.environ.update(_QUIET | os.environ)
+    # Threads that spin while they wait make a step many times slower as soon as the cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     warnings.simplefilter("ignore")
     # Both download and run kernels through this package: on some CPUs, bitsandbytes as it is imported.
     os.environ["USE_HUB_KERNELS"] = "NO"

@@ -218,6 +218,14 @@ def test_a_checkpoint_that_is_not_the_runs(tmp_path):
 
 
 @pytest.mark.slow
+def test_torchs_threads_do_not_spin_while_they_wait():
+    script = "from p2pd.learner.libraries import tame_libraries; tame_libraries(); import torch"
+    env = plain_environment(OMP_DISPLAY_ENV="verbose", OMP_NUM_THREADS="2")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
+    assert "GOMP_SPINCOUNT = '0'" in done.stderr
+
+
+@pytest.mark.slow
 def test_loading_a_model_opens_no_connection_and_prints_nothing(tmp_path):
     script = (
         "import os, sys\n"

@@ -9,7 +9,8 @@ from tests.harness import environment, until
 
 def plain_environment(**changes):
     """Without what `tame_libraries` has set in this process, which a learner must set for itself."""
-    return {name: value for name, value in environment().items() if name != "USE_HUB_KERNELS"} | changes
+    tamed = ("USE_HUB_KERNELS", "OMP_WAIT_POLICY")
+    return {name: value for name, value in environment().items() if name not in tamed} | changes
 
 
 def start_watched(node):
