@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from p2pd.learner.muon import ShardedMuon
     from p2pd.learner.swarm import Swarm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "DaemonDownError",
