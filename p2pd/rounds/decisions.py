@@ -38,6 +38,10 @@ class Decisions:
     def send(self, peer_id: str, message: Status | Want | Records) -> None:
         self.put(actions.Send(peer_id, message))
 
+    def fetch_from(self, author: str) -> None:
+        for signed in self._pool.start_fetches(author):
+            self.put(actions.FetchJob(signed, self._timeouts.patience_s))
+
     def blame(self, now: float, peer_id: str, refusal: Refusal) -> None:
         self.faults.note(now, peer_id, refusal, self._timeouts.memory_s)
         self.put(actions.Refused(peer_id, refusal))

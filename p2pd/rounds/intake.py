@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from p2pd.core.errors import Refusal
 from p2pd.core.records import Head, SignedCandidate, SignedHead
-from p2pd.rounds import actions
 from p2pd.rounds.actions import JobResult, Outcome
 from p2pd.rounds.decisions import Decisions
 from p2pd.rounds.follower import Follower
@@ -123,19 +122,19 @@ class Intake:
         if self._striping.is_on:
             self._pool.add(now, signed, Stage.LISTED)
         elif pulls and self._pool.add(now, signed, Stage.FETCHING):
-            self._decisions.put(actions.FetchJob(signed, self._timeouts.patience_s))
+            self._decisions.fetch_from(candidate.author)
 
     def fetched(self, now: float, candidate_id: str, outcome: Outcome) -> None:
-        entry = self._pool.entries.get(candidate_id)
-        if entry is None or entry.stage is not Stage.FETCHING:
-            return
-        if outcome is JobResult.OK:
-            self._pool.set_stage(candidate_id, Stage.HELD)
-            self._timeouts.note(transfer_s=now - entry.seen_at)
-        elif isinstance(outcome, Refusal):
-            self._decisions.refuse(now, entry.signed, outcome)
-        else:
-            self._pool.remove(candidate_id)
+        author, entry = self._pool.end_fetch(candidate_id), self._pool.entries.get(candidate_id)
+        if entry and entry.stage is Stage.FETCHING:
+            if outcome is JobResult.OK:
+                self._pool.set_stage(candidate_id, Stage.HELD)
+                self._timeouts.note(transfer_s=now - entry.seen_at)
+            elif isinstance(outcome, Refusal):
+                self._decisions.refuse(now, entry.signed, outcome)
+            else:
+                self._pool.remove(candidate_id)
+        self._decisions.fetch_from(author)
 
     def _ask_for_candidates(
         self, peer_id: str, held: tuple[str, ...], listed: tuple[str, ...] | None

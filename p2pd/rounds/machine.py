@@ -2,7 +2,7 @@
 
 1. One window after adopting a head, cut a candidate and announce it. While no head comes, cut again
    every two windows, and pause after a bounded backlog.
-2. Pull every announced candidate at once.
+2. Pull every announced candidate.
 3. The first in rank proposes when everyone expected has delivered, or after the grace period. Rank k
    proposes k takeover intervals later.
 4. Everyone else recomputes that head, and adopts it only if the bytes match and fork choice prefers it.

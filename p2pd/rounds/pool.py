@@ -11,6 +11,7 @@ from p2pd.rounds.weighing import MAX_BACKLOG, MAX_ROUNDS_LATE, Context
 
 MAX_PER_AUTHOR = 8 * MAX_BACKLOG
 MAX_ENTRIES = 8192
+FETCHES_PER_AUTHOR = MAX_BACKLOG  # at once. More would pile up on a thin line, and crowd out the heads.
 # With a tally no candidate is too old for a head. These say for how many heads one is kept.
 KEPT_COUNTED = 3
 KEPT_OPEN = 16
@@ -59,6 +60,7 @@ class Pool:
         self._holds = holds
         self._open: dict[str, PoolEntry] = {}  # those with no obstacle to joining the next head
         self._by_author: dict[str, set[str]] = {}
+        self._fetches: dict[str, str] = {}  # the author of each that is under way, in the pool or not
         self._context: Context | None = None
 
     def add(self, now: float, signed: SignedCandidate, stage: Stage) -> bool:
@@ -91,6 +93,19 @@ class Pool:
         self._by_author[author].remove(candidate_id)
         if not self._by_author[author]:
             del self._by_author[author]
+
+    def start_fetches(self, author: str) -> list[SignedCandidate]:
+        """Those of its candidates whose turn it is, oldest first."""
+        room = FETCHES_PER_AUTHOR - list(self._fetches.values()).count(author)
+        entries = (self.entries[id_] for id_ in self._by_author.get(author, ()) if id_ not in self._fetches)
+        waiting = [entry.candidate for entry in entries if entry.stage is Stage.FETCHING]
+        first = sorted(waiting, key=lambda each: (each.offset or 0, each.sequence, each.id))[:room]
+        self._fetches |= {each.id: author for each in first}
+        return [self.entries[each.id].signed for each in first]
+
+    def end_fetch(self, candidate_id: str) -> str:
+        """Returns its author."""
+        return self._fetches.pop(candidate_id)
 
     def forget(self, artifact_ids: frozenset[str]) -> list[Candidate]:
         """The store has lost these. Returns the open candidates that go with them."""

@@ -279,7 +279,7 @@ class Striping:
         for entry in self._pool.open_in(Stage.LISTED, Stage.ABSENT):
             entry.seen_at = now
             self._pool.set_stage(entry.candidate.id, Stage.FETCHING)
-            self._decisions.put(actions.FetchJob(entry.signed, self._timeouts.patience_s))
+            self._decisions.fetch_from(entry.candidate.author)
 
     def _forget_the_passed_by(self, tip: Head, old: Head) -> None:
         """Only its author can slice a candidate, so one that is gone must not hold up round after round.

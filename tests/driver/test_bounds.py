@@ -16,13 +16,18 @@ from tests.simulation import records
 from tests.simulation.world import World
 
 
-def lines_run_in_a_round(peers):
-    """From the first announcement until the machine has every candidate, with a poll after each event."""
+def machine_at_round_0():
     manifest, genesis = records.found("bounds", window=10.0)
     me, first = records.credential(0), Head.first(genesis)
     machine = Machine(manifest, genesis, me.peer_id, records.signer(me), Holds())
     machine.restore(0, [], [records.sign(me, first)], [], lambda _: True)
     machine.handle(0, events.LearnerAttached(True))
+    return machine, first
+
+
+def lines_run_in_a_round(peers):
+    """From the first announcement until the machine has every candidate, with a poll after each event."""
+    machine, first = machine_at_round_0()
     cuts = [records.candidate(records.credential(index), first) for index in range(1, peers)]
     news = [events.RecordsReceived("hub", Records(candidates=(cut,))) for cut in cuts]
     news += [events.Fetched(cut.candidate.id, actions.JobResult.OK) for cut in cuts]
@@ -47,6 +52,23 @@ def lines_run_in_a_round(peers):
 def test_a_round_is_linear_in_peers():
     lines_run_in_a_round(200)  # fills the caches, of pydantic's validators and of the credentials' ids
     assert lines_run_in_a_round(200) < 4.4 * lines_run_in_a_round(50)
+
+
+def test_an_authors_candidates_are_pulled_four_at_a_time_and_hold_no_other_authors_up():
+    machine, first = machine_at_round_0()
+    cuts = [records.candidate(records.credential(1), first, sequence=index) for index in range(6)]
+    other = records.candidate(records.credential(2), first)
+
+    def pulled_after(event):
+        machine.handle(1, event)
+        taken = machine.poll(1, disk_failed=False, dials_only=False)
+        return [action.signed for action in taken if isinstance(action, actions.FetchJob)]
+
+    news = events.RecordsReceived("hub", Records(candidates=(*cuts, other)))
+    assert pulled_after(news) == [*cuts[:4], other]
+    assert pulled_after(events.Fetched(other.candidate.id, actions.JobResult.OK)) == []
+    assert pulled_after(events.Fetched(cuts[2].candidate.id, actions.JobResult.UNAVAILABLE)) == [cuts[4]]
+    assert pulled_after(events.Fetched(cuts[0].candidate.id, actions.JobResult.OK)) == [cuts[5]]
 
 
 @pytest.mark.slow

@@ -370,6 +370,6 @@ def test_seeds_with_faulty_reducers_keep_every_promise(seeds):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", [4587, 7787, 8523])
+@pytest.mark.parametrize("seed", [1545, 3001, 4587, 7787, 8523])
 def test_sides_meet_over_a_line_that_takes_longer_than_a_window_for_one_candidate(seed):
     assert play_striped(seed).kept_share > 0.99
