@@ -11,8 +11,9 @@ LISTEN = ("--listen", f"0.0.0.0:{PORT}")
 needs_faketime = pytest.mark.skipif(not faketime_library(), reason=f"needs libfaketime; {GET_TOOLS}")
 
 
-def found(cluster, host, *arguments, **rounds):
-    return cluster.found(*LISTEN, *arguments, prefix=host.prefix, rounds={"window": "1s"} | rounds)
+def found(cluster, host, *arguments, merge=None, **rounds):
+    tables = {"rounds": {"window": "1s"} | rounds} | ({"merge": merge} if merge else {})
+    return cluster.found(*LISTEN, *arguments, prefix=host.prefix, **tables)
 
 
 def join(cluster, host, token=None, *arguments):

@@ -69,7 +69,8 @@ def test_behind_routers_that_keep_ports_two_nodes_punch_a_hole(internet, cluster
 
 @pytest.mark.long
 def test_in_a_star_of_16_every_announcement_reaches_every_node(internet, cluster):
-    hub = found(cluster, internet.host(), window="3s", count=2, min_peers=15)
+    whole = {"stripe_above": 1000}  # stripes need links between the spokes
+    hub = found(cluster, internet.host(), merge=whole, window="3s", count=2, min_peers=15)
     hub.configure(relay=False)
     spokes = []
     for _ in range(15):

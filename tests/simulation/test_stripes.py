@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 
+from p2pd.daemon.operator.warnings import about_stripes
 from p2pd.rounds.actions import DownloadJob, FetchJob
 from p2pd.rounds.agreement import Agreement
 from p2pd.rounds.messages import Records
@@ -159,13 +160,16 @@ def test_believing_one_reducer_is_caught(monkeypatch):
         world.start().until_round(3)
 
 
-def test_if_no_two_reducers_agree_the_run_goes_on_with_whole_candidates():
+def test_if_no_two_reducers_agree_the_run_goes_on_with_whole_candidates_and_a_warning():
     world = steady()
+    assert about_stripes(world.hosts[0].view, 3) == []
     for host in world.hosts:
         host.reduces_wrongly = True
     world.until_round(6)
 
     assert not any(signed.head.stripes for signed in chain(world.hosts[0])[4:])
+    assert "Striped rounds keep failing" in about_stripes(world.hosts[0].view, 3)[0]
+    assert about_stripes(world.hosts[0].view, 6) == []
     assert_all_work_is_kept(world)
 
 

@@ -60,6 +60,7 @@ class StatusReporter:
         view, ledger = self._driver.view(), self._ledger
         manifest, tip = ledger.manifest(), ledger.tip()  # the ledger's, so that what is shown is durable
         head = tip.signed.head if tip else None
+        stripe_above = manifest.settings.merge.stripe_above if manifest else None
         best = ledger.best()
         measured = _last_measured(ledger) if best else None
         session = self._seat.session
@@ -117,6 +118,7 @@ class StatusReporter:
             warnings=(
                 *chain(*self._home_warnings().values()),
                 *(warnings.about_rounds(view, self._identity.peer_id) if view else ()),
+                *(warnings.about_stripes(view, stripe_above) if view else ()),
                 *(work_warnings.about_own_work(view, work) if view else ()),
                 *work_warnings.about_the_absent(absent, self._name_of),
                 *warnings.about_learning(ledger, session.reading if session else None),

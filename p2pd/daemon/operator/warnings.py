@@ -14,6 +14,7 @@ from p2pd.store.ledger import Ledger
 # One worse head is noise.
 _CLIMBING_HEADS = 3
 _CLIMBING_SHARE = 0.02
+_UNSTRIPED_HEADS = 3  # the first may come before nodes have seen the crowd
 
 
 def about_learning(ledger: Ledger, reading: Reading | None) -> list[str]:
@@ -71,6 +72,19 @@ def about_the_home(
             f"{len(repairer.missing)} artifact(s) were damaged on disk, and are being fetched again."
         )
     return warnings
+
+
+def about_stripes(view: View, stripe_above: int | None) -> list[str]:
+    heads = view.recent_heads[:_UNSTRIPED_HEADS]
+    if stripe_above is None or view.run_is_over or len(heads) < _UNSTRIPED_HEADS:
+        return []
+    if any(head.stripes or len(head.contributions) <= stripe_above for head in heads):
+        return []
+    return [
+        "Striped rounds keep failing, so each round waits and then sends whole candidates. Most often the"
+        " trainers cannot link with each other: keep `relay` on for the nodes that can be reached,"
+        " or found the next run with `stripe_above = 1000`."
+    ]
 
 
 def about_rounds(view: View, own_id: str) -> list[str]:
