@@ -22,7 +22,7 @@ UNTUNED: dict[TaskName, str] = {
 }
 _COMPARED: tuple[Method, ...] = ("alone", "parallel", "swarm")
 # The rate and `beta1` that the part `nodes` finds, which takes too long to repeat for larger swarms.
-_FOR_16_NODES = {"alone": (RATES[16], 0.8), "parallel": (RATES[19], 0.8), "swarm": (RATES[15], 0.6)}
+_FOR_16_NODES = {"alone": (RATES[16], 0.3), "parallel": (RATES[19], 0.6), "swarm": (RATES[16], 0.6)}
 _CURVE_POINTS = 6
 _LONGEST_ALONE = 16  # times the steps
 
