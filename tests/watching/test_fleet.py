@@ -61,7 +61,8 @@ def test_trainers_see_each_other_through_a_hub_and_one_that_dies_stays_listed(cl
     hub.stop()
     hub.start()
     assert until_entry(hub, "far", state="gone")["work_per_s"] > 0
-    assert "1 gone (far)" in hub.cli("status").stdout
+    # The other one is gone too, until it has dialled the hub again.
+    until(lambda: "1 gone (far)" in hub.cli("status").stdout, "only the dead one to be gone")
 
 
 @pytest.mark.long
