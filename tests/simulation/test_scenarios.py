@@ -185,6 +185,7 @@ def test_a_node_follows_a_lighter_side_while_a_heavier_one_cannot_hear_it():
     world.until(lambda: late.tip and late.tip.id == light.tip.id, "lighter head", within_s=60)
 
 
+@pytest.mark.slow
 def test_a_node_that_hears_everyone_and_reaches_nobody_goes_on_alone():
     world = steady(8)
     mute, others = world.hosts[0], world.hosts[1:]
