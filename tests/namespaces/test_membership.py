@@ -32,6 +32,10 @@ pytestmark = pytest.mark.slow
 MULTISTREAM = b"\x13/multistream/1.0.0\n"
 
 
+def files(node):
+    return {path.name for path in (node.home / "store").rglob("*") if path.is_file()}
+
+
 def holdings(node):
     """Every record and file that it has, and all gossip that it heard. Its log level must be debug."""
     with Store(Home(node.home)) as store:
@@ -40,7 +44,7 @@ def holdings(node):
         records = ledger.manifest(), ledger.genesis(), *ledger.amendments(), *ledger.candidates(0), *heads
     return {
         *(record.encode() for record in records if record),
-        *(path.name for path in (node.home / "store").rglob("*") if path.is_file()),
+        *files(node),
         *(line["number"] for line in node.events("gossip heard")),
     }
 
@@ -92,14 +96,19 @@ def test_a_revoked_peer_is_cut_off_also_by_a_node_that_was_offline_and_history_s
     wait_warning(rogue, "The owner revoked")
     rogue.wait(lambda status: status["peers"] == 0, "its link to close")
     rogue.stop()  # so that the sleeper hears the owner first
-    cut_off_with = holdings(rogue)
+    cut_off_with, links = holdings(rogue), rogue.events("peer connected")
     sleeper.start().wait(lambda _: sleeper.events("amended"), "the revocation")
     rogue.start()
     wait_warning(sleeper, "The owner revoked")
     sleeper.wait_round(owner.status()["round"] + 3)
 
     assert (neighbours(owner), neighbours(sleeper)) == ({sleeper.peer_id}, {owner.peer_id})
-    assert set() < holdings(rogue) <= cut_off_with
+    assert rogue.events("peer connected") == links
+    assert set() < holdings(rogue) - files(rogue) <= cut_off_with
+    # It may merge the candidates that it had, and so make the next round's files by itself.
+    next_round = rogue.status()["round"] + 1
+    later = {head["artifact"] for head in owner.heads() if head["round"] > next_round}
+    assert later and later.isdisjoint(files(rogue))
     newcomer = join(cluster, internet.host()).start()
     newcomer.wait(lambda s: s["round"] and rogue.peer_id in authors(newcomer), "the rogue's earlier work")
     newcomer.cli("verify")
