@@ -77,7 +77,9 @@ def test_two_amendments_under_one_number_are_reported_until_they_are_made_again(
     owner.cli("amend", "--window", "3s")
 
     for node in (owner, other):
-        node.wait(lambda status: status["timing"]["window_s"] == 3 and not status["warnings"], "peace")
+        node.wait(lambda status: status["timing"]["window_s"] == 3, "the same window")
+        # Another warning may stay: a cut that missed the last head is lost.
+        node.wait(lambda status: "amendment" not in str(status["warnings"]).lower(), "peace")
 
 
 def test_a_copy_of_the_owners_key_founds_no_second_genesis(cluster):
